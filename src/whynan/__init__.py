@@ -1,0 +1,37 @@
+"""whynan tells you why your PyTorch loss or gradient went NaN.
+
+The names in `__all__` are the public interface. Importing this package does not import torch.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from whynan.errors import NonFiniteError
+    from whynan.results.finding import Finding
+    from whynan.session import check, trace
+
+__version__ = "0.1.0"
+__all__ = ["Finding", "NonFiniteError", "check", "trace"]
+
+_HOMES = {
+    "Finding": "whynan.results.finding",
+    "NonFiniteError": "whynan.errors",
+    "check": "whynan.session",
+    "trace": "whynan.session",
+    "guard": "whynan.watching",
+    "watch": "whynan.watching",
+    "load_ipython_extension": "whynan.integrations.notebook",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'whynan' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,50 @@
+"""The `whynan` command. Each subcommand is a module with `add_arguments` and `execute`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from whynan import __version__
+from whynan.results.codec import FormatError
+
+FOUND = 3
+"""The exit status when there is a finding."""
+MISUSED = 2
+
+COMMANDS = {
+    "run": "run a script as python would, and say where its NaN or Inf came from",
+    "fix": "try the suggested edits by running the script again",
+    "replay": "reproduce a failure from its capsule",
+    "show": "show a saved report, in the terminal or as HTML",
+    "compare": "show where two runs part ways",
+    "explain": "explain a cause: the mathematics, a failing example and its fix",
+}
+
+
+class UsageError(Exception):
+    """The command cannot be carried out as given. The message is shown as one line."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = argparse.ArgumentParser(prog="whynan", description="Find out why a PyTorch run went NaN.")
+    parser.add_argument("--version", action="version", version=f"whynan {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if list(arguments[:1]) == [name]:  # the others stay unimported, out of the user's process
+            module = import_module(f"whynan.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(execute=module.execute)
+    options = parser.parse_args(arguments)
+    try:
+        status: int = options.execute(options)
+    except (UsageError, FormatError) as error:
+        from whynan.reports.text import say
+
+        say(str(error))
+        return MISUSED
+    return status

@@ -1,0 +1,25 @@
+"""The exception that carries a finding to the user's code."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from whynan.reports.terminal import render
+from whynan.results.finding import Finding
+
+
+class NonFiniteError(RuntimeError):
+    """A NaN or Inf that matters was found. The message is the whole report.
+
+    `findings` holds each independent origin of the symptom, earliest first; `finding` is the first.
+    """
+
+    __module__ = "whynan"
+
+    def __init__(self, finding: Finding, *others: Finding) -> None:
+        self.finding = finding
+        self.findings = (finding, *others)
+        super().__init__("\n" + "\n\n".join(map(render, self.findings)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.findings, self.__dict__

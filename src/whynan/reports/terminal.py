@@ -1,0 +1,224 @@
+"""A finding as one screen of text."""
+
+from __future__ import annotations
+
+import math
+import os
+import textwrap
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
+from typing import TextIO
+
+from rich.cells import cell_len
+
+from whynan.reports.text import Line, inert, plain, show
+from whynan.results.finding import Elements, Finding, Fix, Hop, Place, Related, Samples
+
+WIDTH = 100
+LABEL_WIDTH = 12
+MOST_SOURCE_LINES = 6
+PHASES = {
+    "data": "loading data",
+    "forward": "forward pass",
+    "backward": "backward pass",
+    "optimizer": "optimizer step",
+}
+ROLES = {
+    "made-the-operand": "Set up by",
+    "hid-it": "Hidden by",
+    "wrote-the-mask": "Masked at",
+    "saved-it": "Saved by",
+    "entered": "Entered at",
+    "read-it": "Read by",
+    "never-reset": "Summed at",
+}
+
+
+def render(finding: Finding) -> str:
+    return plain(lines(finding))
+
+
+def print_finding(finding: Finding, stream: TextIO | None = None) -> None:
+    show([[], *lines(finding), []], stream)
+
+
+def lines(finding: Finding) -> list[Line]:
+    blocks = [_heading(finding), _origin(finding), _reasons(finding), _fix(finding.fix), _notes(finding)]
+    result: list[Line] = []
+    for block in map(list, blocks):
+        result += [[], *block] if result and block else block
+    return result
+
+
+def short_path(file: str) -> str:
+    """A path as its owner thinks of it: from the working folder, or from site-packages."""
+    parts = PurePath(file).parts
+    for marker in ("site-packages", "dist-packages"):
+        if marker in parts[:-1]:
+            return str(PurePath(*parts[parts.index(marker) + 1 :]))
+    try:
+        return file.removeprefix(os.getcwd() + os.sep)
+    except OSError:
+        return file
+
+
+def describe_moment(finding: Finding) -> str:
+    """When it happened: "Step 3, backward pass (second derivative), rank 1"."""
+    parts = [] if finding.step is None else [f"step {finding.step}"]
+    if finding.phase:
+        derivative = {1: "", 2: " (second derivative)"}.get(finding.order, f" (derivative {finding.order})")
+        parts.append(PHASES[finding.phase] + derivative)
+    if finding.rank is not None:
+        parts.append(f"rank {finding.rank}")
+    return ", ".join(parts).capitalize()
+
+
+def describe_elements(elements: Elements) -> str:
+    total = math.prod(elements.shape)
+    values = ", ".join(f"{operand.name} = {operand.value}" for operand in elements.operands)
+    outcome = f"{values}  ->  {elements.result}" if values else elements.result
+    if total == 1:
+        return f"{outcome}  ({elements.dtype})"
+    first = "at" if elements.count == 1 else "first at"
+    return f"{elements.count:,} of {total:,} {elements.dtype} elements, {first} {list(elements.index)}: {outcome}"
+
+
+def describe_samples(samples: Samples) -> str:
+    more = f" and {samples.count - len(samples.rows)} more" if samples.count > len(samples.rows) else ""
+    one = samples.count == 1
+    text = f"{'row' if one else 'rows'} {', '.join(map(str, samples.rows))}{more} of the batch"
+    if samples.indices:
+        text += f" (data set {'index' if one else 'indices'} {', '.join(samples.indices)})"
+    return text
+
+
+def _heading(finding: Finding) -> Iterator[Line]:
+    tag = f"[{finding.cause or 'cause unknown'}]"
+    gap = " " * max(2, WIDTH - len("whynan: ") - cell_len(finding.headline) - len(tag))
+    yield [("whynan: ", "bold red"), (finding.headline, "bold"), (gap, ""), (tag, "red")]
+    sentences = [describe_moment(finding)]
+    if symptom := finding.symptom:
+        place = f" ({_locate(symptom.place, None)})" if symptom.place else ""
+        sentences.append(f"Noticed because {symptom.text}{place}")
+    for row in _wrap(" ".join(f"{sentence}." for sentence in sentences if sentence), WIDTH):
+        yield [(row, "")]
+
+
+def _origin(finding: Finding) -> Iterator[Line]:
+    if origin := finding.origin:
+        module = f", module {origin.module}" if origin.module else ""
+        yield [("  ", ""), (_locate(origin, None), "bold cyan"), (_within(origin) + module, "")]
+        yield from _marked_source(origin)
+        if library := origin.library:
+            yield [("  which ran ", ""), (_locate(library, None), "cyan"), (_within(library), "")]
+            yield from _marked_source(library)
+    if finding.elements:
+        for row in _wrap(describe_elements(finding.elements), WIDTH - 2):
+            yield [("  " + row, "")]
+    if finding.samples:
+        yield [("  In " + describe_samples(finding.samples), "")]
+
+
+def _within(place: Place) -> str:
+    return f" in {place.function}" if place.function not in ("", "<module>") else ""
+
+
+def _marked_source(place: Place) -> Iterator[Line]:
+    rows = place.source.split("\n") if place.source else []
+    indent = min((len(row) - len(row.lstrip()) for row in rows if row.strip()), default=0)
+    for number, row in enumerate(rows[:MOST_SOURCE_LINES]):
+        start, end = len(row), len(row)
+        if place.column is not None:
+            start = place.column if number == 0 else len(row) - len(row.lstrip())
+            end = place.end_column if number == len(rows) - 1 and place.end_column else len(row)
+        pieces = row[indent:start], row[max(start, indent) : end], row[end:]
+        before, marked, after = (inert(piece.replace("\t", "    ")) for piece in pieces)
+        yield [("      " + before, ""), (marked, "bold"), (after, "")]
+        if marked:
+            yield [(" " * (6 + cell_len(before)), ""), ("^" * cell_len(marked), "bold red")]
+    if len(rows) > MOST_SOURCE_LINES:
+        yield [("      ...", "dim")]
+
+
+def _reasons(finding: Finding) -> Iterator[Line]:
+    yield from _labelled("Why", finding.explanation)
+    if divergence := finding.divergence:
+        yield from _labelled("Evidence", *divergence.evidence)
+        yield from _labelled("Ruled out", *divergence.ruled_out)
+    previous = None
+    for related in finding.related:
+        yield from _related(related, finding.origin, ROLES[related.role] if related.role != previous else "")
+        previous = related.role
+    if finding.float64_avoids is not None:
+        verdict = "avoids it: precision ran out" if finding.float64_avoids else "does not help"
+        yield from _labelled("float64", f"{verdict} (the recorded ops were redone in float64).")
+    yield from _labelled("Spread", _spread(finding))
+
+
+def _related(related: Related, home: Place | None, label: str) -> Iterator[Line]:
+    if home is not None and (related.file, related.line) == (home.file, home.line):
+        yield from _labelled(label, f"the same line: {related.text}" if related.text else "the same line")
+        return
+    rows = related.source.strip().split("\n")
+    source = rows[0].replace("\t", " ") + (" ..." if len(rows) > 1 else "")
+    yield [(label.ljust(LABEL_WIDTH), "bold"), (_locate(related, home), "cyan"), ("  " + source, "")]
+    yield from _labelled("", related.text)
+
+
+def _spread(finding: Finding) -> str:
+    if not finding.spread:
+        return ""
+    stops, value = [], finding.elements.result if finding.elements else ""
+    phase = finding.phase
+    for hop in finding.spread:
+        stops.append(_hop(hop, finding.origin, phase != hop.phase, value != hop.value))
+        phase, value = hop.phase, hop.value
+    # No-break spaces keep each stop on one line.
+    return " -> ".join(stop.replace(" ", "\N{NO-BREAK SPACE}") for stop in stops)
+
+
+def _hop(hop: Hop, home: Place | None, new_phase: bool, new_value: bool) -> str:
+    words = [f"{hop.phase}:"] if new_phase else []
+    words += [_locate(hop, home), hop.op]
+    if hop.repeats > 1:
+        words.append(f"(x{hop.repeats:,})")
+    if new_value:
+        words.append(f"= {hop.value}")
+    return " ".join(words)
+
+
+def _fix(fix: Fix | None) -> Iterator[Line]:
+    if fix is None:
+        return
+    yield from _labelled("Fix", fix.text)
+    margin = " " * LABEL_WIDTH
+    for edit in fix.edits:
+        yield [(margin, ""), (f"{short_path(edit.file)}:{edit.line}", "cyan")]
+        before, after = edit.before.splitlines(), edit.text.splitlines()
+        indent = min((len(row) - len(row.lstrip()) for row in before + after if row.strip()), default=0)
+        for sign, style, rows in (("-", "red", before), ("+", "green", after)):
+            for row in rows:
+                yield [(margin, ""), (f"{sign} {row[indent:].expandtabs(4)}", style)]
+    yield from _labelled("", fix.trial)
+
+
+def _notes(finding: Finding) -> Iterator[Line]:
+    yield from _labelled("Note", *finding.notes)
+
+
+def _labelled(label: str, *paragraphs: str) -> Iterator[Line]:
+    for paragraph in paragraphs:
+        for row in _wrap(paragraph, WIDTH - LABEL_WIDTH):
+            yield [(label.ljust(LABEL_WIDTH), "bold"), (row, "")]
+            label = ""
+
+
+def _wrap(text: str, width: int) -> Iterable[str]:
+    rows = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
+    return [row.replace("\N{NO-BREAK SPACE}", " ") for row in rows]
+
+
+def _locate(place: Place, home: Place | None) -> str:
+    if home is not None and place.file == home.file:
+        return f"line {place.line}"
+    return f"{short_path(place.file)}:{place.line}"

@@ -1,0 +1,51 @@
+"""Styled lines of text, and how they reach a terminal or a pipe."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import unicodedata
+from collections.abc import Iterable
+from typing import TextIO
+
+Line = list[tuple[str, str]]
+"""Pieces of one line, each with its rich style."""
+
+
+def inert(text: str) -> str:
+    """`text` with control characters spelled out, so that a terminal shows them and obeys none."""
+    if text.isprintable():
+        return text
+    return "".join(
+        _spell(c) if unicodedata.category(c) in ("Cc", "Cf", "Cs", "Zl", "Zp") else c for c in text
+    )
+
+
+def _spell(character: str) -> str:
+    return character.encode("unicode_escape").decode()
+
+
+def plain(lines: Iterable[Line]) -> str:
+    return "\n".join("".join(inert(text) for text, _ in line).rstrip() for line in lines)
+
+
+def show(lines: list[Line], stream: TextIO | None = None) -> None:
+    """Write to `stream` (stderr by default), in colour if it is a terminal that wants it."""
+    stream = stream or sys.stderr
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # a closed pipe must not end the training
+        if stream.isatty() and not os.environ.get("NO_COLOR"):
+            from rich.console import Console
+            from rich.text import Text
+
+            rows = [Text.assemble(*((inert(text), style) for text, style in line)) for line in lines]
+            Console(file=stream, soft_wrap=True).print(Text("\n").join(rows))
+        else:
+            encoding = getattr(stream, "encoding", None) or "utf-8"
+            stream.write(plain(lines).encode(encoding, "backslashreplace").decode(encoding) + "\n")
+        stream.flush()
+
+
+def say(message: str) -> None:
+    """One remark from whynan, on stderr."""
+    show([[("whynan: ", "bold"), (message, "")]])

@@ -1,0 +1,64 @@
+"""Writing a file whole or not at all, and reading JSON that may be damaged or foreign."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+from whynan.results.codec import FormatError
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Replace `path`, keeping its permissions. On an OSError the old file is untouched."""
+    if path.exists() and not path.is_file():  # /dev/stdout or a pipe cannot be replaced
+        path.write_bytes(content)
+        return
+    path = path.resolve()
+    draft = path.with_name(f".whynan-{uuid.uuid4().hex}")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def why_unwritable(path: Path) -> str | None:
+    """The reason that `write_atomically(path)` would fail, found without touching `path`."""
+    try:
+        if path.is_dir():
+            return "it is a folder"
+        if path.exists() and not os.access(path, os.W_OK):
+            return "permission denied"
+        if not path.exists() or path.is_file():
+            probe = path.resolve().with_name(f".whynan-{uuid.uuid4().hex}")
+            probe.touch()
+            probe.unlink()
+    except FileNotFoundError:
+        return f"there is no folder {path.parent}"
+    except OSError as error:
+        return (error.strerror or str(error)).lower()
+    return None
+
+
+def read_json(path: Path, most_bytes: int) -> Any:
+    """The data in a JSON file, or a FormatError that says why not."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(most_bytes + 1)
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {(error.strerror or str(error)).lower()}") from None
+    if len(content) > most_bytes:
+        raise FormatError(f"{path} is larger than the limit of {most_bytes >> 20} MiB")
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path} is cut short or is not JSON: {error}") from None

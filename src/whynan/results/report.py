@@ -1,0 +1,42 @@
+"""The report of a whole run, and its versioned JSON file."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from whynan.results import codec, files
+from whynan.results.codec import FormatError
+from whynan.results.finding import Finding
+
+SCHEMA = 1
+MOST_BYTES = 32 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    findings: tuple[Finding, ...]
+    notes: tuple[str, ...] = ()
+    """What whynan changed or could not do during the run."""
+    command: str = ""
+    versions: dict[str, str] | None = None
+
+
+def save(report: Report, path: Path) -> None:
+    text = json.dumps({"schema": SCHEMA, **codec.encode(report)}, allow_nan=False)
+    files.write_atomically(path, text.encode() + b"\n")
+
+
+def load(path: Path) -> Report:
+    """The report in a file, or a FormatError that says what is wrong with it."""
+    data = files.read_json(path, MOST_BYTES)
+    schema = data.get("schema") if isinstance(data, dict) else None
+    if type(schema) is not int or schema < 1:
+        raise FormatError(f"{path} is not a whynan report: it has no schema number")
+    if schema > SCHEMA:
+        raise FormatError(f"{path} has schema {schema} and this whynan reads up to {SCHEMA}: upgrade whynan")
+    try:
+        return codec.decode(Report, data, "report")
+    except FormatError as error:
+        raise FormatError(f"{path} is not a valid whynan report: {error}") from None
