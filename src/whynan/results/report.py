@@ -9,6 +9,7 @@ from pathlib import Path
 from whynan.results import codec, files
 from whynan.results.codec import FormatError
 from whynan.results.finding import Finding
+from whynan.results.history import History
 
 SCHEMA = 1
 MOST_BYTES = 32 << 20
@@ -21,6 +22,7 @@ class Report:
     """What whynan changed or could not do during the run."""
     command: str = ""
     versions: dict[str, str] | None = None
+    history: History | None = None
 
 
 def save(report: Report, path: Path) -> None:

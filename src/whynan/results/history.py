@@ -1,0 +1,166 @@
+"""The magnitudes of a run, step by step, and where two runs part ways."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from whynan.results.codec import FormatError
+from whynan.results.finding import Place
+
+Quantity = Literal["lr", "input", "activation", "loss", "gradient", "update", "weight"]
+"""In the order in which one sets off the next. Input and activation are largest magnitudes;
+gradient, update and weight are 2-norms."""
+
+MOST_OPTIMIZERS = 4
+MOST_LAYERS = 64
+MOST_POINTS = 256
+"""A recorder keeps at most so many optimizers, layers for each, and points in a series."""
+
+SAME = 1e-4
+"""Values within this relative distance count as equal."""
+APART = 2.0
+"""Values beyond this factor count as apart."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Series:
+    """One magnitude over time. Steps ascend, with gaps: the oldest and newest are the densest."""
+
+    quantity: Quantity
+    layer: str | None = None
+    """A module's path, or None for the model as a whole."""
+    optimizer: int = 0
+    """An index into `History.optimizers`."""
+    steps: tuple[int, ...]
+    values: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        if len(self.steps) != len(self.values):
+            raise FormatError(f"{self.name} has {len(self.steps)} steps and {len(self.values)} values")
+
+    @property
+    def name(self) -> str:
+        """As a sentence would have it: "the loss", "the gradient of blocks.2"."""
+        noun = "learning rate" if self.quantity == "lr" else self.quantity
+        return f"the {noun}" if self.layer is None else f"the {noun} of {self.layer}"
+
+    def points(self) -> Iterator[tuple[int, float]]:
+        return zip(self.steps, self.values, strict=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerRecord:
+    """An optimizer, and the lines of the user's code that drive it, where those were seen."""
+
+    kind: str
+    momentum: float | None = None
+    created: Place | None = None
+    """The call that constructed it. None where it was made before recording began."""
+    initial_lr: float | None = None
+    """The largest rate that it was given, before any scheduler."""
+    backward: Place | None = None
+    stepped: Place | None = None
+    resets_checked: int = 0
+    """In how many steps the recorder looked whether the previous step's gradients were still there."""
+    never_reset: tuple[str, ...] = ()
+    """The layers where they were, every time."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alert:
+    """A warning that was given ahead of any failure."""
+
+    kind: Literal["divergence", "headroom"]
+    step: int
+    text: str
+    steps_left: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class History:
+    steps: int = 0
+    """Optimizer steps finished, counted over all optimizers."""
+    optimizers: tuple[OptimizerRecord, ...] = ()
+    series: tuple[Series, ...] = ()
+    alerts: tuple[Alert, ...] = ()
+
+    def whole(self, quantity: Quantity, optimizer: int = 0) -> Series | None:
+        """The series of `quantity` for the model as a whole."""
+        wanted = (quantity, None, optimizer)
+        return next((s for s in self.series if (s.quantity, s.layer, s.optimizer) == wanted), None)
+
+    def by_layer(self, quantity: Quantity, optimizer: int = 0) -> list[Series]:
+        """The series of `quantity` for each layer, in the model's order."""
+        wanted = (quantity, optimizer)
+        return [s for s in self.series if (s.quantity, s.optimizer) == wanted and s.layer is not None]
+
+
+@dataclass(frozen=True)
+class Gap:
+    """One magnitude in two runs, and a step at which they differ."""
+
+    a: Series
+    b: Series
+    step: int
+    a_value: float
+    b_value: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    shared: int
+    """How many series the runs have in common, with at least one step in common."""
+    first_difference: Gap | None
+    """The first values that differ by more than rounding."""
+    partings: tuple[Gap, ...]
+    """Each series that goes apart and stays apart, at the step where it does, the earliest first."""
+
+
+def compare(a: History, b: History) -> Comparison:
+    """Where two runs part ways, judged at the steps that both recorded."""
+    others = {(s.quantity, s.layer, s.optimizer): s for s in b.series}
+    shared, differences, partings = 0, [], []
+    for series in a.series:
+        if (other := others.get((series.quantity, series.layer, series.optimizer))) is None:
+            continue
+        theirs = dict(other.points())
+        gaps = [Gap(series, other, step, v, theirs[step]) for step, v in series.points() if step in theirs]
+        shared += bool(gaps)
+        differences += [gap for gap in gaps if abs(_distance(gap)) > SAME][:1]
+        if parting := _parting(gaps):
+            partings.append(parting)
+    return Comparison(
+        shared=shared,
+        first_difference=min(differences, key=_causal_order, default=None),
+        partings=tuple(sorted(partings, key=lambda gap: (gap.step, -abs(_distance(gap))))),
+    )
+
+
+def _causal_order(gap: Gap) -> tuple[int, int, bool]:
+    # A step's weights are read before its update. Ties keep the model's order.
+    rank = -1 if gap.a.quantity == "weight" else get_args(Quantity).index(gap.a.quantity)
+    return gap.step, rank, gap.a.layer is None
+
+
+def _distance(gap: Gap) -> float:
+    """log(b / a) of the magnitudes. Zero counts as tiny and NaN as huge, so that it is always a number."""
+    a, b = (min(max(abs(v), 1e-30), 1e300) if v == v else 1e300 for v in (gap.a_value, gap.b_value))
+    return math.log(b) - math.log(a)
+
+
+def _parting(gaps: list[Gap]) -> Gap | None:
+    """The first gap from which nine in ten stay apart on the side where the runs end."""
+    if not gaps:
+        return None
+    side = math.copysign(1, _distance(gaps[-1]))
+    parting, apart = None, 0
+    for count, gap in enumerate(reversed(gaps), 1):
+        if side * _distance(gap) > math.log(APART):
+            apart += 1
+            lasting = count >= max(3, len(gaps) // 10) or abs(_distance(gaps[-1])) > math.log(1000)
+            if lasting and apart >= 0.9 * count:
+                parting = gap
+    return parting
