@@ -52,7 +52,7 @@ def _decode(kind: Any, data: Any, where: str) -> Any:
         return tuple(_decode(parts[0], item, f"{where}[{index}]") for index, item in enumerate(items))
     if family is dict:
         entries = _expect(dict, data, where).items()
-        return {key: _decode(parts[1], item, f"{where}[{key!r}]") for key, item in entries}
+        return {key: _decode(parts[1], item, f"{where}[{key[:40]!r}]") for key, item in entries}
     if dataclasses.is_dataclass(kind):
         return _decode_record(kind, _expect(dict, data, where), where)
     if kind is float and (data in NON_FINITE or (type(data) is int and abs(data) < 1e308)):

@@ -13,6 +13,7 @@ from whynan.results.history import History
 
 SCHEMA = 1
 MOST_BYTES = 32 << 20
+MOST_DIMENSIONS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +38,13 @@ def load(path: Path) -> Report:
     if type(schema) is not int or schema < 1:
         raise FormatError(f"{path} is not a whynan report: it has no schema number")
     if schema > SCHEMA:
-        raise FormatError(f"{path} has schema {schema} and this whynan reads up to {SCHEMA}: upgrade whynan")
+        raise FormatError(f"{path} has a newer schema than {SCHEMA}: upgrade whynan to read it")
     try:
-        return codec.decode(Report, data, "report")
+        report = codec.decode(Report, data, "report")
+        for index, finding in enumerate(report.findings):
+            if finding.elements and len(finding.elements.shape) > MOST_DIMENSIONS:
+                where = f"report.findings[{index}].elements.shape"
+                raise FormatError(f"{where} has more than {MOST_DIMENSIONS} dimensions")
     except FormatError as error:
         raise FormatError(f"{path} is not a valid whynan report: {error}") from None
+    return report

@@ -1,0 +1,91 @@
+"""Reports as HTML: one file with no script, that fetches nothing and stays under MOST_BYTES."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from whynan.reports import terminal
+from whynan.reports.html import charts, views
+from whynan.reports.html.budget import Budget, budgets
+from whynan.reports.html.charts import Event
+from whynan.results.finding import Finding
+from whynan.results.history import History
+from whynan.results.report import Report
+
+if TYPE_CHECKING:
+    import jinja2
+
+MOST_BYTES = 1_000_000
+
+
+def report_page(report: Report) -> str:
+    return _report("page.html", report)
+
+
+def findings_fragment(findings: Sequence[Finding], history: History | None = None) -> str:
+    """The same report as an element of another page, whose own styles it leaves alone."""
+    return _report("fragment.html", Report(findings=tuple(findings), history=history))
+
+
+def _report(frame: str, report: Report) -> str:
+    runs = [report.history] if report.history else []
+    events = [Event("warning", "warned", alert.step) for run in runs for alert in run.alerts[:1]]
+    focus = None
+    for finding in report.findings[:1]:
+        if finding.divergence:
+            events.insert(0, Event("onset", "onset", finding.divergence.onset))
+        if finding.step is not None:
+            events.append(Event("failure", "failure", finding.step))
+        focus = _layer_at_fault(finding, runs)
+    return _render(
+        "report.html", lambda budget: charts.board(runs, events, focus, budget), frame=frame, report=report
+    )
+
+
+def _layer_at_fault(finding: Finding, runs: list[History]) -> str | None:
+    """The layer that led a divergence, or else the innermost recorded one that holds the origin."""
+    if finding.divergence:
+        return finding.divergence.layer
+    if finding.origin is None or finding.origin.module is None:
+        return None
+    home = finding.origin.module + "."
+    layers = (s.layer for run in runs for s in run.series if s.layer and home.startswith(s.layer + "."))
+    return max(layers, key=len, default=None)
+
+
+def _render(template: str, board: Callable[[Budget], charts.Board | None], **context: Any) -> str:
+    for budget in budgets():
+        text = _environment().get_template(template).render(budget=budget, board=board(budget), **context)
+        if len(text.encode()) < MOST_BYTES:
+            break
+    return text
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    import jinja2
+
+    @jinja2.pass_context
+    def as_text(context: jinja2.runtime.Context, value: object) -> object:
+        # Every plain string passes here before it is escaped. What a macro returns is markup already.
+        return context["budget"].clip(value) if type(value) is str else value
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__),
+        autoescape=True,
+        finalize=as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(short_path=terminal.short_path, number="{:,}".format, product=math.prod)
+    environment.globals.update(
+        views=views,
+        SIZE=charts.SIZE,
+        describe_moment=terminal.describe_moment,
+        describe_samples=terminal.describe_samples,
+    )
+    return environment

@@ -1,0 +1,193 @@
+"""The parts of a finding, arranged for the templates. All of it is plain text, which they escape."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from whynan.reports.html.budget import Budget
+from whynan.reports.terminal import PHASES, ROLES
+from whynan.results.finding import Edit, Elements, Finding, Layer, Place, Related
+
+MOST_SOURCE_LINES = 12
+MOST_CELLS = 96
+"""Along each side of the map of elements."""
+MOST_TREE_ROWS = 24
+MOST_TREE_DEPTH = 10
+AFTER_THE_ORIGIN = ("hid-it", "read-it")
+
+
+@dataclass(frozen=True)
+class CodeRow:
+    """A line of code, split around its marked part."""
+
+    gutter: str
+    before: str
+    marked: str
+    after: str
+    kind: str = ""
+
+
+def source_rows(place: Place, most: int = MOST_SOURCE_LINES) -> list[CodeRow]:
+    rows = place.source.split("\n") if place.source else []
+    indent, result = _shared_indent(rows), []
+    for offset, row in enumerate(rows[:most]):
+        start = end = len(row)
+        if place.column is not None:
+            start = place.column if offset == 0 else len(row) - len(row.lstrip())
+            if offset == len(rows) - 1 and place.end_column is not None:
+                end = place.end_column
+        result.append(_split(str(place.line + offset), row, indent, start, end))
+    if len(rows) > most:
+        result.append(CodeRow("", "...", "", ""))
+    return result
+
+
+def diff_rows(edit: Edit) -> list[CodeRow]:
+    """The edit's lines. Where they pair up, the part that changes is marked."""
+    old, new = (text.removesuffix("\n").split("\n") if text else [] for text in (edit.before, edit.text))
+    indent, result = _shared_indent(old + new), []
+    for sign, kind, rows, others in (("-", "old", old, new), ("+", "new", new, old)):
+        unchanged = set(others)
+        for number, row in enumerate(rows):
+            if row in unchanged:
+                start = end = len(row)
+            else:
+                start, end = _change(row, others[number]) if len(rows) == len(others) else (0, 0)
+            result.append(_split(sign, row, indent, start, end, kind))
+    return result
+
+
+def _change(row: str, other: str) -> tuple[int, int]:
+    """The span of `row` that differs from `other`, in whole words."""
+    words, others = (re.findall(r"\w+|\W", text) for text in (row, other))
+    head = _shared_start(words, others)
+    tail = _shared_start(words[head:][::-1], others[head:][::-1])
+    return len("".join(words[:head])), len("".join(words[: len(words) - tail]))
+
+
+def _shared_start(first: list[str], second: list[str]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def _shared_indent(rows: list[str]) -> int:
+    return min((len(row) - len(row.lstrip()) for row in rows if row.strip()), default=0)
+
+
+def _split(gutter: str, row: str, indent: int, start: int, end: int, kind: str = "") -> CodeRow:
+    start = max(start, indent)
+    end = max(end, start)
+    before, marked, after = (
+        part.replace("\t", "    ") for part in (row[indent:start], row[start:end], row[end:])
+    )
+    return CodeRow(gutter, before, marked, after, kind)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stop:
+    """One station of the path from precursor to symptom."""
+
+    kind: str
+    label: str
+    place: Place | None
+    badge: str = ""
+    text: str = ""
+
+
+def path(finding: Finding, budget: Budget) -> list[Stop]:
+    """The stations in the order that the value passed them, or none where there is no path to draw."""
+    others = budget.few(finding.related)
+    after = [related for related in others if related.role in AFTER_THE_ORIGIN]
+    before = [related for related in reversed(others) if related.role not in AFTER_THE_ORIGIN]
+    stops = [_related_stop("precursor", related) for related in before]
+    if origin := finding.origin:
+        value = finding.elements.result if finding.elements else ""
+        stops.append(Stop(kind="origin", label="Origin", place=origin, badge=value))
+    stops += [_related_stop("related", related) for related in after]
+    phase = finding.phase
+    for hop in budget.few(finding.spread):
+        repeats = f" \N{MULTIPLICATION SIGN}{hop.repeats:,}" if hop.repeats > 1 else ""
+        turn = f", {PHASES[hop.phase]}" if hop.phase != phase else ""
+        stops.append(Stop(kind="hop", label=hop.op + repeats + turn, place=hop, badge=hop.value))
+        phase = hop.phase
+    if symptom := finding.symptom:
+        stops.append(Stop(kind="symptom", label="Symptom", place=symptom.place, text=symptom.text))
+    return stops if len(stops) > 1 or finding.related else []
+
+
+def _related_stop(kind: str, related: Related) -> Stop:
+    return Stop(
+        kind=kind, label=ROLES[related.role], place=related, badge=related.mechanism or "", text=related.text
+    )
+
+
+@dataclass(frozen=True)
+class ElementMap:
+    columns: int
+    rows: int
+    outline: str
+    """An SVG path that covers the bad cells."""
+    caption: str
+
+
+def element_map(elements: Elements) -> ElementMap | None:
+    grid, shape = _coarsen(elements.grid), elements.shape
+    columns = max(map(len, grid), default=0)
+    if columns * len(grid) < 2:
+        return None
+    outline = "".join(
+        f"M{run.start()} {down}h{len(run[0])}v1H{run.start()}z"
+        for down, row in enumerate(grid)
+        for run in re.finditer("#+", row)
+    )
+    if len(shape) < 2:
+        caption = "The elements in order."
+    else:
+        across = "dimension 1" if len(shape) == 2 else "the others"
+        caption = f"Dimension 0 down, {across} across."
+    if math.prod(shape) > columns * len(grid):
+        caption += " A cell covers several elements, and is filled if any is bad."
+    return ElementMap(columns, len(grid), outline, caption)
+
+
+def _coarsen(grid: Sequence[str]) -> list[str]:
+    """`grid` with cells merged until it fits the map."""
+    tall = max(1, math.ceil(len(grid) / MOST_CELLS))
+    width = max(map(len, grid), default=0)
+    wide = max(1, math.ceil(width / MOST_CELLS))
+    bands = (set(grid[top : top + tall]) for top in range(0, len(grid), tall))
+    return [
+        "".join(".#"[any("#" in row[left : left + wide] for row in band)] for left in range(0, width, wide))
+        for band in bands
+    ]
+
+
+@dataclass(frozen=True)
+class TreeRow:
+    name: str
+    kind: str
+    depth: int
+    state: str
+    """One of "origin", "above" for a module that holds the origin, "more" for rows left out, or nothing."""
+
+
+def module_tree(layers: tuple[Layer, ...], home: str | None) -> list[TreeRow]:
+    """The modules above `home`, and as many of those listed near it as fit."""
+    centre = next((index for index, layer in enumerate(layers) if layer.path == home), 0)
+    first = max(0, min(centre - MOST_TREE_ROWS // 2, len(layers) - MOST_TREE_ROWS))
+    paths = {layer.path for layer in layers}
+    rows: list[TreeRow] = []
+    for index, layer in enumerate(layers):
+        parts = layer.path.split(".") if layer.path else []
+        depth = min(len(parts), MOST_TREE_DEPTH)
+        above = home is not None and (not parts or home.startswith(layer.path + "."))
+        if (above and len(rows) < MOST_TREE_ROWS) or first <= index < first + MOST_TREE_ROWS:
+            state = "origin" if layer.path == home else "above" if above else ""
+            name = parts[-1] if parts and ".".join(parts[:-1]) in paths else layer.path
+            rows.append(TreeRow(name, layer.kind, depth, state))
+        elif not rows or rows[-1].state != "more":
+            rows.append(TreeRow("...", "", depth, "more"))
+    return rows
