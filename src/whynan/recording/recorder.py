@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from whynan.results.history import Alert, History
+from whynan.recording.activations import Activations, sample_activations
+from whynan.recording.forecast import headroom
+from whynan.recording.layers import LayerNames
+from whynan.recording.log import Key, Row
+from whynan.recording.places import user_place
+from whynan.recording.track import EVERY, Sample, Track
+from whynan.recording.transfer import Transfer, mend_overflows
+from whynan.reports.text import say
+from whynan.results.finding import Place
+from whynan.results.history import MOST_OPTIMIZERS, Alert, History, OptimizerRecord
+from whynan.torch_internals.dispatch import untraced
+from whynan.torch_internals.measuring import local_values
+
+MOST_PENDING_LOSSES = 256
 
 
 class Writer(Protocol):
@@ -40,7 +56,8 @@ class Recorder:
         recorder.keep()                           # if the update goes ahead; otherwise forget()
 
     The reading serves as the owner's own check, so that the gradients are scanned once. A replayed
-    step should not be shown to the recorder. Its ops are hidden from the tracer.
+    step should not be shown to the recorder. Its ops are hidden from the tracer. If it meets a
+    fault of its own it says so and records no more, but its readings go on.
     """
 
     def __init__(
@@ -56,27 +73,203 @@ class Recorder:
 
         `step` counts the steps finished already. Alerts are printed unless `on_alert` takes them.
         """
+        if not (sink is None or callable(sink) or hasattr(sink, "add_scalar")):
+            raise TypeError(f"expected a TensorBoard writer or a function, not {type(sink).__name__}")
         self.step = step
+        self._sink = sink
+        self._on_alert = on_alert or (lambda alert: say(alert.text))
+        self._user_code = tuple(user_code)
+        self._names = LayerNames(models)
+        self._tracks: list[Track] = []
+        self._births: weakref.WeakKeyDictionary[Optimizer, dict[str, Any]] = weakref.WeakKeyDictionary()
+        self._alerts: dict[str, Alert] = {}
+        self._recording = True
         self._losses: list[Tensor] = []
+        self._last_loss: float | None = None
+        self._loss_dtype = torch.float32
+        self._activations: Activations | None = None
+        self._backward: Place | None = None
+        self._new_step = True
+        self._unkept: list[tuple[Track, dict[Key, float], Sample]] = []
+
+    def note_creation(self, optimizer: Optimizer) -> None:
+        """Call this while an optimizer is being constructed, to record where and with what rate."""
+        rates = [rate for group in optimizer.param_groups if isinstance(rate := group.get("lr"), int | float)]
+        initial = float(max(rates)) if rates else None
+        self._births[optimizer] = {"created": user_place(self._user_code), "initial_lr": initial}
 
     def before_backward(self, losses: Sequence[Tensor], scale: Tensor | float | None = None) -> None:
         """Note the tensors about to be differentiated, and the GradScaler's scale that is in them."""
-        self._losses += [loss.detach().sum() for loss in losses if loss.numel() == 1]
+        with untraced(), torch.no_grad():
+            for loss in losses:
+                if loss.numel() == 1 and loss.is_floating_point() and (local := local_values(loss)).numel():
+                    self._note_loss(local, scale)
+            if self._recording:
+                try:
+                    self._sample_graph(losses)
+                except Exception as error:
+                    self._give_up(error)
+        self._new_step = False
+
+    def _note_loss(self, loss: Tensor, scale: Tensor | float | None) -> None:
+        self._loss_dtype = loss.dtype
+        loss = loss.reshape(()) if loss.ndim else loss
+        if isinstance(scale, Tensor):
+            scale = scale.to(loss.device, non_blocking=not loss.is_cpu).reshape(())
+        # Always a copy: scripts go on to add to their loss in place.
+        self._losses.append(loss.clone() if scale is None else loss / scale)
+        if len(self._losses) > MOST_PENDING_LOSSES:
+            shares = [each.to(loss.device) / len(self._losses) for each in self._losses]
+            self._losses = [torch.stack(shares).sum()]
+
+    def _sample_graph(self, losses: Sequence[Tensor]) -> None:
+        wanted: set[int] = set()
+        for track in self._tracks:
+            # An optimizer that has stopped stepping would be due for ever.
+            active = track.log.rows and track.log.rows[-1].step >= self.step - EVERY
+            if track.due and active and (optimizer := track.optimizer()):
+                parameters = _parameters(optimizer)
+                track.look_for_leftovers(parameters)
+                wanted.update(id(parameter) for parameter in parameters if parameter.requires_grad)
+        if self._new_step:
+            due = wanted or not self._tracks
+            self._activations = sample_activations(losses, wanted) if due else None
+            self._backward = user_place(self._user_code) if due else None
 
     def read(self, optimizer: Optimizer, also: Sequence[Tensor] = ()) -> Reading:
         """Measure this step. The one-element tensors `also` ride along in the same transfer."""
-        losses, self._losses = [loss.item() for loss in self._losses], []
-        gradients = [p.grad for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
-        finite = all(bool(torch.isfinite(gradient).all()) for gradient in gradients)
-        return Reading(sum(losses) / len(losses) if losses else None, finite, tuple(map(float, also)))
+        parameters = _parameters(optimizer)
+        rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
+        # A fused optimizer is handed gradients that still hold the GradScaler's scale.
+        scales = [scale for scale in [getattr(optimizer, "grad_scale", None)] if isinstance(scale, Tensor)]
+        with untraced(), torch.no_grad():
+            transfer = Transfer()
+            keys = [id(p) for p in parameters if p.grad is not None]
+            gradients = [local_values(p.grad) for p in parameters if p.grad is not None]
+            sizes = transfer.norms(gradients)
+            losses, self._losses = transfer.scalars(self._losses), []
+            extras, scale = transfer.scalars(also), transfer.scalars(scales)
+            tensor_rates = transfer.scalars([rate for rate in rates if isinstance(rate, Tensor)])
+            track, sample = None, Sample()
+            try:
+                if self._recording and (track := self._track(optimizer, parameters)):
+                    sample = track.request(transfer, parameters, self._activations)
+            except Exception as error:
+                self._give_up(error)
+            transfer.complete()
+            mend_overflows(sizes, gradients)
+            if track:
+                track.mend(sample, parameters)
+        loss = sum(each / len(losses) for each in losses) if losses else None
+        if loss is not None:
+            self._last_loss = loss  # several optimizers may share one backward pass
+        if track and self._recording:
+            sample.lists["gradient"] = keys, [size / scale[0] for size in sizes] if any(scale) else sizes
+            values: dict[Key, float] = {} if self._last_loss is None else {("loss", None): self._last_loss}
+            if rates := tensor_rates + [float(rate) for rate in rates if not isinstance(rate, Tensor)]:
+                values["lr", None] = max(rates)
+            self._unkept = [entry for entry in self._unkept if entry[0] is not track]
+            self._unkept.append((track, values, sample))
+        return Reading(loss, all(map(math.isfinite, sizes)), tuple(extras))
+
+    def _track(self, optimizer: Optimizer, parameters: list[Tensor]) -> Track | None:
+        track = next((track for track in self._tracks if track.optimizer() is optimizer), None)
+        if track is None:
+            if len(self._tracks) == MOST_OPTIMIZERS:
+                idle = min(self._tracks, key=_last_step)
+                if idle.optimizer() is not None and _last_step(idle) >= self.step - MOST_PENDING_LOSSES:
+                    return None
+                self._tracks.remove(idle)
+            momentum = optimizer.defaults.get("momentum")
+            record = OptimizerRecord(
+                kind=type(optimizer).__name__,
+                momentum=float(momentum) if isinstance(momentum, int | float) else None,
+                stepped=user_place(self._user_code),
+                **self._births.pop(optimizer, {}),
+            )
+            self._tracks.append(track := Track(optimizer, record))
+        if not track.limits or any(id(parameter) not in track.layers for parameter in parameters):
+            track.name_layers(parameters, self._names.of(parameters))
+        return track
 
     def keep(self) -> None:
-        """Enter the last reading in the history, and count its step."""
+        """Enter the last reading of each optimizer in the history, and count one step."""
+        unkept, self._unkept = self._unkept, []
+        try:
+            for track, values, sample in unkept:
+                self._enter(track, values, sample)
+        except Exception as error:
+            self._give_up(error)
         self.step += 1
+        self._new_step = True
+
+    def _enter(self, track: Track, values: dict[Key, float], sample: Sample) -> None:
+        if track.record.backward is None and self._backward is not None:
+            track.record = dataclasses.replace(track.record, backward=self._backward)
+        sampled, previous = track.due, track.log.rows[-1:]
+        row = track.enter(self.step, values, sample)
+        if "divergence" not in self._alerts:
+            track.limits["loss"] = torch.finfo(self._loss_dtype).max
+            self._alert(track.forecaster.divergence(track.log, track.limits, bool(track.record.never_reset)))
+        if "headroom" not in self._alerts:
+            half: dict[Key, float] = {}
+            for key, size in sample.of("activation"):
+                if key in sample.half:
+                    half["activation", track.layers[key]] = size
+            if self._loss_dtype is torch.float16:
+                half["loss", None] = abs(values.get(("loss", None), 0.0))
+            self._alert(headroom(row, half))
+        if self._sink is not None:
+            for earlier in previous:  # its update has only now been measured
+                self._send(track, earlier, lambda quantity: quantity == "update")
+            self._send(track, row, lambda _: sampled)
+
+    def _alert(self, alert: Alert | None) -> None:
+        if alert is not None:
+            self._alerts[alert.kind] = alert
+            self._on_alert(alert)
+
+    def _send(self, track: Track, row: Row, wanted: Callable[[str], bool]) -> None:
+        index = self._tracks.index(track)
+        prefix = f"whynan/optimizer{index}" if index else "whynan"
+        scalars = {
+            f"{prefix}/{quantity}" + ("" if layer is None else f"/{layer}"): value
+            for (quantity, layer), value in row.values.items()
+            if wanted(quantity)
+        }
+        try:
+            if add_scalar := getattr(self._sink, "add_scalar", None):
+                for tag, value in scalars.items():
+                    add_scalar(tag, value, row.step)
+            elif scalars and callable(self._sink):
+                self._sink(scalars, row.step)
+        except Exception as error:
+            self._sink = None
+            say(f"could not send the history to its writer, and will not try again: {error!r}")
 
     def forget(self) -> None:
         """Drop what was noted since the last step that was kept: this one is vetoed or skipped."""
-        self._losses = []
+        self._losses, self._unkept, self._new_step = [], [], True
+        for track in self._tracks:
+            track.forget()
+
+    def _give_up(self, error: Exception) -> None:
+        self._recording, self._unkept = False, []
+        say(f"the history ends at step {self.step}, after a fault in whynan's recorder: {error!r}")
 
     def history(self) -> History:
-        return History(steps=self.step)
+        tracks = [track for track in self._tracks if track.log.rows]
+        return History(
+            steps=self.step,
+            optimizers=tuple(track.record for track in tracks),
+            series=tuple(series for index, track in enumerate(tracks) for series in track.series(index)),
+            alerts=tuple(self._alerts.values()),
+        )
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _last_step(track: Track) -> int:
+    return track.log.rows[-1].step if track.log.rows and track.optimizer() is not None else -1

@@ -1,0 +1,91 @@
+"""Activation magnitudes, read from the autograd graph just before the backward pass.
+
+Module hooks would turn off fused paths, upset torch.compile and end up in pickled models. The graph
+already holds the activations, so a layer's is taken to be the first tensor saved downstream of it.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whynan.torch_internals.measuring import CAN_READ_SAVED, output_dtype, saved_tensors
+
+PATIENCE = 300
+"""The walk ends after so many nodes without a new layer, so an unrolled loop costs only its last ticks."""
+MOST_PARAMETERS = 4
+"""A node with more is a whole compiled region or a fused stack, and no layer."""
+
+_REARRANGING = ("TBackward", "ToCopy", "Transpose", "Permute", "View", "Expand", "Unsqueeze", "Reshape")
+_MASKING = ("MaskedFill", "Where")
+_RESULTS = ("result", "output")
+_INPUTS = ("input", "mat1", "self")
+
+
+@dataclass
+class Activations:
+    """Largest magnitudes, still on their devices, by the id of a parameter of the layer."""
+
+    outputs: dict[int, Tensor] = field(default_factory=dict)
+    inputs: dict[int, Tensor] = field(default_factory=dict)
+    """For the layers whose input needs no gradient: the data, or frozen features."""
+    half: set[int] = field(default_factory=set)
+    """The layers that compute in float16."""
+
+
+def sample_activations(roots: Sequence[Tensor], wanted: set[int]) -> Activations:
+    """Walk up from `roots`, no further than to the parameters whose ids are `wanted`, if any are."""
+    found = Activations()
+    if not CAN_READ_SAVED:
+        return found
+    queue: deque[Any] = deque(root.grad_fn for root in roots if root.grad_fn is not None)
+    downstream: dict[Any, Tensor | None] = dict.fromkeys(queue)
+    peaks: dict[int, Tensor] = {}
+    seen: set[int] = set()
+    patience = PATIENCE
+    while queue and (patience := patience - 1) and not (wanted and seen >= wanted):
+        node = queue.popleft()
+        saved = dict(saved_tensors(node))
+        activation = next((saved[name] for name in _RESULTS if name in saved), downstream[node])
+        if node.name().startswith(_MASKING):  # its fill value says nothing of the layer above
+            activation = None
+        parameters = []
+        for source, _ in node.next_functions:
+            if (parameter := _parameter_behind(source)) is not None:
+                parameters.append(parameter)
+            elif source is not None and source not in downstream:
+                downstream[source] = next((t for t in saved.values() if t.grad_fn is source), activation)
+                queue.append(source)
+        if len(parameters) > MOST_PARAMETERS or seen.issuperset(parameters):
+            continue
+        seen.update(parameters)
+        patience, layer = PATIENCE, parameters[0]
+        if activation is not None:
+            if id(activation) not in peaks:
+                peaks[id(activation)] = _peak(activation)
+                downstream[id(activation)] = activation  # keeps the id from being reused
+            found.outputs[layer] = peaks[id(activation)]
+            if output_dtype(node) is torch.float16:
+                found.half.add(layer)
+        for name in _INPUTS:
+            if name in saved and not saved[name].requires_grad:
+                found.inputs[layer] = _peak(saved[name])
+    return found
+
+
+def _parameter_behind(node: Any) -> int | None:
+    """The id of the leaf that this node hands on, whole, through casts and views."""
+    while node is not None and node.name().startswith(_REARRANGING):
+        node = node.next_functions[0][0]
+    leaf = getattr(node, "variable", None)
+    return None if leaf is None else id(leaf)
+
+
+def _peak(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return torch.maximum(tensor.amax(), -tensor.amin())  # no temporary, and far faster than the inf-norm

@@ -1,0 +1,115 @@
+"""Naming the layer that each of an optimizer's parameters belongs to."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import math
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor, nn
+
+from whynan.results.history import MOST_LAYERS
+
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+class LayerNames:
+    """Names layers from the given models, or else from whichever live modules own the parameters."""
+
+    def __init__(self, models: Iterable[nn.Module]) -> None:
+        self._models = [weakref.ref(model) for model in models]
+        self._given = bool(self._models)
+        self._next_search = -math.inf
+        self._searches = 0
+
+    def of(self, parameters: Sequence[Tensor]) -> dict[int, str]:
+        """At most MOST_LAYERS names, by the id of each parameter, in the model's order."""
+        wanted = {id(parameter) for parameter in parameters}
+        paths = _paths([model for held in self._models if (model := held()) is not None], wanted)
+        unowned = any(isinstance(p, nn.Parameter) and id(p) not in paths for p in parameters)
+        if unowned and not self._given and time.monotonic() >= self._next_search:
+            paths = _paths(self._search(), wanted)
+        for index, parameter in enumerate(parameters):
+            paths.setdefault(id(parameter), (f"parameter {index}",))
+        return _group(paths)
+
+    def _search(self) -> list[nn.Module]:
+        started = time.monotonic()
+        models = _outermost_modules()
+        self._models = [weakref.ref(model) for model in models]
+        self._searches += 1
+        if self._searches >= 8:  # a program that makes an optimizer per batch must not pay for each
+            self._next_search = started + 50 * (time.monotonic() - started)
+        return models
+
+
+def _outermost_modules() -> list[nn.Module]:
+    classes, unvisited = set(), [nn.Module]
+    while unvisited:
+        classes.add(kind := unvisited.pop())
+        unvisited += type.__subclasses__(kind)
+    # All in C: no other thread runs while its half-built objects are listed, and no proxy is woken.
+    objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
+    found = list(itertools.compress(objects, map(classes.__contains__, map(type, again))))
+    modules = [module for module in found if "_modules" in vars(module)]  # __init__ may not have run
+    inner = {id(child) for module in modules for child in nn.Module.children(module)}
+    return [module for module in modules if id(module) not in inner]
+
+
+def _paths(models: list[nn.Module], wanted: set[int]) -> dict[int, tuple[str, ...]]:
+    owned = [(model, paths) for model in map(_unwrapped, models) if (paths := _own_paths(model, wanted))]
+    owners: list[tuple[nn.Module, dict[int, tuple[str, ...]]]] = []
+    covered: set[int] = set()
+    for model, paths in sorted(owned, key=lambda pair: -len(pair[1])):
+        if not covered.issuperset(paths):
+            owners.append((model, paths))
+            covered.update(paths)
+    if len(owners) == 1:
+        return owners[0][1]
+    result: dict[int, tuple[str, ...]] = {}
+    kinds = [type(model).__name__ for model, _ in owners]
+    for index, (kind, (_, paths)) in enumerate(zip(kinds, owners, strict=True)):
+        prefix = kind if kinds.count(kind) == 1 else f"{kind}#{kinds[: index + 1].count(kind)}"
+        for key, path in paths.items():
+            result.setdefault(key, (prefix,) if path == (kind,) else (prefix, *path))
+    return result
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    children = dict(nn.Module.named_children(model))
+    if isinstance(model, _WRAPPERS) or (len(children) == 1 and next(iter(children)) in _WRAPPED):
+        return _unwrapped(next(iter(children.values()), nn.Module()))
+    return model
+
+
+def _own_paths(model: nn.Module, wanted: set[int]) -> dict[int, tuple[str, ...]]:
+    paths = {}
+    is_leaf = next(nn.Module.children(model), None) is None
+    for name, parameter in nn.Module.named_parameters(model):
+        if id(parameter) in wanted:
+            parts = tuple(part for part in name.split(".") if part not in _WRAPPED)
+            is_layer = is_leaf and parts[-1] in ("weight", "bias")
+            paths[id(parameter)] = parts[:-1] or ((type(model).__name__,) if is_layer else parts)
+    return paths
+
+
+def _group(paths: dict[int, tuple[str, ...]]) -> dict[int, str]:
+    """Cut the paths short, and then join neighbours, until few enough remain."""
+    depth = max(map(len, paths.values()), default=1)
+
+    def layers(depth: int) -> list[tuple[str, ...]]:
+        return list(dict.fromkeys(path[:depth] for path in paths.values()))
+
+    while depth > 1 and len(layers(depth)) > MOST_LAYERS and len(layers(depth - 1)) > MOST_LAYERS // 8:
+        depth -= 1
+    fine, names = layers(depth), {}
+    size = math.ceil(len(fine) / MOST_LAYERS) or 1
+    for start in range(0, len(fine), size):
+        run = fine[start : start + size]
+        ends = dict.fromkeys(".".join(path) for path in (run[0], run[-1]))
+        names.update(dict.fromkeys(run, " to ".join(ends)))
+    return {key: names[path[:depth]] for key, path in paths.items()}

@@ -1,0 +1,189 @@
+"""Everything recorded about one optimizer: what to sample when, and what came of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import get_args
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from whynan.recording.activations import Activations
+from whynan.recording.forecast import HALF_MAX, Forecaster
+from whynan.recording.log import Key, Log, Row
+from whynan.recording.transfer import Transfer, mend_overflows
+from whynan.results.history import MOST_LAYERS, OptimizerRecord, Quantity, Series
+from whynan.torch_internals.measuring import local_values, norms
+
+EVERY = 16
+"""Loss, rate and gradients are kept at every step. The rest is sampled at every so many,"""
+BURST = 8
+"""and for so many steps at the start and after the loss or the gradient reaches a new high."""
+PROBES = 128
+"""How many elements of each parameter stand for it when an update is measured."""
+
+
+@dataclass
+class Sample:
+    """Magnitudes on their way from the device, each list with the ids of the parameters it tells of."""
+
+    lists: dict[str, tuple[Sequence[int], list[float]]] = field(default_factory=dict)
+    probes: dict[int, Tensor] = field(default_factory=dict)
+    half: set[int] = field(default_factory=set)
+
+    def of(self, name: str) -> Iterable[tuple[int, float]]:
+        return zip(*self.lists.get(name, ((), ())), strict=True)
+
+
+class Track:
+    def __init__(self, optimizer: Optimizer, record: OptimizerRecord) -> None:
+        self.optimizer = weakref.ref(optimizer)
+        self.record = record
+        self.log = Log()
+        self.forecaster = Forecaster()
+        self.layers: dict[int, str] = {}
+        self.limits: dict[Quantity, float] = {}
+        self.count = 0
+        self._order: dict[str, int] = {}
+        self._burst_until = BURST
+        self._highs = [math.inf, math.inf]
+        self._probes: dict[int, Tensor] = {}
+        self._shares: dict[int, float] = {}
+        self._leftovers: dict[int, Tensor] | None = None
+
+    @property
+    def due(self) -> bool:
+        """Whether the step now under way is to be sampled in full."""
+        return self.count % EVERY == 0 or self.count < self._burst_until
+
+    def name_layers(self, parameters: Sequence[Tensor], names: dict[int, str]) -> None:
+        for name in names.values():
+            if len(self._order) < MOST_LAYERS:
+                self._order.setdefault(name, len(self._order))
+        last = next(reversed(self._order), "")
+        self.layers = {key: name if name in self._order else last for key, name in names.items()}
+        sizes = {id(p): local_values(p).numel() for p in parameters}
+        self._shares = {key: math.sqrt(max(size / PROBES, 1)) for key, size in sizes.items()}
+        dtypes = {p.dtype for p in parameters if p.is_floating_point()} or {torch.float32}
+        self.limits = dict.fromkeys(get_args(Quantity), min(torch.finfo(dtype).max for dtype in dtypes))
+
+    def look_for_leftovers(self, parameters: Sequence[Tensor]) -> None:
+        """Before a backward pass, measure what the gradients still hold.
+
+        They were reset if they were empty before any one pass of the step, which is what tells a
+        missing zero_grad from accumulation. Values decide, since `.data.zero_()` leaves no other trace.
+        """
+        before, self._leftovers = self._leftovers, {}
+        for parameter in parameters:
+            key = id(parameter)
+            if parameter.grad is not None and (before is None or key in before):
+                size = norms([local_values(parameter.grad)])[0]
+                self._leftovers[key] = size if before is None else torch.minimum(size, before[key])
+
+    def forget(self) -> None:
+        self._leftovers = None
+
+    def request(self, transfer: Transfer, parameters: Sequence[Tensor], seen: Activations | None) -> Sample:
+        sample = Sample()
+        if not (self.due or self._probes):
+            return sample
+        weights = {id(p): local_values(p) for p in parameters if p.is_floating_point() or p.is_complex()}
+        probes = {key: t.take(_spread(t.numel(), t.device)) for key, t in weights.items() if t.numel()}
+        changes = {
+            key: probes[key] - old.to(probes[key])
+            for key, old in self._probes.items()
+            if key in probes and old.shape == probes[key].shape
+        }
+        sample.lists["update"] = list(changes), transfer.norms(list(changes.values()))
+        if not self.due:
+            return sample
+        sample.probes = probes
+        sample.lists["weight"] = list(weights), transfer.norms(list(weights.values()))
+        pending = {"leftover": self._leftovers} if self._leftovers is not None else {}
+        if seen is not None:
+            pending |= {"activation": seen.outputs, "input": seen.inputs}
+            sample.half = seen.half
+        for name, tensors in pending.items():
+            keys = [key for key in tensors if key in self.layers]
+            sample.lists[name] = keys, transfer.scalars([tensors[key] for key in keys])
+        return sample
+
+    def mend(self, sample: Sample, parameters: Sequence[Tensor]) -> None:
+        keys, found = sample.lists.get("weight", ((), []))
+        if math.inf in found:
+            by_id = {id(parameter): parameter for parameter in parameters}
+            mend_overflows(found, [local_values(by_id[key]) for key in keys])
+
+    def enter(self, step: int, values: dict[Key, float], sample: Sample) -> Row:
+        for quantity in ("gradient", "weight"):
+            values |= self._norms(quantity, sample.of(quantity))
+        values |= self._peaks("activation", sample.of("activation"))
+        if inputs := self._peaks("input", sample.of("input")):
+            values["input", None] = inputs["input", None]
+        if self.log.rows:  # an update shows only in the next step's weights
+            changes = ((key, size * self._shares[key]) for key, size in sample.of("update"))
+            self.log.rows[-1].values |= self._norms("update", changes)
+        if "leftover" in sample.lists:
+            self._note_resets({self.layers[key] for key, size in sample.of("leftover") if size != 0})
+        if sample.half:
+            self.limits["activation"] = HALF_MAX
+        row = Row(self.count, step, values)
+        self.log.append(row)
+        self.count += 1
+        self._probes, self._leftovers = sample.probes, None
+        self._quicken(values)
+        return row
+
+    def _norms(self, quantity: Quantity, sizes: Iterable[tuple[int, float]]) -> dict[Key, float]:
+        parts: dict[Key, list[float]] = defaultdict(list)
+        for key, size in sizes:
+            parts[quantity, self.layers[key]].append(size)
+        totals = {key: math.hypot(*part) for key, part in parts.items()}
+        return {(quantity, None): math.hypot(*totals.values()), **totals} if totals else {}
+
+    def _peaks(self, quantity: Quantity, sizes: Iterable[tuple[int, float]]) -> dict[Key, float]:
+        peaks: dict[Key, float] = {}
+        for key, size in sizes:
+            if math.isfinite(size):  # a mask's -inf is no magnitude
+                for layer in (None, self.layers[key]):
+                    peaks[quantity, layer] = max(size, peaks.get((quantity, layer), 0.0))
+        return peaks
+
+    def _note_resets(self, stale: set[str]) -> None:
+        if self.record.resets_checked:
+            stale.intersection_update(self.record.never_reset)
+        self.record = dataclasses.replace(
+            self.record,
+            resets_checked=self.record.resets_checked + 1,
+            never_reset=tuple(sorted(stale, key=self._order.__getitem__)),
+        )
+
+    def _quicken(self, values: dict[Key, float]) -> None:
+        for index, size in enumerate((values.get(("loss", None)), values.get(("gradient", None)))):
+            if size is not None and math.isfinite(size := abs(size)):
+                high = size if self._highs[index] == math.inf else self._highs[index]
+                if size > 2 * high:
+                    self._burst_until = self.count + BURST
+                self._highs[index] = max(size, 0.997 * high)
+
+    def series(self, index: int) -> list[Series]:
+        def place(series: Series) -> tuple[int, int]:
+            layer = -1 if series.layer is None else self._order[series.layer]
+            return get_args(Quantity).index(series.quantity), layer
+
+        return sorted(self.log.series(index).values(), key=place)
+
+
+@functools.lru_cache(maxsize=256)
+def _spread(size: int, device: torch.device) -> Tensor:
+    """Indices spread evenly over a tensor. Golden-ratio strides never line up with its rows."""
+    golden = (math.sqrt(5) - 1) / 2
+    picks = range(size) if size <= PROBES else [int(n * golden % 1 * size) for n in range(PROBES)]
+    return torch.tensor(picks, device=device)
