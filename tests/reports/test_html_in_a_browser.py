@@ -2,9 +2,11 @@ import re
 import shutil
 
 import pytest
-from reports.report_samples import FINDING, MARKUP, REPORT, with_texts
+from reports.report_samples import FINDING, MARKUP, REPORT, history, with_texts
 
-from whynan.reports.html import findings_fragment, report_page
+from whynan.reports.html import comparison_page, findings_fragment, report_page
+from whynan.results.history import compare
+from whynan.results.report import Report
 
 QUIET = [
     "--disable-gpu",
@@ -116,6 +118,18 @@ def test_markup_in_any_text_stays_text(visit):
     assert page.locator(".wn-where").first.get_attribute("title").endswith(spelled)
     assert page.locator("img").count() == 0
     assert page.evaluate(count) == innocent
+
+
+def test_a_comparison_fits_a_narrow_screen_and_keeps_markup_as_text(visit):
+    reports = Report(findings=(), history=history(onset=999)), REPORT
+    a, b = with_texts(reports, lambda text: text + MARKUP)
+    page = visit(comparison_page(compare(a.history, b.history), [(MARKUP, a), ("b.json", b)]), width=320)
+    page.evaluate(OPEN_ALL)
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
+    assert page.locator("img").count() == 0
+    assert style(page, ".wn-plot .wn-run0", "strokeDasharray") != style(
+        page, ".wn-plot .wn-run1", "strokeDasharray"
+    )
 
 
 def test_a_fragment_leaves_its_host_alone_and_takes_its_theme(visit):

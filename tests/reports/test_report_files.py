@@ -10,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reports.report_samples import DIVERGED, REPORT, history
 
-from whynan.reports.html import report_page
+from whynan.reports.html import comparison_page, report_page
 from whynan.reports.terminal import render
 from whynan.results.codec import FormatError, encode
 from whynan.results.finding import Finding
+from whynan.results.history import compare
 from whynan.results.report import MOST_BYTES, SCHEMA, Report, load, save
 
 SMALL = dataclasses.replace(REPORT, findings=(DIVERGED,), history=history(layers=1, points=3, onset=1))
@@ -71,6 +72,8 @@ def refusal(path, content):
         assert "\x1b" not in render(finding)
         render(finding).encode()
     assert len(report_page(report).encode()) < 1_000_000
+    if report.history:
+        assert comparison_page(compare(report.history, SMALL.history), [("a", report), ("b", SMALL)]).encode()
     return None
 
 

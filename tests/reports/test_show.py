@@ -1,8 +1,9 @@
+import re
 import subprocess
 import sys
 
 import pytest
-from reports.report_samples import FINDING, MARKUP, REPORT, with_texts
+from reports.report_samples import FINDING, MARKUP, REPORT, history, with_texts
 
 from whynan.cli import main
 from whynan.reports.html import report_page
@@ -66,6 +67,18 @@ def test_a_bad_path_gets_one_line_and_the_report_is_kept(arguments, reason, fold
     (line,) = capsys.readouterr().err.splitlines()
     assert reason in line
     assert (folder / "run.json").read_bytes() == before
+
+
+def test_compare_draws_both_runs_and_marks_where_they_part(folder):
+    save(Report(findings=(), history=history(onset=999)), folder / "healthy.json")
+    assert main(["compare", "healthy.json", "run.json", "--html"]) == 0
+    page = (folder / "healthy-vs-run.html").read_text(encoding="utf-8")
+    step = int(re.search(r"<h1>the runs part ways at step (\d+)", page)[1])
+    assert 80 < step < 85
+    assert f'wn-parting" x1="{step / 1.2:.1f}%"' in page
+    assert "B fails at step 120" in page
+    assert page.count("wn-l3 wn-run0") == page.count("wn-l3 wn-run1") == 4
+    assert main(["compare", "healthy.json", "run.json", "--html", "run.json"]) == 2
 
 
 def test_it_does_not_import_torch():

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from whynan.cli import UsageError
+from whynan.cli.pages import add_html_option, html_path, write_page
 from whynan.reports.comparison import lines
 from whynan.reports.text import show
 from whynan.results.history import History, compare
@@ -16,6 +17,7 @@ from whynan.results.report import Report, load
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", type=Path, metavar="A.json", help="a file written by whynan run --json")
     parser.add_argument("b", type=Path, metavar="B.json", help="another, from a run to set beside it")
+    add_html_option(parser, "A-vs-B.html")
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -23,7 +25,16 @@ def execute(options: argparse.Namespace) -> int:
     comparison = compare(_history(a, options.a), _history(b, options.b))
     if not comparison.shared:
         raise UsageError(f"{options.a} and {options.b} recorded no magnitude at the same step")
-    show(lines(comparison, [(str(options.a), a), (str(options.b), b)]), sys.stdout)
+    runs = [(str(options.a), a), (str(options.b), b)]
+    if options.html is None:
+        show(lines(comparison, runs), sys.stdout)
+    else:
+        from whynan.reports.html import comparison_page
+
+        default = options.a.with_name(f"{options.a.stem}-vs-{options.b.stem}.html")
+        write_page(
+            html_path(options.html, default, [options.a, options.b]), comparison_page(comparison, runs)
+        )
     return 0
 
 

@@ -28,10 +28,14 @@ def verdict(comparison: Comparison) -> list[str]:
             difference,
             f"No magnitude stays more than {APART:g} times apart.",
         ]
-    lead = partings[0]
-    # Of those that part in one step, a layer says more than the model as a whole.
-    lead = next((gap for gap in partings if gap.step == lead.step and gap.a.layer is not None), lead)
+    lead = leading(partings)
     return [f"the runs part ways at step {lead.step}, in {_name(lead)}", difference]
+
+
+def leading(partings: tuple[Gap, ...]) -> Gap:
+    """The earliest. Of those that part in one step, a layer says more than the model as a whole."""
+    first = partings[0]
+    return next((gap for gap in partings if gap.step == first.step and gap.a.layer is not None), first)
 
 
 def lines(comparison: Comparison, runs: list[tuple[str, Report]]) -> list[Line]:
@@ -40,7 +44,7 @@ def lines(comparison: Comparison, runs: list[tuple[str, Report]]) -> list[Line]:
     result += [[(row, "")] for row in textwrap.wrap(" ".join(sentences), WIDTH)]
     result.append([])
     for letter, (name, report) in zip("AB", runs, strict=True):
-        result.append([(f"  {letter}  ", "bold"), (name, "cyan"), (f"  {_fate(report)}", "")])
+        result.append([(f"  {letter}  ", "bold"), (name, "cyan"), (f"  {fate(report)}", "")])
     if comparison.partings:
         result += [[], *_table(comparison.partings)]
     return result
@@ -57,7 +61,7 @@ def _values(gap: Gap) -> str:
     return f"{a} in A, {b} in B"
 
 
-def _fate(report: Report) -> str:
+def fate(report: Report) -> str:
     history = report.history or History()
     words = [f"{history.steps:,} step{'s' * (history.steps != 1)}"]
     if (loss := history.whole("loss")) and loss.values:
@@ -69,12 +73,17 @@ def _fate(report: Report) -> str:
     return ", ".join(words)
 
 
-def _table(partings: tuple[Gap, ...]) -> list[Line]:
+def table_cells(partings: tuple[Gap, ...]) -> list[tuple[str, str, str, str, str]]:
     rows = [("From step", f"Stays over {APART:g} times apart", "A", "B", "B / A")]
-    for gap in partings[:MOST_ROWS]:
+    for gap in partings:
         ratio = gap.b_value / gap.a_value if gap.a_value else math.inf
         cells = _name(gap).removeprefix("the "), figure(gap.a_value), figure(gap.b_value), figure(ratio)
         rows.append((str(gap.step), inert(cells[0]), *cells[1:]))
+    return rows
+
+
+def _table(partings: tuple[Gap, ...]) -> list[Line]:
+    rows = table_cells(partings[:MOST_ROWS])
     widths = [max(cell_len(cell) for cell in column) for column in zip(*rows, strict=True)]
     table: list[Line] = []
     for row in rows:

@@ -7,12 +7,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from whynan.reports import comparison as words
 from whynan.reports import terminal
 from whynan.reports.html import charts, views
 from whynan.reports.html.budget import Budget, budgets
 from whynan.reports.html.charts import Event
 from whynan.results.finding import Finding
-from whynan.results.history import History
+from whynan.results.history import Comparison, History
 from whynan.results.report import Report
 
 if TYPE_CHECKING:
@@ -28,6 +29,23 @@ def report_page(report: Report) -> str:
 def findings_fragment(findings: Sequence[Finding], history: History | None = None) -> str:
     """The same report as an element of another page, whose own styles it leaves alone."""
     return _report("fragment.html", Report(findings=tuple(findings), history=history))
+
+
+def comparison_page(comparison: Comparison, runs: Sequence[tuple[str, Report]]) -> str:
+    """Two runs, each with its name, in the same charts."""
+    lead = words.leading(comparison.partings) if comparison.partings else None
+    events = [Event("parting", "they part", lead.step)] if lead else []
+    for letter, (_, report) in zip("AB", runs, strict=True):
+        if report.findings and report.findings[0].step is not None:
+            events.append(Event("failure", f"{letter} fails", report.findings[0].step))
+    histories = [report.history or History() for _, report in runs]
+    return _render(
+        "comparison.html",
+        lambda budget: charts.board(histories, events, lead.a.layer if lead else None, budget),
+        verdict=words.verdict(comparison),
+        runs=[(name, words.fate(report), report) for name, report in runs],
+        table=words.table_cells(comparison.partings),
+    )
 
 
 def _report(frame: str, report: Report) -> str:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from whynan.reports.figures import figure
 from whynan.reports.html.budget import Budget
 from whynan.results.history import MOST_OPTIMIZERS, History, Quantity, Series
 
@@ -47,7 +48,7 @@ class Curve:
         """The first, largest and last values."""
         values = self.series.values
         largest = max(values, key=lambda value: abs(value) if math.isfinite(value) else -1)
-        return [f"{value:.3g}".replace("nan", "NaN") for value in (values[0], largest, values[-1])]
+        return [figure(value) for value in (values[0], largest, values[-1])]
 
 
 @dataclass(frozen=True)
