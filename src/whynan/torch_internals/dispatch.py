@@ -2,12 +2,113 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
 import torch
+from torch._C import DispatchKey
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_depth = torch._C._len_torch_dispatch_stack
+_mode_at = torch._C._get_dispatch_stack_at
+_push = torch._C._push_on_torch_dispatch_stack
+_set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
+_CONJUGATE, _NEGATIVE, _ZERO = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
 
 
-def untraced() -> AbstractContextManager[object]:
-    """Hide this thread's ops from every dispatch mode."""
-    guard: AbstractContextManager[object] = torch.utils._python_dispatch._disable_current_modes()
-    return guard
+class Mode(TorchDispatchMode):
+    """A mode that belongs to one thread. `with mode:` would set flags for the whole process."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # spares the import of dynamo and a wrapper per op; needs the method below
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def push(self) -> None:  # type: ignore[override]
+        _push(self)
+
+    def remove(self) -> None:
+        """Leave this thread's stack, from wherever in it this mode stands."""
+        above = []
+        while any(_mode_at(index) is self for index in range(_depth())):
+            above.append(torch._C._pop_torch_dispatch_stack(None))
+        for mode in reversed(above[:-1]):
+            _push(mode)
+
+    def decompose(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a composite op so that its parts reach this mode. Inference mode delivers it whole."""
+        _push(self)
+        try:
+            return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+
+def innermost_mode() -> Any:
+    """The last `Mode` pushed on this thread, or None. A handler does not see its own mode."""
+    for index in range(_depth() - 1, -1, -1):
+        if isinstance(mode := _mode_at(index), Mode):
+            return mode
+    return None
+
+
+class untraced:
+    """Hide this thread's ops from the tracer."""
+
+    def __enter__(self) -> None:
+        self._hidden = []
+        while innermost_mode() is not None:
+            self._hidden.append(torch._C._pop_torch_dispatch_stack(None))
+
+    def __exit__(self, *exception: object) -> None:
+        for mode in reversed(self._hidden):
+            _push(mode)
+
+
+def restore_lazy_keys() -> None:
+    """Let lazily conjugated, negated and zero tensors work until the running handler returns.
+
+    A handler runs with these keys excluded, which silently corrupts complex `pinv` and others.
+    """
+    _set_excluded(_CONJUGATE, False)
+    _set_excluded(_NEGATIVE, False)
+    _set_excluded(_ZERO, False)
+
+
+def restore_version_counting() -> None:
+    """Let in-place foreach ops bump version counters until the running handler returns."""
+    _set_excluded(DispatchKey.ADInplaceOrView, False)
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """Torch as it is at the top of a script, for experiments made from inside a handler or a hook."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(untraced())
+        stack.enter_context(torch.inference_mode(False))
+        excluded = torch._C._dispatch_tls_local_exclude_set()
+        for key in (DispatchKey.ADInplaceOrView, _CONJUGATE, _NEGATIVE, _ZERO):
+            excluded = excluded.remove(key)
+        stack.enter_context(
+            torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+        )
+        stack.enter_context(torch._C._DisableFuncTorch())
+        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(torch._C.DisableTorchFunction())
+        if torch._C._autograd._top_saved_tensors_default_hooks(False):  # a checkpoint counts what is saved
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach))
+        yield
+
+
+def has_wrapper(types: tuple[type, ...]) -> bool:
+    """Whether a subclass such as DTensor should take the op, so that its local ops arrive instead."""
+    return any(
+        kind is not torch.Tensor and not issubclass(kind, FakeTensor | torch.nn.Parameter) for kind in types
+    )

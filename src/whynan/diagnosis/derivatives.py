@@ -1,0 +1,194 @@
+"""Bad values made by one of autograd's formulas, told in terms of the forward op that the user wrote."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from whynan.diagnosis import points, precursors
+from whynan.diagnosis.rules import judge
+from whynan.diagnosis.scene import Ruling, Scene
+from whynan.diagnosis.wording import dtype_name, kernel_name, number, op_phrase
+from whynan.results.finding import Operand
+from whynan.tracing.ops import SELECTS, SLICES
+from whynan.tracing.sites import Site
+from whynan.tracing.values import Index, broadcast_index, broadcasts_to, unravel
+
+_EPSILON = "Add a small epsilon inside it, so that its operand is never exactly 0."
+_INSIDE = "Clamp its operand to just inside the domain, by an epsilon that the dtype can hold."
+_FORMULAS = {
+    "sqrt": ("The derivative of sqrt(x) is 1 / (2 sqrt(x)), which is infinite at 0.", _EPSILON),
+    "pow": ("The derivative of x ** p is p * x ** (p - 1), which is infinite at 0 when p < 1.", _EPSILON),
+    "acos": ("The derivative of acos(x) is -1 / sqrt(1 - x ** 2), which is infinite at 1 and -1.", _INSIDE),
+    "asin": ("The derivative of asin(x) is 1 / sqrt(1 - x ** 2), which is infinite at 1 and -1.", _INSIDE),
+    "acosh": ("The derivative of acosh(x) is 1 / sqrt(x ** 2 - 1), which is infinite at 1.", _INSIDE),
+    "atan2": (
+        "The derivative of atan2(y, x) divides by x ** 2 + y ** 2, which is 0 here.",
+        "Keep x and y from both being 0.",
+    ),
+    "hypot": (
+        "The derivative of hypot(x, y) divides by hypot(x, y), which is 0 here.",
+        "Keep x and y from both being 0.",
+    ),
+    "angle": (
+        "The derivative of angle(z) divides by |z| ** 2, which is 0 or has underflowed to 0.",
+        "Replace values of a tiny magnitude by a constant before taking their angle.",
+    ),
+    "norm": (
+        "The derivatives of a norm divide by the norm, which is 0 here.",
+        "Use sqrt(sum(x ** 2) + epsilon).",
+    ),
+    "std": (
+        "The derivative of std divides by std, which is 0 where all elements are equal.",
+        "Use sqrt(var + epsilon).",
+    ),
+    "xlogy": (
+        "The derivatives of xlogy(x, y) are log(y) and x / y, and y is 0 here.",
+        "Clamp y to just above 0.",
+    ),
+}
+_SPECTRA = {"eigh": "eigenvalues", "eig": "eigenvalues", "svd": "S"}
+
+
+def forward_scene(scene: Scene) -> Scene | None:
+    """The forward op at the same element, where its elements line up with the formula's."""
+    forward = scene.evidence.forward
+    if forward is None or not forward.outputs():
+        return None
+    output, bad = forward.outputs()[0], scene.evidence.bad
+    if broadcasts_to(bad, output.shape) and forward.op.pointwise:
+        return Scene(scene.source, scene.evidence, forward, (0,) * (output.dim() - bad.dim()) + scene.index)
+    if forward.op.name in points.REDUCTIONS and output.shape == bad.shape:
+        return Scene(scene.source, scene.evidence, forward, scene.index)
+    return None
+
+
+def judge_derivative(scene: Scene) -> Ruling:
+    """`scene` is the step of the formula that went bad."""
+    evidence, home = scene.evidence, scene.call.site.home
+    op, forward = op_phrase(home), forward_scene(scene)
+    which = "second derivative" if scene.call.site.order == 2 else "derivative"
+    limit = f"{dtype_name(scene.dtype)} ends at {number(torch.finfo(scene.dtype).max)}"
+    too_large = "Find why the gradient is so large. " + _remedy(scene.dtype)
+    if evidence.is_gradient_sum or home.op.name == "backward":
+        explanation = f"Gradients that reach one tensor are added up. Each was finite, but {limit}."
+        return Ruling("overflow", f"a sum of gradients overflowed at {op}", explanation, too_large)
+    if scene.source.masks:
+        return Ruling(
+            "infinite-constant",
+            f"the {which} of {op} turned a deliberate infinity into NaN",
+            "The forward pass could live with the infinity, but the derivative's formula computes "
+            + (
+                "0 * inf from it."
+                if scene.kernel == "mul"
+                else "inf - inf from it, where every term is -inf."
+            )
+            if scene.kernel in ("mul", "sub")
+            else "The forward pass could live with the infinity, but the derivative's formula cannot.",
+            "Use a large finite number in place of the infinity.",
+        )
+    inner = judge(scene)
+    kernel = kernel_name(home)
+    culprit = forward.most_extreme() if forward else None
+    if kernel in _SPECTRA and (equal := _equal_values(evidence.saved.get(_SPECTRA[kernel]), kernel)):
+        return Ruling(
+            "singular-gradient", f"{op} has no {which} where two values are equal", equal, _SEPARATE
+        )
+    at_a_pole = kernel == "angle" or (kernel in _FORMULAS and culprit is not None and culprit.value == 0)
+    if inner.cause == "overflow" and not at_a_pole:
+        explanation = f"The forward value was finite, but not its {which}. {inner.explanation}"
+        if kernel == "div" and (denominator := forward.operand("other") if forward else None):
+            culprit = denominator
+            explanation = f"The derivative of a / b by b is -a / b ** 2, and b is tiny. {inner.explanation}"
+        headline = f"the {which} of {op} overflowed {dtype_name(scene.dtype)}"
+        if culprit is not None and culprit.extremity < 4:
+            culprit = None
+        return Ruling("overflow", headline, explanation, too_large if culprit is None else _TAME, culprit)
+    general = (
+        f"The forward value is finite, but its {which} is not defined there.",
+        "Keep the operand off that point.",
+    )
+    explanation, advice = _FORMULAS.get(kernel, general)
+    if (
+        kernel == "pow"
+        and forward
+        and (base := forward.operand("self"))
+        and base.value
+        and base.value.real < 0
+    ):
+        culprit, advice = base, "Keep the base positive where the exponent is learned."
+        explanation = "The derivative of x ** p by p is x ** p * log(x), which is NaN for x < 0."
+    exact = culprit is not None and culprit.value in (0, 1, -1)
+    at = (
+        f" at exactly {number(culprit.value)}" if exact and culprit and culprit.value is not None else " here"
+    )
+    return Ruling("singular-gradient", f"{op} has no finite {which}{at}", explanation, advice, culprit)
+
+
+_SEPARATE = (
+    "Separate the values, for instance by adding a small ramp to the diagonal, or use the values alone."
+)
+_TAME = "Keep the operand from getting so extreme, work with its logarithm, or use a wider dtype."
+
+
+def _remedy(dtype: torch.dtype) -> str:
+    return (
+        "Use float32 or bfloat16 here, or scale the loss down."
+        if dtype == torch.float16
+        else "Clipping comes too late."
+    )
+
+
+def _equal_values(spectrum: Tensor | None, kernel: str) -> str | None:
+    if spectrum is None or spectrum.shape[-1] < 2:
+        return None
+    gaps = (spectrum[..., :, None] - spectrum[..., None, :]).abs()
+    gaps.diagonal(dim1=-2, dim2=-1).fill_(torch.inf)
+    *matrix, first, second = at = unravel(int(gaps.argmin()), gaps.shape)
+    if gaps[at] > torch.finfo(gaps.dtype).eps * spectrum.abs().max():
+        return None
+    kind = "singular values" if kernel == "svd" else "eigenvalues"
+    where = f" of matrix {matrix}" if matrix else ""
+    value = number(spectrum[(*matrix, first)].item())
+    return f"The derivative of the vectors divides by the gaps between {kind}, and numbers {first} and {second}{where} are both {value}."
+
+
+def operands_shown(scene: Scene, forward: Scene | None) -> list[Operand]:
+    """Beside the forward operands: the incoming gradient, and what the node saved if they are lost."""
+    evidence, shown = scene.evidence, []
+    if forward is None and scene.call.site.home.op.pointwise:
+        for name, tensor in evidence.saved.items():
+            if (at := _aligned(scene, tensor)) is not None:
+                shown.append(Operand("input" if name == "self" else name, number(tensor[at].item())))
+    if (incoming := incoming_gradient(scene)) is not None and incoming.value is not None:
+        shown.append(Operand("gradient in", number(incoming.value)))
+    return shown
+
+
+def incoming_gradient(scene: Scene) -> points.Point | None:
+    gradient = scene.evidence.gradient
+    if gradient is None or not scene.call.site.home.op.pointwise or (at := _aligned(scene, gradient)) is None:
+        return None
+    return points.point(scene.evidence, scene.call, "gradient", gradient, at)
+
+
+def _aligned(scene: Scene, tensor: Tensor) -> Index | None:
+    return (
+        broadcast_index(scene.index, tensor.shape)
+        if broadcasts_to(tensor, scene.evidence.bad.shape)
+        else None
+    )
+
+
+def zeroed_by(scene: Scene) -> Site | None:
+    """The forward op that masked this element out, where that is why its incoming gradient is 0."""
+    incoming = incoming_gradient(scene)
+    if incoming is None or incoming.value != 0:
+        return None
+    for step in precursors.steps_behind(scene.evidence, incoming):
+        forward = step.call.site.node
+        if step.value != 0 or forward is None:
+            break
+        if forward.op.name in SELECTS | SLICES:
+            return forward
+    return None

@@ -1,0 +1,121 @@
+"""Joining the account of a source to the symptom that it caused."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from whynan.diagnosis.accounts import masks_written, related_at
+from whynan.diagnosis.spread import spread_of
+from whynan.diagnosis.wording import op_phrase, origin_at
+from whynan.results.finding import Finding, Fix, Related, Symptom
+from whynan.tracing.alarms import Alarm
+from whynan.tracing.ops import SELECTS, SLICES
+from whynan.tracing.places import place_of
+from whynan.tracing.sites import Site
+from whynan.tracing.sources import Flow, Kind
+
+_DISCARDS = SELECTS | SLICES | {"nan_to_num", "nansum", "nanmedian", "fill", "zero", "copy"}
+
+
+def symptom_of(alarm: Alarm) -> Symptom:
+    return Symptom(alarm.kind, alarm.text, place_of(alarm.site))
+
+
+def finding_for(alarm: Alarm, flow: Flow, account: Finding) -> Finding:
+    source, hops = flow.source, flow.hops()
+    finding = replace(account, symptom=symptom_of(alarm), samples=flow.samples or account.samples)
+    into_backward = next((at for at, hop in enumerate(hops) if hop.phase == "backward"), 0)
+    if source.kind is Kind.MASK:
+        return _mask_did_harm(finding, flow, hops, alarm.site)
+    if source.kind is Kind.UNWRITTEN and len(hops) > 1:
+        finding = replace(finding, related=related_at(hops[1].site, "read-it"))
+    if into_backward and source.absorbers and source.kind is not Kind.UNWRITTEN:
+        selection = next((site for site in _slices_last(source.absorbers) if site.op.name in _DISCARDS), None)
+        if selection is None:
+            finding = _absorbed(finding, source.absorbers[0], source.value)
+        elif source.kind is Kind.COMPUTED:
+            finding = _masked_branch(finding, selection, source.value)
+        else:
+            finding = _masked_too_late(finding, selection, hops[into_backward], source.value)
+            hops = hops[into_backward:]
+    return replace(finding, spread=spread_of(hops, finding.origin))
+
+
+def _slices_last(sites: list[Site]) -> list[Site]:
+    """A slice of a tensor is often just one of several parts, so it counts only if nothing else does."""
+    return [site for site in sites if site.op.name not in SLICES] or sites
+
+
+def _absorbed(finding: Finding, absorber: Site, value: str) -> Finding:
+    text = (
+        f"{op_phrase(absorber)} turned the {value} into a finite value, but the backward pass meets it again"
+    )
+    return replace(finding, related=finding.related + related_at(absorber, "hid-it", text))
+
+
+def _hidden(selection: Site, value: str) -> tuple[Related, ...]:
+    return related_at(
+        selection, "hid-it", f"{op_phrase(selection)} discards the {value}, in the forward pass only"
+    )
+
+
+def _masked_branch(finding: Finding, selection: Site, value: str) -> Finding:
+    advice = (
+        "Make the operand safe before this op (mask its input, not only its output), and keep the selection."
+    )
+    return replace(
+        finding,
+        cause="masked-branch",
+        phase="backward",
+        headline=f"{finding.headline}; masking the result does not save its gradient",
+        explanation=f"{finding.explanation} The backward pass still goes through the discarded element: "
+        f"its gradient is 0, and 0 * {value.lstrip('-')} is NaN.",
+        related=_hidden(selection, value) + finding.related,
+        fix=finding.fix if any(r.role == "wrote-the-mask" for r in finding.related) else Fix(advice),
+        float64_avoids=finding.float64_avoids or None,
+    )
+
+
+def _masked_too_late(finding: Finding, selection: Site, derivative: Flow, value: str) -> Finding:
+    """Missing data is no fault. The op that computes with it before it is masked out is."""
+    entered = () if finding.origin is None else (Related(**finding.origin.span(), role="entered"),)
+    return replace(
+        finding,
+        cause="masked-branch",
+        phase="backward",
+        step=derivative.site.step,
+        order=derivative.site.order,
+        origin=origin_at(derivative.site),
+        elements=None,
+        headline=f"{op_phrase(derivative.site)} computes with {value} that is masked out only afterwards",
+        explanation=f"The {value} is in the data. The loss leaves it out, but this op's derivative is still "
+        f"computed from it and multiplied by a gradient of 0, and 0 * {value.lstrip('-')} is NaN.",
+        related=_hidden(selection, value) + entered,
+        fix=Fix("Select the valid entries, or replace the others by 0, before this op."),
+    )
+
+
+def _mask_did_harm(finding: Finding, flow: Flow, hops: list[Flow], noticed: Site) -> Finding:
+    """An infinity that stayed one does harm where it is picked out, or summed, on its way to the symptom."""
+    at = len(hops) - 1
+    for position in range(len(hops) - 1, 0, -1):
+        if hops[position].shrank:
+            at = position
+        elif at < len(hops) - 1 or hops[at].shrank:
+            break
+    site = hops[at].site if at else noticed
+    return replace(
+        finding,
+        cause="infinite-constant",
+        phase=hops[at].phase,
+        step=site.step,
+        origin=origin_at(site),
+        headline=f"{op_phrase(site)} took in a deliberate infinity"
+        if at
+        else f"a deliberate {flow.value} was used",
+        explanation=f"The {flow.source.value} was written to rule an entry out, but that very entry is used here. "
+        "In a loss this means that a target has been given probability 0.",
+        related=masks_written((flow,)),
+        spread=spread_of(hops[at:], origin_at(site)),
+        fix=Fix("Check that the mask never covers a target, or leave masked entries out of this op."),
+    )

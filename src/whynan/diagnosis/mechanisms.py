@@ -1,0 +1,144 @@
+"""How one op on finite values sets up a later failure: underflow, saturation, cancellation and the like."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from whynan.diagnosis.points import Point
+from whynan.diagnosis.wording import Number, dtype_name, is_literal, number, op_phrase, operand_names
+from whynan.tracing.calls import Call
+from whynan.tracing.ops import SELECTS
+
+_NEVER_ZERO = ("exp", "exp2", "sigmoid", "softplus", "_softmax", "_safe_softmax", "erfc", "special_ndtr")
+_MULTIPLIES = ("mul", "div", "pow", "prod", "_to_copy", "copy", "reciprocal", "mm", "bmm", "mv", "addcmul")
+_SATURATES = ("sigmoid", "tanh", "erf", "_softmax", "_safe_softmax", "special_ndtr", "cos", "exp")
+_CLAMPS = ("clamp", "clamp_min", "clamp_max", "hardtanh", "relu", "maximum", "minimum", "threshold")
+_ADDS = ("add", "sub", "rsub")
+_CANCELLED = 1e-3
+
+
+@dataclass(frozen=True)
+class Step:
+    """One element of a recorded call's result, and the operand elements that made it."""
+
+    call: Call
+    dtype: torch.dtype
+    value: Number
+    operands: list[Point]
+
+    @property
+    def kernel(self) -> str:
+        return self.call.op.name
+
+    @property
+    def known(self) -> list[Number]:
+        return [operand.value for operand in self.operands if operand.value is not None]
+
+    @property
+    def op(self) -> str:
+        return op_phrase(self.call.site)
+
+    def given(self) -> str:
+        """ ", with a = 0, b = 2", or nothing."""
+        names = operand_names(self.call)
+        pairs = [(names.get(o.argument, ""), o.value) for o in self.operands if o.value is not None]
+        shown = [f"{name} = {number(value)}" for name, value in pairs if name and not is_literal(name)]
+        return f", with {', '.join(shown)}" if shown and self.call.op.pointwise else ""
+
+
+class Mechanism(NamedTuple):
+    name: str
+    text: str
+    is_root: bool = True
+    """Whether it explains the value, so that there is no need to look further back."""
+    is_precision: bool = True
+
+
+def _lost_epsilon(step: Step) -> Mechanism | None:
+    if step.kernel not in _ADDS + _CLAMPS:
+        return None
+    for constant in (o.value for o in step.operands if o.tensor is None and isinstance(o.value, float)):
+        name = dtype_name(step.dtype)
+        if step.value == 0 and constant != 0 and torch.tensor(constant, dtype=step.dtype) == 0:
+            return Mechanism("lost-epsilon", f"the epsilon {constant:g} is 0 in {name}, so it guards nothing")
+        if abs(step.value) == 1 and (0 < abs(constant - step.value) < 1e-2 or 0 < abs(constant) < 1e-3):
+            return Mechanism(
+                "lost-epsilon", f"{name} cannot hold {constant!r} apart beside 1: it gave exactly 1"
+            )
+    return None
+
+
+def _underflow(step: Step) -> Mechanism | None:
+    name = dtype_name(step.dtype)
+    if step.value == 0 and step.known and all(step.known) and step.kernel in _NEVER_ZERO + _MULTIPLIES:
+        if step.known[0] == -math.inf:
+            return Mechanism("mask", f"{step.op} gave 0 for a masked entry", is_precision=False)
+        return Mechanism("underflow", f"{step.op} underflowed to 0 in {name}{step.given()}")
+    if step.kernel in _NEVER_ZERO and 0 < abs(step.value) < math.sqrt(torch.finfo(step.dtype).tiny):
+        return Mechanism(
+            "underflow", f"{step.op} all but underflowed {name}, to {number(step.value)}{step.given()}"
+        )
+    return None
+
+
+def _saturation(step: Step) -> Mechanism | None:
+    if step.kernel in _SATURATES and abs(step.value) == 1 and all(step.known):
+        text = (
+            f"{step.op} saturated to exactly {number(step.value)} in {dtype_name(step.dtype)}{step.given()}"
+        )
+        return Mechanism("saturation", text)
+    return None
+
+
+def _clamp(step: Step) -> Mechanism | None:
+    if step.kernel in _CLAMPS and step.operands and step.operands[0].value != step.value:
+        before = step.operands[0].value
+        moved = "gave" if before is None else f"moved {number(before)} to"
+        return Mechanism("clamp", f"{step.op} {moved} exactly {number(step.value)}", is_precision=False)
+    return None
+
+
+def _written(step: Step) -> Mechanism | None:
+    if step.kernel in SELECTS and step.operands and step.operands[0].tensor is None:
+        return Mechanism("mask", f"{step.op} put {number(step.value)} here", is_precision=False)
+    return None
+
+
+def _rounding(step: Step) -> Mechanism | None:
+    if not step.call.op.moves and 0 < abs(step.value) - 1 < 16 * torch.finfo(step.dtype).eps:
+        text = f"{dtype_name(step.dtype)} rounding in {step.op} gave {number(step.value)}, just past 1"
+        return Mechanism("rounding", text)
+    return None
+
+
+def _cancellation(step: Step) -> Mechanism | None:
+    if step.kernel not in _ADDS or len(step.known) != 2 or not all(step.known):
+        return None
+    largest = max(map(abs, step.known))
+    if abs(step.value) > max(_CANCELLED, 4 * torch.finfo(step.dtype).eps) * largest:
+        return None
+    if step.value == 0:
+        return Mechanism("cancellation", f"two equal values, {number(largest)}, cancelled to 0", False, False)
+    return Mechanism(
+        "cancellation", f"two values near {number(largest)} cancelled, leaving {number(step.value)}"
+    )
+
+
+_MECHANISMS: tuple[Callable[[Step], Mechanism | None], ...] = (
+    _lost_epsilon,
+    _underflow,
+    _saturation,
+    _clamp,
+    _written,
+    _rounding,
+    _cancellation,
+)
+
+
+def mechanism_of(step: Step) -> Mechanism | None:
+    return next(filter(None, (recognize(step) for recognize in _MECHANISMS)), None)

@@ -1,0 +1,127 @@
+"""Following an operand back through finite values, to the lines that set the failure up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from whynan.diagnosis import points
+from whynan.diagnosis.mechanisms import Mechanism, Step, mechanism_of
+from whynan.diagnosis.points import Point
+from whynan.diagnosis.wording import number
+from whynan.results.finding import Related
+from whynan.tracing.evidence import Evidence
+from whynan.tracing.places import place_of
+from whynan.tracing.sites import Site
+from whynan.tracing.tape import storage_id
+from whynan.tracing.values import CHECKED
+
+MOST_STEPS = 32
+MOST_SHOWN = 3
+_ORDINARY = math.log(20)
+"""A factor closer to 1 than this does not explain an extreme product."""
+
+
+@dataclass(frozen=True)
+class Precursors:
+    related: tuple[Related, ...] = ()
+    lost_precision: bool = False
+    unwritten: Site | None = None
+    """Where the operand was allocated, if it turns out to be garbage."""
+
+
+def steps_behind(evidence: Evidence, element: Point | None) -> Iterator[Step]:
+    """The calls that made an element, nearest first, each time by way of the operand that decided it."""
+    value = element.value if element else None
+    for _ in range(MOST_STEPS):
+        if element is None or value is None or (made := points.producer(evidence, element)) is None:
+            return
+        call, output, index = made
+        if output.dtype not in CHECKED:
+            yield Step(call, evidence.result.dtype, value, [])
+            return
+        step = Step(call, output.dtype, value, points.makers(evidence, call, index))
+        yield step
+        element = _deciding(step)
+        if element is not None and not call.only_moves:
+            value = element.value
+
+
+def _deciding(step: Step) -> Point | None:
+    tensors = [operand for operand in step.operands if operand.tensor is not None]
+    if len(tensors) <= 1:
+        return next(iter(tensors), None)
+    if step.kernel in ("add", "sub", "rsub", "maximum", "lerp"):
+        return max(tensors, key=lambda operand: abs(operand.value or 0))
+    extreme = max(tensors, key=lambda operand: operand.extremity)
+    if extreme.extremity > _ORDINARY:
+        return extreme
+    negative = [operand for operand in tensors if isinstance(operand.value, float) and operand.value < 0]
+    return negative[0] if len(negative) == 1 and step.value.real < 0 else None
+
+
+def find(evidence: Evidence, culprit: Point | None, origin: Site, at_an_edge: bool) -> Precursors:
+    """`at_an_edge` says that the operand failed by its exact value, and not by being huge."""
+    found: list[tuple[Step, Mechanism | None]] = []
+    for step in steps_behind(evidence, culprit):
+        matters = at_an_edge or abs(step.value) < 1e-3
+        mechanism = mechanism_of(step) if matters else None
+        found.append((step, mechanism))
+        if mechanism and mechanism.is_root:
+            break
+    ends = [_deciding(found[-1][0])] if found else [culprit]
+    garbage = [evidence.unwritten.get(storage_id(e.tensor)) for e in ends if e and e.tensor is not None]
+    if growth := _growth([step for step, _ in found]):
+        return Precursors((growth,))
+    return Precursors(
+        _worth_showing(found, origin),
+        lost_precision=any(mechanism.is_precision for _, mechanism in found if mechanism),
+        unwritten=next(iter(garbage), None),
+    )
+
+
+def _growth(steps: list[Step]) -> Related | None:
+    """A value that has been multiplied up, pass after pass, by a loop."""
+    for first in steps[:4]:
+        passes = [abs(step.value) for step in steps if step.call.site.key == first.call.site.key]
+        if (
+            len(passes) >= 3
+            and passes[-1] > 0
+            and passes[0] > 1e3
+            and passes == sorted(set(passes), reverse=True)
+        ):
+            rate = (passes[0] / passes[-1]) ** (1 / (len(passes) - 1))
+            return _related(first, f"a loop: the value grew {number(rate)} times with each pass", "growth")
+    return None
+
+
+def _worth_showing(found: list[tuple[Step, Mechanism | None]], origin: Site) -> tuple[Related, ...]:
+    """Each mechanism. Failing a root one: the nearest other line, and the line where the trail ends."""
+    shown = [_related(step, mechanism.text, mechanism.name) for step, mechanism in found if mechanism]
+    if not any(mechanism and mechanism.is_root for _, mechanism in found):
+        working = [
+            step
+            for step, mechanism in found
+            if not mechanism and (not step.call.op.moves or not step.operands)
+        ]
+        plain = [
+            _related(step, f"{step.op} gave {number(step.value)}{step.given()}", None) for step in working
+        ]
+        here = place_of(origin)
+        taken = {(place.file, place.line) for place in (here, *shown) if place}
+        elsewhere = [related for related in plain if related and (related.file, related.line) not in taken]
+        ends_in_zero = bool(found) and found[-1][0].value == 0 and not shown
+        shown = [*elsewhere[:1], *shown] if not shown or found[0][1] is None else shown
+        shown += elsewhere[-1:] if ends_in_zero else []
+        shown = shown or plain[:1]
+    by_line = {(related.file, related.line): related for related in shown if related}
+    return tuple(by_line.values())[-MOST_SHOWN:]
+
+
+def _related(step: Step, text: str, mechanism: str | None) -> Related | None:
+    place = place_of(step.call.site)
+    if place is None:
+        return None
+    text = text if step.call.site.node is None else f"in its derivative, {text}"
+    return Related(**place.span(), role="made-the-operand", text=text, mechanism=mechanism)

@@ -1,0 +1,32 @@
+"""The table of rules. Each looks at a scene and gives a ruling or declines; the first to answer wins."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from whynan.diagnosis.rules import functions, fused, general, masks, reductions
+from whynan.diagnosis.scene import Ruling, Scene
+
+Rule = Callable[[Scene], Ruling | None]
+
+RULES: tuple[Rule, ...] = (
+    masks.attention_row,
+    masks.softmax_row,
+    masks.arithmetic,
+    reductions.ignored_targets,
+    reductions.too_few_for_a_deviation,
+    reductions.over_nothing,
+    functions.division,
+    functions.power,
+    functions.restricted_domain,
+    fused.ctc_lengths,
+    fused.normalization,
+    fused.optimizer_epsilon,
+    fused.singular_matrix,
+    general.plain_overflow,
+    general.by_experiment,
+)
+
+
+def judge(scene: Scene) -> Ruling:
+    return next(filter(None, (rule(scene) for rule in RULES)), None) or general.unexplained(scene)

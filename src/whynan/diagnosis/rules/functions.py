@@ -1,0 +1,111 @@
+"""Poles and domains of elementwise functions."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from whynan.diagnosis.scene import Ruling, Scene
+from whynan.diagnosis.wording import number
+
+_ROUNDING = 1e-3
+"""An operand this close to the domain was meant to be inside it."""
+
+
+class Domain(NamedTuple):
+    low: float
+    high: float
+    poles: tuple[float, ...] = ()
+    argument: str = "self"
+
+
+_POSITIVE = Domain(0, math.inf, (0,))
+DOMAINS = {
+    **dict.fromkeys(["log", "log2", "log10", "rsqrt"], _POSITIVE),
+    **dict.fromkeys(["acos", "asin"], Domain(-1, 1)),
+    **dict.fromkeys(["atanh", "erfinv"], Domain(-1, 1, (-1, 1))),
+    **dict.fromkeys(["logit", "special_ndtri"], Domain(0, 1, (0, 1))),
+    "sqrt": Domain(0, math.inf),
+    "log1p": Domain(-1, math.inf, (-1,)),
+    "acosh": Domain(1, math.inf),
+    "xlogy": Domain(0, math.inf, (0,), "other"),
+    "special_xlog1py": Domain(-1, math.inf, (-1,), "other"),
+    "special_entr": Domain(0, math.inf),
+}
+_DENOMINATORS = {"reciprocal": "self", "addcdiv": "tensor2"}
+_DENOMINATORS |= dict.fromkeys(["div", "floor_divide", "remainder", "fmod"], "other")
+
+
+def division(scene: Scene) -> Ruling | None:
+    denominator = scene.operand(_DENOMINATORS.get(scene.kernel, ""))
+    if denominator is None or denominator.value:
+        return None
+    name = scene.names[denominator.argument]
+    name = f"the {name}" if name == "denominator" else name
+    if scene.evidence.result.isnan():
+        headline = f"{scene.op} computed 0 / 0"
+        explanation = f"The numerator and {name} are both 0, and 0 / 0 has no value."
+    else:
+        headline = f"{scene.op} has 0 as its denominator"
+        explanation = f"Here {name} is exactly 0, and x / 0 is infinite."
+    advice = (
+        f"Decide what the result should be where {name} is 0, or keep it from 0 with a clamp or an epsilon."
+    )
+    return Ruling("divide-by-zero", headline, explanation, advice, denominator)
+
+
+def power(scene: Scene) -> Ruling | None:
+    base, exponent = scene.operand("self"), scene.operand("exponent")
+    if scene.kernel != "pow" or base is None or exponent is None or exponent.value is None:
+        return None
+    name, raised = scene.names["self"], number(exponent.value)
+    if base.value is None:  # overwritten, so the result has to tell
+        is_zero, is_negative = (
+            exponent.value.real < 0 and scene.source.value != "NaN",
+            scene.source.value == "NaN",
+        )
+    else:
+        is_zero, is_negative = base.value == 0, isinstance(base.value, int | float) and base.value < 0
+    if is_zero:
+        explanation = f"0 ** {raised} is 1 / 0 ** {number(-exponent.value)}, which is infinite."
+        advice = f"Replace {name} by a safe value where it is 0, before taking the power."
+        return Ruling("divide-by-zero", f"{scene.op} raised 0 to {raised}", explanation, advice, base)
+    if is_negative and scene.source.value == "NaN":
+        headline = f"{scene.op} raised a negative number to {raised}"
+        explanation = "A negative number has no real fractional power."
+        return Ruling(
+            "domain", headline, explanation, _domain_advice(name, abs(base.value or 1), "at least 0"), base
+        )
+    return None
+
+
+def restricted_domain(scene: Scene) -> Ruling | None:
+    domain = DOMAINS.get(scene.kernel)
+    if scene.kernel in ("lgamma", "digamma", "polygamma") and (operand := scene.operand("self")):
+        at_pole = isinstance(operand.value, float) and operand.value <= 0 and operand.value.is_integer()
+        domain = Domain(0, math.inf, (operand.value.real,)) if at_pole and operand.value is not None else None
+    if domain is None or (operand := scene.operand(domain.argument)) is None:
+        return None
+    name, value, kernel = scene.names[domain.argument], operand.value, scene.kernel.removeprefix("special_")
+    wanted = (
+        f"at least {domain.low}" if domain.high == math.inf else f"between {domain.low} and {domain.high}"
+    )
+    if value in domain.poles or (value is None and scene.source.value != "NaN"):
+        pole = number(domain.poles[0] if value is None else value)
+        explanation = f"{kernel}(x) has a pole at {pole}: it goes to {scene.source.value} there."
+        advice = f"Keep {name} away from {pole}" + (
+            ", or work with logarithms throughout." if "log" in kernel else "."
+        )
+        return Ruling("divide-by-zero", f"{scene.op} was given exactly {pole}", explanation, advice, operand)
+    if isinstance(value, complex) or (value is not None and domain.low <= value <= domain.high):
+        return None
+    excess = 1.0 if value is None else max(domain.low - value, value - domain.high)
+    headline = f"{scene.op} was given {'a value' if value is None else number(value)}, outside its domain"
+    explanation = f"{kernel}(x) has a real value only where x is {wanted}."
+    return Ruling("domain", headline, explanation, _domain_advice(name, excess, wanted), operand)
+
+
+def _domain_advice(name: str, excess: float, wanted: str) -> str:
+    if excess < _ROUNDING:
+        return f"It is only {number(excess)} outside. If that is rounding, clamp {name} to just inside the domain."
+    return f"Find out why {name} is not {wanted}. It is too far out for rounding, so a clamp would hide a mistake."

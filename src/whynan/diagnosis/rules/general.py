@@ -1,0 +1,127 @@
+"""Overflow, and what can be found out by experiment about an op that has no rule."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whynan.diagnosis.points import PRODUCTS
+from whynan.diagnosis.precision import MOST_ELEMENTS, widened
+from whynan.diagnosis.scene import Ruling, Scene
+from whynan.diagnosis.wording import dtype_name, number
+from whynan.tracing.values import floats
+
+# These have neither poles nor a restricted domain, once the rules before them have declined.
+_TOTAL = frozenset(
+    ["add", "sub", "rsub", "mul", "div", "reciprocal", "pow", "exp", "exp2", "expm1", "sinh", "cosh", "lerp", "addcmul", "addcdiv", "hypot", "sum", "mean", "prod", "cumsum", "cumprod", "convolution", "convolution_backward", "_to_copy", "copy", "scalar_tensor", "native_dropout", "index_add", "scatter_add", "linalg_vector_norm", "mse_loss", "smooth_l1_loss", "huber_loss"]
+) | set(PRODUCTS)
+_NUDGE = 1e-3
+
+
+def plain_overflow(scene: Scene) -> Ruling | None:
+    return _overflow(scene, _in_float64(scene)) if scene.kernel in _TOTAL else None
+
+
+def by_experiment(scene: Scene) -> Ruling | None:
+    exact = _in_float64(scene)
+    if exact is None:
+        return None
+    if math.isfinite(exact):
+        return _overflow(scene, exact)
+    if _is_finite(_redone(scene, _shrunk)) and _largest_input(scene) > 100:
+        return _overflow(scene, None)
+    if _is_finite(_redone(scene, _nudged)):
+        return Ruling(
+            "divide-by-zero",
+            f"{scene.op} was given operands that lie exactly on a pole",
+            "whynan has no rule for this op. It fails in float64 too, but not if the operands are nudged a little.",
+            "Look for a zero, or for equal values, that this op divides by.",
+            scene.most_extreme(),
+        )
+    return None
+
+
+def unexplained(scene: Scene) -> Ruling:
+    return Ruling(
+        None,
+        f"{scene.op} made {scene.source.value} from finite operands",
+        f"whynan has no rule for this op, and cannot say why. Its operands reach {number(_largest_input(scene))}.",
+        "Check the operands against what the op's documentation requires.",
+        scene.most_extreme(),
+    )
+
+
+def _overflow(scene: Scene, exact: float | None) -> Ruling:
+    name, limit = dtype_name(scene.dtype), torch.finfo(scene.dtype).max
+    if scene.kernel == "exp":
+        explanation = (
+            f"exp(x) exceeds {name}'s largest number, {number(limit)}, once x is above {math.log(limit):.4g}."
+        )
+    elif exact is not None and limit < exact < math.inf:
+        explanation = f"The true magnitude is {number(exact)}, and {name} ends at {number(limit)}."
+    else:
+        largest = number(_largest_input(scene))
+        explanation = (
+            f"Its operands reach {largest}, and a value on the way passed {name}'s end, {number(limit)}."
+        )
+    if name == "float16":
+        advice = "Do this op in float32, scale its operands down first, or use bfloat16, which has float32's range."
+    elif scene.kernel == "exp":
+        advice = "Find why the exponent is so large; bound it, or stay in log space (logsumexp, softplus)."
+    else:
+        advice = "Find why the operands are so extreme: unscaled data, or something that grows without bound."
+    divides = scene.kernel in ("div", "reciprocal", "addcdiv", "pow")
+    culprit = scene.most_extreme() if divides else scene.largest()
+    return Ruling("overflow", f"{scene.op} overflowed {name}", explanation, advice, culprit)
+
+
+def _largest_input(scene: Scene) -> float:
+    intact = (scene.evidence.intact(scene.call, tensor) for tensor in scene.call.inputs())
+    found = (values for values in map(floats, intact) if values is not None and values.numel())
+    return max((float(torch.linalg.vector_norm(values, math.inf)) for values in found), default=0.0)
+
+
+def _in_float64(scene: Scene) -> float | None:
+    return _redone(scene, lambda tensor: tensor)
+
+
+def _redone(scene: Scene, change: Any) -> float | None:
+    """The magnitude of the element when the op runs in float64 on changed operands, if it can be run."""
+    call, index = scene.recorded, scene.index
+    if call is None or not call.repeatable:
+        return None
+    if call.op.pointwise and not call.op.schema.outs and scene.operands:
+        given = iter([operand for operand in scene.operands if operand.tensor is not None])
+
+        def one_element(name: str, value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            return value.new_zeros(()) if name in call.op.unread else value[next(given).at]  # type: ignore[union-attr]
+
+        call, index = call.substituted(one_element), ()
+    if sum(tensor.numel() for tensor in call.inputs()) > MOST_ELEMENTS:
+        return None
+    wide = widened(call)
+    try:
+        outputs = wide.rerun(lambda _, value: value if floats(value) is None else change(value))
+        return float(outputs[scene.evidence.output][index].abs())
+    except (RuntimeError, IndexError):
+        return None
+
+
+def _is_finite(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)
+
+
+def _shrunk(tensor: Tensor) -> Tensor:
+    return tensor / tensor.abs().max().clamp(min=1) if tensor.numel() else tensor
+
+
+def _nudged(tensor: Tensor) -> Tensor:
+    ripple = (
+        torch.arange(tensor.numel(), device=tensor.device).square().remainder(17).add(1).view(tensor.shape)
+    )
+    return tensor + _NUDGE * ripple / 17

@@ -1,0 +1,81 @@
+"""What a rule is shown, and what it answers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from whynan.diagnosis import points, wording
+from whynan.diagnosis.points import Point
+from whynan.results.finding import Cause
+from whynan.tracing.calls import Call
+from whynan.tracing.evidence import Evidence
+from whynan.tracing.sources import Source
+from whynan.tracing.values import Index
+
+
+@dataclass(frozen=True)
+class Ruling:
+    cause: Cause | None
+    headline: str
+    explanation: str
+    advice: str
+    culprit: Point | None = None
+    """The operand element to follow back for precursors."""
+
+
+@dataclass(frozen=True)
+class Scene:
+    """One call, and one element of its result."""
+
+    source: Source
+    evidence: Evidence
+    call: Call
+    index: Index
+
+    @property
+    def kernel(self) -> str:
+        return self.call.op.name
+
+    @cached_property
+    def op(self) -> str:
+        """The op as the subject of a sentence."""
+        return wording.op_phrase(self.call.site)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.evidence.result.dtype
+
+    @cached_property
+    def operands(self) -> list[Point]:
+        """The operand elements that decide this element."""
+        return points.makers(self.evidence, self.call, self.index)
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        return wording.operand_names(self.call)
+
+    @cached_property
+    def recorded(self) -> Call | None:
+        return self.evidence.as_recorded(self.call)
+
+    def operand(self, argument: str) -> Point | None:
+        return next((operand for operand in self.operands if operand.argument == argument), None)
+
+    def tensor(self, *arguments: str) -> Tensor | None:
+        """The first of these arguments that is a tensor, as the op read it."""
+        given = (self.call.get(argument) for argument in arguments)
+        tensors = (value[0] if isinstance(value, list | tuple) else value for value in given)
+        tensor = next((value for value in tensors if isinstance(value, Tensor)), None)
+        return None if tensor is None else self.evidence.intact(self.call, tensor)
+
+    def most_extreme(self) -> Point | None:
+        tensors = [operand for operand in self.operands if operand.tensor is not None]
+        return max(tensors, key=lambda operand: operand.extremity, default=None)
+
+    def largest(self) -> Point | None:
+        tensors = [operand for operand in self.operands if operand.tensor is not None]
+        return max(tensors, key=lambda operand: abs(operand.value or 0), default=None)

@@ -1,0 +1,43 @@
+"""`whynan.check`: declaring that a tensor must be finite."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch import Tensor
+
+from whynan.errors import NonFiniteError
+from whynan.results.finding import Finding, Fix, Symptom
+from whynan.tracing.batches import tensors_in
+from whynan.tracing.hooks.active import active_mode
+from whynan.tracing.places import place_at
+from whynan.tracing.tracer import describe
+from whynan.tracing.values import all_finite
+
+
+def check(*tensors: Any) -> None:
+    """Treat any NaN or Inf in these tensors, or in lists and dicts of them, as a failure.
+
+    Under `trace` or `whynan run` it is traced to its origin. Otherwise a `NonFiniteError` says
+    only that it is there.
+    """
+    for given in tensors:
+        found = list(tensors_in(given, most=None))
+        if not found and not isinstance(given, list | tuple | dict):
+            raise TypeError(
+                f"whynan.check takes tensors, or lists and dicts of them, not {type(given).__name__}"
+            )
+        for tensor in found:
+            _check(tensor)
+
+
+def _check(tensor: Tensor) -> None:
+    subject = "a tensor given to whynan.check"
+    if mode := active_mode():
+        mode.tracer.check(mode, tensor, "check", subject)
+    elif not all_finite([tensor]):
+        caller = sys._getframe(2)
+        symptom = Symptom("check", describe(subject, tensor), place_at(caller.f_code, caller.f_lasti))
+        advice = Fix("Run this under `whynan run` or `with whynan.trace():` to find the origin.")
+        raise NonFiniteError(Finding(headline="a checked tensor is not finite", symptom=symptom, fix=advice))

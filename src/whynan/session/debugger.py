@@ -1,0 +1,32 @@
+"""Opening pdb in the user's own frame."""
+
+from __future__ import annotations
+
+import pdb
+import sys
+from types import TracebackType
+
+from whynan.session.settings import Settings
+from whynan.tracing.sites import USER, UserCode
+
+
+def here(settings: Settings) -> bool:
+    """Debug the innermost user frame that is running. Returns False if the user quit."""
+    frame = UserCode(settings.user_code).innermost(sys._getframe())
+    if frame is None:
+        return True
+    debugger = pdb.Pdb(stdout=sys.stderr if not sys.stdout.isatty() else None)
+    debugger.reset()
+    debugger.interaction(frame, None)
+    return not debugger.quitting
+
+
+def after(traceback: TracebackType | None, settings: Settings) -> None:
+    """Debug the innermost user frame of an exception."""
+    user_code, innermost = UserCode(settings.user_code), None
+    while traceback is not None:
+        if user_code.kind(traceback.tb_frame) == USER:
+            innermost = TracebackType(None, traceback.tb_frame, traceback.tb_lasti, traceback.tb_lineno)
+        traceback = traceback.tb_next
+    if innermost is not None:
+        pdb.post_mortem(innermost)

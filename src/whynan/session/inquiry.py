@@ -1,0 +1,136 @@
+"""Tracing a stretch of a program and collecting findings, without printing or raising."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from types import TracebackType
+from typing import TYPE_CHECKING, Self
+
+import torch
+from torch import Tensor
+
+from whynan.diagnosis.accounts import account_for
+from whynan.diagnosis.findings import finding_for, symptom_of
+from whynan.diagnosis.inplace import explain_overwrite
+from whynan.diagnosis.wording import origin_at
+from whynan.errors import NonFiniteError
+from whynan.results.finding import Finding, SymptomKind
+from whynan.session.settings import Settings
+from whynan.tracing import hooks
+from whynan.tracing.alarms import Alarm
+from whynan.tracing.hooks import anomaly
+from whynan.tracing.hooks.weights import check_models, check_suspects
+from whynan.tracing.sources import Flow, Kind
+from whynan.tracing.tracer import Options, Tracer
+
+if TYPE_CHECKING:
+    from whynan.results.history import History
+
+
+class Inquiry:
+    """Traces the thread that enters it, and the threads and DataLoader workers which that one starts.
+
+    `known` names tensors that exist already. `on_findings` gets the findings of each new symptom and
+    whether it stops a run; for one that does, it may raise.
+    """
+
+    def __init__(
+        self,
+        settings: Settings | None = None,
+        *,
+        step: int = 0,
+        known: Mapping[str, Tensor] | None = None,
+        history: Callable[[], History] | None = None,
+        on_findings: Callable[[list[Finding], bool], None] | None = None,
+        on_note: Callable[[str], None] | None = None,
+    ) -> None:
+        self.settings = settings or Settings()
+        self.notes: list[str] = []
+        """What whynan changed or could not do."""
+        self.behind_exception: list[Finding] = []
+        """The findings that explain the exception which ended the inquiry, if any do."""
+        self._step = step
+        self._known = known
+        self._history = history
+        self._on_findings = on_findings
+        self._on_note = on_note
+        self._stopping: dict[object, Finding] = {}
+        self._passing: dict[object, Finding] = {}
+        self._diagnosed: dict[tuple[object, bool], Finding] = {}
+
+    @property
+    def findings(self) -> list[Finding]:
+        """One per distinct origin, those of symptoms that stop a run first."""
+        return [*self._stopping.values(), *self._passing.values()]
+
+    def __enter__(self) -> Self:
+        settings = self.settings
+        options = Options(
+            account_for, settings.evidence_budget, tuple(settings.user_code), settings.whole_program
+        )
+        self._tracer = Tracer(options, self._on_alarm, self.note, self._step, self._known)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._tracer.close)
+            stack.enter_context(hooks.installed())
+            self._mode = stack.enter_context(self._tracer.on_this_thread())
+            if torch.is_anomaly_enabled():
+                self.note(anomaly.NOTE)
+            self._leave = stack.pop_all()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        with self._leave:
+            if error is None:
+                check_suspects(self._mode)
+                check_models(self._mode)
+            elif isinstance(error, Exception) and not isinstance(error, NonFiniteError):
+                with self._tracer.guarded("look behind an exception"):
+                    self._tracer.sound(self._tracer.alarm_behind(self._mode, error))
+
+    def check(self, tensor: Tensor, kind: SymptomKind, subject: str) -> None:
+        """Treat bad values in `tensor` as a symptom that stops the run."""
+        self._tracer.check(self._mode, tensor, kind, subject)
+
+    def note(self, message: str) -> None:
+        if message not in self.notes:
+            self.notes.append(message)
+            if self._on_note:
+                self._on_note(message)
+
+    def _on_alarm(self, alarm: Alarm) -> None:
+        findings: list[Finding] = []
+        with self._tracer.guarded("explain a finding"):
+            findings = self._explain(alarm)
+        findings = findings or [Finding(headline=alarm.text, explanation="whynan could not work out why.")]
+        for finding in findings:
+            if alarm.stops:
+                self._passing.pop(finding.key, None)
+                self._stopping.setdefault(finding.key, finding)
+            elif finding.key not in self._stopping:
+                self._passing.setdefault(finding.key, finding)
+        if alarm.kind == "exception":
+            self.behind_exception = findings
+        elif self._on_findings:
+            self._on_findings(findings, alarm.stops)
+
+    def _explain(self, alarm: Alarm) -> list[Finding]:
+        if alarm.overwrite:
+            return [replace(explain_overwrite(alarm.overwrite), symptom=symptom_of(alarm))]
+        findings = [self._diagnose(alarm, flow) for flow in alarm.flows]
+        return list({finding.key: finding for finding in reversed(findings)}.values())[::-1]
+
+    def _diagnose(self, alarm: Alarm, flow: Flow) -> Finding:
+        """The finding for one flow. A run that goes on may meet the same one at every step."""
+        source = flow.source
+        key = ((source.key, flow.site.key if source.kind is Kind.MASK else None), alarm.stops)
+        if key in self._diagnosed:
+            return replace(self._diagnosed[key], symptom=symptom_of(alarm))
+        account = Finding(headline=f"{source.value} was made here", origin=origin_at(source.site))
+        with self._tracer.guarded("work out the cause"):
+            account = self._tracer.archive.account(source)
+        finding = self._diagnosed[key] = finding_for(alarm, flow, account)
+        return finding

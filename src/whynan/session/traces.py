@@ -1,0 +1,99 @@
+"""`whynan.trace`: what to do about each finding."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Literal, Self
+
+from whynan.errors import NonFiniteError
+from whynan.reports.terminal import print_finding
+from whynan.reports.text import say
+from whynan.results.finding import Finding
+from whynan.session import debugger
+from whynan.session.inquiry import Inquiry
+from whynan.session.settings import DEFAULT_EVIDENCE_BUDGET, Settings
+
+OnFailure = Literal["raise", "warn", "pdb"]
+
+
+class Trace:
+    """The context manager that `trace` returns."""
+
+    def __init__(self, on_failure: OnFailure, settings: Settings) -> None:
+        if on_failure not in ("raise", "warn", "pdb"):
+            raise ValueError(f"on_failure must be 'raise', 'warn' or 'pdb', not {on_failure!r}")
+        self._on_failure = on_failure
+        self._settings = settings
+        self._inquiry = Inquiry(settings)
+        self._running = False
+        self._printed: set[object] = set()
+        self._debugged: set[object] = set()
+
+    @property
+    def findings(self) -> list[Finding]:
+        """One for each distinct origin, those that would stop a run first."""
+        return self._inquiry.findings
+
+    @property
+    def notes(self) -> list[str]:
+        """What whynan changed or could not do."""
+        return list(self._inquiry.notes)
+
+    def __enter__(self) -> Self:
+        if self._running:
+            raise RuntimeError("this trace is already running; call whynan.trace() again for another")
+        self._inquiry = Inquiry(self._settings, on_findings=self._respond, on_note=say).__enter__()
+        self._running = True
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._running = False
+        self._inquiry.__exit__(kind, error, traceback)
+        if findings := self._inquiry.behind_exception:
+            if self._on_failure == "raise":
+                raise NonFiniteError(*findings) from error
+            self.print_new(findings)
+            if self._on_failure == "pdb":
+                debugger.after(traceback, self._settings)
+
+    def print_new(self, findings: Iterable[Finding]) -> bool:
+        """Print those of `findings` that have not been printed, and say whether there were any."""
+        before = len(self._printed)
+        for finding in findings:
+            if finding.key not in self._printed:
+                self._printed.add(finding.key)
+                print_finding(finding)
+        return len(self._printed) > before
+
+    def _respond(self, findings: list[Finding], stops: bool) -> None:
+        if stops and self._on_failure == "raise":
+            raise NonFiniteError(*findings)
+        self.print_new(findings)
+        if stops and self._on_failure == "pdb" and findings[0].key not in self._debugged:
+            self._debugged.add(findings[0].key)
+            if not debugger.here(self._settings):
+                raise NonFiniteError(*findings)
+
+
+def trace(
+    *,
+    on_failure: OnFailure = "raise",
+    user_code: Iterable[str] = (),
+    evidence_budget: int = DEFAULT_EVIDENCE_BUDGET,
+    capsule: str | os.PathLike[str] | None = None,
+) -> Trace:
+    """Watch every op in a `with` block, and explain the first NaN or Inf that matters.
+
+    Args:
+        on_failure: "raise" a `NonFiniteError`; "warn" once per origin and go on; or open "pdb".
+        user_code: installed packages whose lines should count as your own.
+        evidence_budget: how many bytes of recent operands to keep for explanations.
+        capsule: a folder in which to save a reproduction of each failure.
+
+    No finding does not mean that no NaN was made: harmless ones, such as masks, are ignored.
+    """
+    return Trace(on_failure, Settings(user_code, evidence_budget, capsule))

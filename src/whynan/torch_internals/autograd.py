@@ -1,0 +1,74 @@
+"""The autograd engine: which node is running, what it saved, and where a backward pass starts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whynan.torch_internals.patching import Patches, Wrap
+
+current_node = torch._C._current_autograd_node
+next_node_number = torch._C._autograd._get_sequence_nr
+"""How many nodes this thread has made."""
+
+ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+"""The innermost Python frame while the engine runs its own formulas."""
+
+
+def node_number(node: Any) -> int:
+    number: int = node._sequence_nr()
+    return number
+
+
+def wrap_engine(patches: Patches, make_wrapper: Wrap) -> None:
+    """Wrap what both `backward` and `grad` call, however they were imported.
+
+    Its arguments are (roots, root gradients, retain_graph, create_graph, inputs, ..., accumulate_grad=).
+    """
+    patches.wrap(torch.autograd, "_engine_run_backward", make_wrapper)
+
+
+def wrap_custom_node_creation(patches: Patches, make_wrapper: Wrap) -> None:
+    """Wrap the `__init__` of the node (the `ctx`) that each call of a custom Function makes."""
+    patches.wrap(torch.autograd.function.BackwardCFunction, "__init__", make_wrapper)
+
+
+def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
+    """Every node of the graph behind tensors or gradient edges."""
+    waiting = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    seen = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            yield node
+            waiting += [following for following, _ in node.next_functions]
+
+
+def saved_tensors(node: Any) -> Iterator[tuple[str, Tensor]]:
+    """What a node saved, by argument name. Unpack hooks are never run: checkpointing counts their calls."""
+    for attribute in dir(node):
+        if attribute.startswith("_raw_saved_"):
+            try:
+                saved = getattr(node, attribute)
+                for one in saved if isinstance(saved, tuple) else [saved]:
+                    if one is not None and one.unpack_hook is None and isinstance(one.data, Tensor):
+                        yield attribute.removeprefix("_raw_saved_"), one.data
+            except RuntimeError:  # already freed
+                continue
+
+
+def saved_value(node: Any, name: str) -> Any:
+    """A number or other non-tensor argument that a node saved, or None."""
+    return None if hasattr(node, f"_raw_saved_{name}") else getattr(node, f"_saved_{name}", None)
+
+
+def overwritten_tensors(node: Any) -> Iterator[tuple[Tensor, str]]:
+    """The saved tensors that fail autograd's version check, each with the error's message."""
+    for name, tensor in saved_tensors(node):
+        try:
+            getattr(node, "saved_tensors" if name == "tensors" else f"_saved_{name}")
+        except RuntimeError as error:
+            yield tensor, str(error)

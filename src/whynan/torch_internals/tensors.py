@@ -1,0 +1,59 @@
+"""Getting at the plain, readable values behind any kind of tensor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._pytree import tree_leaves
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def readable(tensor: Tensor) -> Tensor | None:
+    """The dense tensor that holds `tensor`'s values on this rank, or None where there is none to read."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    if type(tensor) not in _PLAIN:
+        return _inside_subclass(tensor)
+    if tensor.is_meta or tensor.is_quantized or tensor.is_mkldnn or tensor._is_zerotensor():
+        return None
+    if tensor.is_nested:
+        return tensor.values() if tensor.is_contiguous() else None
+    if tensor.layout != torch.strided:
+        return tensor._values() if tensor.is_sparse else tensor.values()
+    if tensor.numel() and not tensor.untyped_storage().nbytes():  # freed by FSDP; a read would segfault
+        return None
+    return tensor
+
+
+def _inside_subclass(tensor: Tensor) -> Tensor | None:
+    if isinstance(tensor, FakeTensor) or torch.nn.parameter.is_lazy(tensor):
+        return None
+    if hasattr(tensor, "__tensor_flatten__"):
+        return readable(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
+    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        return None
+    with torch._C.DisableTorchFunctionSubclass():
+        return readable(tensor.data)
+
+
+def version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def tensors_within(structure: Any) -> list[Tensor]:
+    """The tensors in nested lists, tuples and dicts."""
+    return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, Tensor)]
+
+
+def outside_transforms() -> Any:
+    """A context in which `torch.func` transforms do not wrap new tensors."""
+    return torch._C._DisableFuncTorch()

@@ -1,0 +1,167 @@
+"""The ways in which a source begins."""
+
+from __future__ import annotations
+
+import cmath
+import re
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from whynan.torch_internals.autograd import current_node
+from whynan.tracing import syntax
+from whynan.tracing.calls import Call
+from whynan.tracing.evidence import Evidence
+from whynan.tracing.graph import SOURCES
+from whynan.tracing.ledger import Share
+from whynan.tracing.ops import CASTS, MOVES
+from whynan.tracing.places import library_of, place_of
+from whynan.tracing.sites import Site
+from whynan.tracing.sources import Flow, Kind, Source
+from whynan.tracing.values import bad_mask, first_index, floats, has_nan, spell_bad
+
+if TYPE_CHECKING:
+    from whynan.tracing.mode import TracingMode
+
+_SPELLED = re.compile(r"(?<![a-z])(n?inf|infinity|infty|nan)(?![a-z])(?!_to_num)", re.IGNORECASE)
+_NOT_VALUES = ("p", "ord", "min", "max")
+
+
+def computed(
+    mode: TracingMode, call: Call, at: int, bad: Tensor, masks: tuple[Flow, ...] = ()
+) -> list[Share]:
+    """Sources for the new bad elements of an output. NaN and Inf get one each: either may be harmless."""
+    output = floats(call.outputs()[at])
+    assert output is not None
+    if call.site.node is not None and (echoes := _echoes(bad)):
+        return echoes
+    nan = output.isnan() & bad if has_nan(output) else None
+    shares = []
+    for mask in [bad] if nan is None else [nan, bad & ~nan]:
+        if mask.any():
+            source = _source(mode, Kind.COMPUTED, call, at, output, mask)
+            source.masks = masks
+            if source.phase == "optimizer":
+                source.subject = next(filter(None, map(mode.tracer.names.of, call.written())), "")
+            source.batch = mode.batch or mode.tracer.batches.identify(call.inputs(), call.site.clock)
+            if call.site.node is None and torch.is_grad_enabled():
+                mode.nodes.newest_sources.append(source)
+            mode.tracer.archive.admit(mode, source)
+            shares.append((Flow.start(source), mask))
+    return shares
+
+
+def _echoes(bad: Tensor) -> list[Share]:
+    """Where an op's value was bad, its bad derivative is the same fault and not a new one."""
+    node = current_node()
+    sources: list[Source] = node.metadata.get(SOURCES, []) if node else []
+    shares, left = [], bad
+    for source in sources:
+        forward = source.evidence.bad if source.evidence else None
+        mask = bad & forward if forward is not None and forward.shape == bad.shape else bad
+        if mask.any():
+            shares.append((Flow.start(source), mask))
+            left = left & ~mask
+    if shares and left.any():
+        shares.append((shares[0][0], left))
+    return shares
+
+
+def has_bad_number(call: Call) -> bool:
+    return _bad_number(call) is not None
+
+
+def _bad_number(call: Call) -> float | complex | None:
+    numbers = (v for name, v in call.operands() if isinstance(v, float | complex) and name not in _NOT_VALUES)
+    return next((number for number in numbers if not cmath.isfinite(number)), None)
+
+
+def from_number(mode: TracingMode, call: Call) -> Flow | None:
+    """The flow of a NaN or Inf that an op was given as a Python number."""
+    number = _bad_number(call)
+    if number is None:
+        return None
+    value = "NaN" if cmath.isnan(number) else "-inf" if number.real < 0 else "inf"
+    if returning := _returning(mode, call.site, value):
+        return returning
+    if value == "NaN" and call.only_moves and _is_torchs_own(call.site):
+        return Flow.start(Source(Kind.COMPUTED, call.site, value, mode.phase(call.site)))
+    deliberate = value == "-inf" or (call.only_moves and value == "inf") or _is_spelled(call.site)
+    kind = Kind.OUTSIDE if not deliberate else Kind.MISSING if value == "NaN" else Kind.MASK
+    return Flow.start(Source(kind, call.site, value, mode.phase(call.site)))
+
+
+def brought_in(mode: TracingMode, call: Call, at: int, values: Tensor) -> Flow:
+    """The flow of bad values in a tensor made from NumPy, a list or a file."""
+    value = spell_bad(values)
+    if call.op.name != "set" and (returning := _returning(mode, call.site, value)):
+        return returning.through(call.site, value, mode.phase(call.site), works=False)
+    is_literal = call.op.name != "set" and _is_spelled(call.site)
+    if value != "NaN" and (is_literal or _looks_like_mask(values)):
+        return Flow.start(Source(Kind.MASK, call.site, value, mode.phase(call.site)))
+    source = _source(mode, Kind.MISSING if is_literal else Kind.OUTSIDE, call, at, values, bad_mask(values))
+    mode.tracer.archive.settle(source)
+    return Flow.start(source)
+
+
+def unseen(mode: TracingMode, call: Call, home: Tensor, values: Tensor, bad: Tensor) -> Flow:
+    """The flow of bad values found in the operand `home`, which no traced op put there."""
+    tracer = mode.tracer
+    writes = tracer.ledger.writes.get(home.untyped_storage(), ())
+    collective = next((write.site for write in reversed(writes) if write.site.op.schema.is_collective), None)
+    if collective is not None:
+        return Flow.start(Source(Kind.RECEIVED, collective, spell_bad(values), mode.phase(collective)))
+    if spell_bad(values) != "NaN" and _looks_like_mask(values):
+        nowhere = call.site._replace(code=None, library=None, node=None)
+        return Flow.start(Source(Kind.MASK, nowhere, spell_bad(values), subject=tracer.names.of(home)))
+    # When the whole program is traced, they came round the dispatcher, and a copy is how they come in.
+    enters = tracer.sees_everything and (call.only_moves or call.op.name in CASTS)
+    source = _source(mode, Kind.OUTSIDE if enters else Kind.UNSEEN, call, 0, values, bad)
+    source.subject = tracer.names.of(home)
+    source.batch = mode.batch
+    tracer.archive.settle(source)
+    return Flow.start(source)
+
+
+def _source(mode: TracingMode, kind: Kind, call: Call, at: int, values: Tensor, bad: Tensor) -> Source:
+    first = values[first_index(bad)].clone()
+    evidence = Evidence(call, at, bad, first, mode.tracer.ledger.writes)
+    return Source(kind, call.site, spell_bad(first), mode.phase(call.site), evidence=evidence)
+
+
+def _returning(mode: TracingMode, site: Site, value: str) -> Flow | None:
+    """A computed value that left for Python and is now coming back."""
+    escaped = mode.tracer.escaped
+    if (
+        escaped
+        and escaped.value == value
+        and site.step <= mode.tracer.escaped_at + 1
+        and not _is_spelled(site)
+    ):
+        return escaped
+    return None
+
+
+def _is_torchs_own(site: Site) -> bool:
+    """Whether a NaN constant is how a torch function, such as `logdet`, says "undefined"."""
+    if site.code is None and site.library is None:
+        return site.node is not None
+    called = syntax.spelled_call(site).name
+    return bool(called) and called not in MOVES | {"fill_diagonal", "pad", "pad_sequence", "constant"}
+
+
+def _is_spelled(site: Site) -> bool:
+    """Whether the line itself says inf or nan."""
+    place = library_of(site) or place_of(site)
+    if place is None or not site.direct:
+        return place is not None and site.op.moves
+    return bool(_SPELLED.search(place.source.partition("#")[0]))
+
+
+def _looks_like_mask(values: Tensor) -> bool:
+    """Whether infinities stand alone, or among zeros."""
+    if values.is_complex():
+        return False
+    rest = values[values.isfinite()]
+    return values.dim() == 0 or (bool((rest == 0).all()) and (len(rest) > 0 or bool((values < 0).all())))

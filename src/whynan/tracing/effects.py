@@ -1,0 +1,134 @@
+"""Ops that do more than return a new tensor: views, writes, allocations, collectives and list ops."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from whynan.torch_internals.autograd import next_node_number
+from whynan.torch_internals.dispatch import restore_version_counting
+from whynan.torch_internals.tensors import base_of, readable, version
+from whynan.tracing import births, propagation
+from whynan.tracing.calls import Call, detached, leaves, size_of, written_tensors
+from whynan.tracing.evidence import Write
+from whynan.tracing.ops import ACCUMULATES, ALLOCATES, CANNOT_GO_BAD, SCATTERS
+from whynan.tracing.sites import Site
+from whynan.tracing.sources import Flow, Kind, Source
+from whynan.tracing.values import all_finite, covers_storage, floats
+
+if TYPE_CHECKING:
+    from whynan.tracing.mode import TracingMode
+
+
+def run(mode: TracingMode, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    op, tracer = site.op, mode.tracer
+    if op.schema.is_composite and (result := mode.decompose(op.func, args, kwargs)) is not NotImplemented:
+        return result
+    copies: dict[int, Tensor] = {}
+    if op.schema.written and not op.is_view:
+        try:
+            copies = _before_writing(mode, site, args, kwargs)
+        except Exception as error:
+            tracer.note_fault(f"follow {op.name}", error)
+        if op.per_tensor and not op.name.startswith(("_fused", "_amp")):
+            restore_version_counting()
+    try:
+        result = op.func(*args, **kwargs)
+    except Exception:
+        tracer.note_contact(Call(site, args, kwargs, None))
+        raise
+    if torch.is_grad_enabled():
+        mode.nodes.newest = (result, site, next_node_number())
+    try:
+        if op.is_view:
+            if tracer.ledger.taints:
+                propagation.follow_view(mode, site, args[0], result)
+        elif op.name in ALLOCATES:
+            _allocated(mode, site, result)
+        elif op.schema.is_collective:
+            _collected(mode, Call(site, args, kwargs, result))
+        else:
+            _computed(mode, Call(site, args, kwargs, result), copies)
+    except Exception as error:
+        tracer.note_fault(f"follow {op.name}", error)
+    return result
+
+
+def _before_writing(
+    mode: TracingMode, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[int, Tensor]:
+    """Note the writes, and copy the operands that are about to be lost and may be needed, by `id`."""
+    op, ledger = site.op, mode.tracer.ledger
+    reads = not (op.moves or "self" in op.unread or op.schema.outs)
+    is_scaling = op.name == "div" and not any(isinstance(leaf, Tensor) for leaf in leaves(args[1]))
+    is_routine = op.name in ACCUMULATES or is_scaling or "self" not in op.schema.written or op.name[0] == "_"
+    room = mode.tracer.tape.budget
+    copies = {}
+    for target in written_tensors(op, args, kwargs):
+        values = readable(target)
+        if values is None:
+            continue
+        is_first = ledger.note_write(values, Write(site, version(target)))
+        is_read = reads or (bool(op.schema.outs) and any(target is arg for arg in args))
+        if is_read and values.nbytes <= room and floats(target) is not None:
+            # A tensor that was written before under our eyes is known to be clean.
+            at_risk = op.name not in CANNOT_GO_BAD and (is_first or not is_routine)
+            if at_risk or ledger.taint_of(values):
+                copies[id(target)] = target.data.clone()
+                room -= values.nbytes
+    return copies
+
+
+def _computed(mode: TracingMode, live: Call, copies: dict[int, Tensor]) -> None:
+    op, tracer = live.op, mode.tracer
+    call = Call(live.site, detached(live.args), {k: detached(v) for k, v in live.kwargs.items()}, None)
+    targets = call.written()
+    if copies:
+        pairs = zip(live.written(), targets, strict=True)
+        copies = {id(alias): copies[id(target)] for target, alias in pairs if id(target) in copies}
+    call = call._replace(result=detached(live.result), copies=copies)
+    outputs = call.outputs()
+    if op.name in SCATTERS and op.in_place and call.only_moves:
+        # The target may be a huge buffer, and only the values put into it are new.
+        finite = all_finite(call.inputs()[1:]) and not births.has_bad_number(call)
+    else:
+        finite = all_finite(outputs)
+    call = call._replace(size=size_of([*outputs, *copies.values()]) + tracer.tape.least_size)
+    if not finite or tracer.ledger.taints:
+        propagation.follow(mode, call, finite, live.args)
+        if not finite:
+            written = map(base_of, live.written())
+            tracer.suspect(target for target in written if isinstance(target, torch.nn.Parameter))
+        elif op.name not in SCATTERS:
+            for values in map(readable, targets):
+                if values is not None and covers_storage(values):
+                    tracer.ledger.forget(values)
+    tracer.tape.add(call)
+
+
+def _allocated(mode: TracingMode, site: Site, result: Any) -> None:
+    values = floats(result)
+    if values is not None and values.numel():
+        phase = "data" if mode.fetching else "forward" if site.node is None else "backward"
+        mode.tracer.ledger.label_all(values, [Flow.start(Source(Kind.UNWRITTEN, site, "NaN", phase))])  # type: ignore[arg-type]
+
+
+def _collected(mode: TracingMode, call: Call) -> None:
+    """A collective's result is not ready on return, so it is not read. This rank's own sources stay on it."""
+    if call.op.name in ("wait_tensor", "send", "barrier"):
+        return
+    tracer, ledger = mode.tracer, mode.tracer.ledger
+    own = [flow for tensor in call.inputs() for flow in tracer.known_flows(tensor) if flow.is_computed]
+    targets = call.args[0] if call.op.schema.namespace == "c10d" else call.result
+    for values in map(floats, leaves(targets)):
+        if values is not None:
+            ledger.note_write(values, Write(call.site, None))
+            if own:
+                ledger.label_all(
+                    values, [flow.through(call.site, flow.value, flow.phase, False) for flow in own]
+                )
+            elif covers_storage(values):
+                ledger.forget(values)
+            tracer.bad_results += 1

@@ -1,0 +1,97 @@
+"""Tying each autograd node to the line that made it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from whynan.torch_internals.autograd import ENGINE_CODE, node_number
+from whynan.torch_internals.tensors import base_of
+from whynan.tracing.calls import leaves
+from whynan.tracing.ops import pseudo_op
+from whynan.tracing.sites import Site
+from whynan.tracing.sources import Source
+
+SITE = "whynan_site"
+SOURCES = "whynan_sources"
+"""The keys in a node's metadata: its forward op's site, and the bad values which that op made."""
+MOST_UNREACHABLE = 8192
+MOST_NODES_PER_OP = 4
+_CHECKPOINT_FILE = os.path.join("torch", "utils", "checkpoint.py")
+
+
+@dataclass(eq=False)
+class BackwardPass:
+    site: Site
+    creates_graph: bool
+    leaves: list[Tensor] = field(default_factory=list)
+    """Parameters that a pass nested in this one has reached."""
+    hooks: list[Any] = field(default_factory=list)
+    in_node: dict[Site, list[Source]] = field(default_factory=dict)
+    """Bad values made inside a node that is still running, which may yet mask them."""
+
+    def is_recomputing(self, frame: FrameType | None) -> bool:
+        """Whether code that runs with grad enabled inside this pass is a checkpoint's forward pass."""
+        while self.creates_graph and frame is not None and frame.f_code is not ENGINE_CODE:
+            if frame.f_code.co_filename.endswith(_CHECKPOINT_FILE):
+                return True
+            frame = frame.f_back
+        return not self.creates_graph
+
+
+class NodeSites:
+    """One thread's tagging. A result gets its node only after the handler returns, so tags lag by one op."""
+
+    def __init__(self) -> None:
+        self.newest: tuple[Any, Site, int] | None = None
+        """The last result, its site, and the number of nodes made by then."""
+        self.newest_sources: list[Source] = []
+        self._number = -1
+        self._unreachable: dict[int, Site] = {}
+
+    def tag_newest(self) -> None:
+        if (newest := self.newest) is None:
+            return
+        result, site, number = newest
+        self.newest = None
+        if number != self._number:
+            self._number = number
+            if type(result) is not Tensor:
+                result = next((leaf for leaf in leaves(result) if isinstance(leaf, Tensor)), None)
+            try:
+                node = None if result is None else (base_of(result) if site.op.in_place else result).grad_fn
+            except RuntimeError:
+                node = None
+            if node is None:
+                self._remember(number, site)
+            else:
+                metadata: Any = node.metadata
+                if metadata.setdefault(SITE, site) is site and self.newest_sources:
+                    metadata[SOURCES] = self.newest_sources
+        if self.newest_sources:
+            self.newest_sources = []
+
+    def _remember(self, number: int, site: Site) -> None:
+        # Under torch.func and DTensor the node hangs on a wrapper that the handler never sees.
+        self._unreachable[number] = site
+        if len(self._unreachable) > MOST_UNREACHABLE:
+            del self._unreachable[next(iter(self._unreachable))]
+
+    def recover(self, node: Any, backward: BackwardPass | None) -> Site:
+        """The site of a node without a tag. It has no line where the node is older than the tracing."""
+        name = node.name().rpartition("::")[2]
+        if name == "AccumulateGrad" and backward is not None:
+            return backward.site
+        site: Site | None = getattr(node, SITE, None)
+        if site is None:
+            number = node_number(node)
+            later = (self._unreachable.get(number + gap) for gap in range(1, MOST_NODES_PER_OP + 1))
+            matching = (s for s in later if s and name.lower().startswith(s.op.name.replace("_", "")))
+            unknown = Site(pseudo_op(name.partition("Backward")[0]), None, 0, None, False, None, 0, 0, None)
+            site = next(matching, unknown)
+        node.metadata[SITE] = site
+        return site

@@ -1,0 +1,34 @@
+"""Suspending `detect_anomaly`, which raises on harmless values, while the program believes it is on."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from whynan.torch_internals.patching import Patches
+from whynan.tracing.hooks.active import active_mode
+
+NOTE = "detect_anomaly is suspended while tracing, because it raises on harmless values"
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    wanted = [torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()]
+
+    def remember(enabled: bool, check_nan: bool = True) -> None:
+        wanted[:] = enabled, check_nan
+        if enabled and (mode := active_mode()):
+            mode.tracer.on_note(NOTE)
+
+    torch.set_anomaly_enabled(False)
+    patches = Patches()
+    patches.wrap(torch, "set_anomaly_enabled", lambda _: lambda *args, **kwargs: remember(*args, **kwargs))
+    patches.wrap(torch, "is_anomaly_enabled", lambda _: lambda: wanted[0])
+    patches.wrap(torch, "is_anomaly_check_nan_enabled", lambda _: lambda: wanted[1])
+    try:
+        yield
+    finally:
+        patches.undo()
+        torch.set_anomaly_enabled(*wanted)

@@ -1,0 +1,39 @@
+"""The ways out of torch that are no op: `tolist`, `numpy`, printing and saving."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch import Tensor
+
+from whynan.torch_internals import entry_points
+from whynan.torch_internals.patching import Function, Patches, Wrap
+from whynan.tracing.hooks.active import while_tracing
+from whynan.tracing.mode import TracingMode
+from whynan.tracing.ops import pseudo_op
+from whynan.tracing.sources import Kind
+
+_ESCAPE = pseudo_op("escape")
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(Tensor, "tolist", _noting("{} was handed to Python"))
+    patches.wrap(Tensor, "numpy", _noting("{} was handed to NumPy", shares_memory=True))
+    patches.wrap(Tensor, "__reduce_ex__", _noting("{} was saved"))
+    entry_points.wrap_tensor_printing(patches, _noting("{} was printed"))
+
+
+def _noting(text: str, shares_memory: bool = False) -> Wrap:
+    @while_tracing
+    def hook(mode: TracingMode, original: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        tracer = mode.tracer
+        if tracer.ledger.taints:
+            with tracer.guarded("check a value that left torch"):
+                if taint := tracer.ledger.taint_of(tensor):
+                    tracer.escape(tensor, text, mode.site(_ESCAPE, sys._getframe()))
+                    if shares_memory and all(flow.source.kind is Kind.UNWRITTEN for flow in taint.flows):
+                        tracer.ledger.forget(tensor)  # NumPy may fill it unseen
+        return original(tensor, *args, **kwargs)
+
+    return hook

@@ -1,0 +1,80 @@
+"""Around a module call: the path of running modules, the batch, and the buffers afterwards."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any
+
+from torch import nn
+
+from whynan.torch_internals import entry_points
+from whynan.torch_internals.patching import Function, Patches
+from whynan.tracing.batches import tensors_in
+from whynan.tracing.hooks.active import active_mode
+from whynan.tracing.hooks.weights import check_models, check_state, named
+from whynan.tracing.mode import TracingMode
+from whynan.tracing.sites import Scope
+from whynan.tracing.sources import Batch, Flow
+
+_make = tuple.__new__
+
+
+def install(patches: Patches) -> None:
+    entry_points.wrap_module_call(patches, _around)
+
+
+def _around(call: Function) -> Function:
+    def module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        mode = active_mode()
+        if mode is None:
+            return call(module, *args, **kwargs)
+        outer = mode.scope
+        if outer is None and mode.backward is None and not mode.fetching:
+            return _outermost(mode, call, module, args, kwargs)
+        mode.scope = _make(Scope, (weakref.ref(module), outer))
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            mode.scope = outer
+
+    return module_call
+
+
+def _outermost(mode: TracingMode, call: Function, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    tracer, owner = mode.tracer, None
+    with tracer.guarded("look at a model's input"):
+        owner = _owner(module)
+        tracer.names.models[id(module if owner is None else owner)] = module if owner is None else owner
+        inputs = [t for t in tensors_in((args, kwargs), depth=3) if not t.is_nested and t.dim()]
+        batch = tracer.batches.identify(inputs, tracer.tick())
+        # A loss module, or the second half of a model, goes on with the batch that is running.
+        if batch or not any(tensor.grad_fn is not None for tensor in inputs[:1]):
+            mode.batch = batch or (Batch(len(inputs[0])) if inputs else None)
+    check_models(mode)
+    began, before = tracer.tick(), tracer.bad_results
+    mode.scope = Scope(weakref.ref(module), None if owner is None else Scope(weakref.ref(owner), None))
+    try:
+        result = call(module, *args, **kwargs)
+    finally:
+        mode.scope = None
+
+    def is_new(flow: Flow) -> bool:  # -inf in a buffer is a cached mask
+        return flow.is_computed and flow.value != "-inf" and flow.site.clock > began
+
+    if tracer.bad_results != before:
+        check_state(mode, "buffer", (named(mode, buffer, "buffer") for buffer in module.buffers()), is_new)
+    return result
+
+
+def _owner(module: nn.Module) -> nn.Module | None:
+    """The module whose own method, such as `training_step` or a direct `forward`, is calling `module`."""
+    frame = sys._getframe().f_back
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(
+        ("torch.nn.modules.module", "whynan")
+    ):
+        frame = frame.f_back
+    if frame is None or frame.f_code.co_varnames[:1] != ("self",):
+        return None
+    caller = frame.f_locals.get("self")
+    return caller if isinstance(caller, nn.Module) and any(m is module for m in caller.modules()) else None

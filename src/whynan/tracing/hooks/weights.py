@@ -1,0 +1,65 @@
+"""Bad values that have been computed into parameters, optimizer state or buffers."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
+
+from whynan.results.finding import SymptomKind
+from whynan.tracing.alarms import Alarm
+from whynan.tracing.mode import TracingMode
+from whynan.tracing.ops import pseudo_op
+from whynan.tracing.sources import Flow, Kind
+from whynan.tracing.tracer import blamed, describe
+
+Subject = Callable[[], str]
+
+
+def check_state(
+    mode: TracingMode,
+    kind: SymptomKind,
+    tensors: Iterable[tuple[Tensor, Subject]],
+    matters: Callable[[Flow], bool],
+) -> None:
+    tracer, alarm = mode.tracer, None
+    with tracer.guarded(f"check a {kind}"):
+        bad = [
+            (t, name, flows) for t, name in tensors if (flows := list(filter(matters, tracer.known_flows(t))))
+        ]
+        if bad:
+            tensor, subject, _ = bad[0]
+            site = mode.site(pseudo_op(kind), sys._getframe())
+            alarm = Alarm(
+                kind, describe(subject(), tensor), site, blamed([f for *_, flows in bad for f in flows])
+            )
+    tracer.sound(alarm)
+
+
+def named(mode: TracingMode, tensor: Tensor, kind: str = "parameter") -> tuple[Tensor, Subject]:
+    return tensor, lambda: f"the {kind} {name}" if (name := mode.tracer.names.of(tensor)) else f"a {kind}"
+
+
+def harms_a_weight(flow: Flow) -> bool:
+    """Weights may be given -inf at the start, as the log of a zero probability, and keep it."""
+    source = flow.source
+    is_given = flow.value != "NaN" and source.phase == "forward" and not source.site.op.in_place
+    return flow.worked and source.kind is not Kind.MASK and not is_given
+
+
+def check_suspects(mode: TracingMode) -> None:
+    if suspects := list(mode.tracer.suspects.values()):
+        mode.tracer.suspects.clear()
+        check_state(mode, "parameter", (named(mode, suspect) for suspect in suspects), harms_a_weight)
+
+
+def check_models(mode: TracingMode) -> None:
+    """Check the parameters of every model seen, which writes through `.data` reach unnoticed."""
+    tracer = mode.tracer
+    if tracer.weights_checked_at != tracer.bad_results:
+        tracer.weights_checked_at = tracer.bad_results
+        models = list(tracer.names.models.values())
+        parameters = (named(mode, parameter) for model in models for parameter in model.parameters())
+        check_suspects(mode)
+        check_state(mode, "parameter", parameters, harms_a_weight)

@@ -1,0 +1,139 @@
+"""The handler that sees every op. A clean op with clean operands costs one scan and one note here."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from whynan.results.finding import Phase
+from whynan.torch_internals.autograd import ENGINE_CODE, current_node, next_node_number
+from whynan.torch_internals.dispatch import Mode, has_wrapper, restore_lazy_keys
+from whynan.torch_internals.entry_points import OPTIMIZER_STEP_CODE
+from whynan.tracing import effects, propagation
+from whynan.tracing.calls import Call, detached, size_of
+from whynan.tracing.graph import SITE, BackwardPass, NodeSites
+from whynan.tracing.ops import BY_ID, Op, op_for
+from whynan.tracing.sites import Scope, Site
+from whynan.tracing.sources import Batch
+from whynan.tracing.values import CHECKED, all_finite
+
+if TYPE_CHECKING:
+    from whynan.tracing.tracer import Tracer
+
+# Looked up once: this module runs for every op.
+_DETACH = torch.ops.aten.detach.default
+_NO_KEYWORDS: dict[str, Any] = {}
+_make = tuple.__new__
+_frame = sys._getframe
+_sum = torch.sum
+_grad_enabled = torch.is_grad_enabled
+
+
+class TracingMode(Mode):
+    """One thread's tracing, and what that thread is in the middle of."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+        self.nodes = NodeSites()
+        self.scope: Scope | None = None
+        self.backward: BackwardPass | None = None
+        self.batch: Batch | None = None
+        self.fetching = False
+        self.stepping = False
+        self.has_closure = False
+        self._tainted = tracer.ledger.taints.data  # type: ignore[attr-defined]
+
+    def __torch_dispatch__(
+        self, func: Any, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if types and has_wrapper(types):
+            return NotImplemented
+        restore_lazy_keys()
+        kwargs = kwargs or _NO_KEYWORDS
+        tracer = self.tracer
+        if func is _DETACH or tracer.closed:
+            return func(*args, **kwargs)
+        nodes = self.nodes
+        if nodes.newest is not None:
+            nodes.tag_newest()
+        op = BY_ID.get(id(func)) or op_for(func)
+        site = self.site(op, _frame().f_back)
+        if not op.is_plain:
+            return effects.run(self, site, args, kwargs)
+
+        try:
+            result = func(*args, **kwargs)
+        except Exception:
+            tracer.note_contact(Call(site, args, kwargs, None))
+            raise
+        if _grad_enabled():
+            nodes.newest = (result, site, next_node_number())
+        try:
+            operands = tuple([arg.data if isinstance(arg, Tensor) else arg for arg in args])
+            if type(result) is Tensor and result.is_cpu and result.dtype in CHECKED:
+                try:
+                    kept, size, total = result.data, result.nbytes, _sum(result).item()
+                    finite = total - total == 0 or all_finite([kept])
+                except RuntimeError:  # not a dense tensor
+                    kept, size, finite = self._scan(site, result)
+            else:
+                kept, size, finite = self._scan(site, result)
+            call = _make(Call, (site, operands, kwargs, kept, None, size + tracer.tape.least_size))
+            if not finite or self._tainted:
+                propagation.follow(self, call, finite, args)
+            tracer.tape.add(call)
+        except Exception as error:
+            tracer.note_fault(f"follow {op.name}", error)
+        return result
+
+    @staticmethod
+    def _scan(site: Site, result: Any) -> tuple[Any, int, bool]:
+        kept = detached(result)
+        outputs = Call(site, (), _NO_KEYWORDS, kept).outputs()
+        return kept, size_of(outputs), all_finite(outputs)
+
+    def site(self, op: Op, frame: FrameType | None) -> Site:
+        """The site of something that `frame` is doing now."""
+        tracer = self.tracer
+        if frame is None or frame.f_code is ENGINE_CODE:
+            node = current_node()
+            forward = node and (node.metadata.get(SITE) or self.nodes.recover(node, self.backward))
+            return _make(Site, (op, None, 0, None, False, None, tracer.tick(), tracer.step, forward))
+        code, offset, library, direct = tracer.user_code.locate(frame)
+        forward = self._differentiating(frame) if self.backward else None
+        return _make(
+            Site, (op, code, offset, library, direct, self.scope, tracer.tick(), tracer.step, forward)
+        )
+
+    def _differentiating(self, frame: FrameType) -> Site | None:
+        """For Python code inside a backward pass: the op whose derivative it is, unless it recomputes."""
+        node = current_node()
+        if node is None or self.backward is None or (_grad_enabled() and self.backward.is_recomputing(frame)):
+            return None
+        forward: Site = node.metadata.get(SITE) or self.nodes.recover(node, self.backward)
+        return forward
+
+    def phase(self, site: Site) -> Phase:
+        if self.fetching:
+            return "data"
+        if site.node is not None:
+            return "backward"
+        in_closure = (
+            self.scope is not None or self.backward is not None or (self.has_closure and _grad_enabled())
+        )
+        return "optimizer" if self.stepping and not in_closure and optimizer_depth() else "forward"
+
+
+def optimizer_depth() -> int:
+    """How many optimizer steps surround the caller. Hooks cannot tell: an exception skips the second."""
+    depth = 0
+    frame: FrameType | None = _frame()
+    while frame is not None:
+        depth += frame.f_code is OPTIMIZER_STEP_CODE
+        frame = frame.f_back
+    return depth

@@ -1,0 +1,83 @@
+"""The most recent calls with their operands, within a byte budget."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from whynan.torch_internals.tensors import readable
+from whynan.tracing.calls import Call
+from whynan.tracing.sites import Site
+
+MOST_CALLS = 4096
+MOST_ANCESTORS = 96
+DEEPEST = 16
+ALWAYS_KEPT_DEPTH = 4
+
+
+class Tape:
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.least_size = budget // MOST_CALLS + 1
+        """What each call is charged on top of its result, which also bounds their number."""
+        self.calls: deque[Call] = deque()
+        self.size = 0
+
+    def add(self, call: Call) -> None:
+        self.calls.append(call)
+        self.size += call.size
+        if self.size > self.budget:
+            self.trim(self.budget)
+
+    def age(self, size: int) -> None:
+        """Charge the newest call for something else that the tape keeps alive."""
+        if self.calls:
+            newest = self.calls.pop()
+            self.size -= newest.size
+            self.add(newest._replace(size=newest.size + size))
+
+    def trim(self, most: int) -> None:
+        try:
+            while self.size > most:
+                self.size -= self.calls.popleft().size
+        except IndexError:
+            self.size = 0
+
+    def find(self, site: Site) -> Call | None:
+        return next((call for call in self._newest_first() if call.site is site), None)
+
+    def within_node(self, node: Site, since: int) -> list[Call]:
+        """The calls that the backward node for `node` has made in the pass that began at `since`, in order."""
+        return [call for call in tuple(self.calls) if call.site.node is node and call.site.clock > since]
+
+    def ancestors(self, tensors: Iterable[Tensor], before: int, since: int = 0) -> list[Call]:
+        """The calls that made `tensors`, those that made their operands, and so on, in order."""
+        wanted = dict.fromkeys(map(storage_id, tensors), 1)
+        found: list[Call] = []
+        for call in self._newest_first():
+            if call.site.clock >= before:
+                continue
+            if call.site.clock < since:
+                break
+            made = [call.result] if type(call.result) is Tensor else call.outputs()
+            depth = min((wanted.get(storage_id(tensor), DEEPEST + 1) for tensor in made), default=DEEPEST + 1)
+            if depth <= (DEEPEST if len(found) < MOST_ANCESTORS else ALWAYS_KEPT_DEPTH):
+                found.append(call)
+                for key in map(storage_id, call.inputs()):
+                    wanted[key] = min(wanted.get(key, DEEPEST + 1), depth + 1)
+                if len(found) == 2 * MOST_ANCESTORS:
+                    break
+        return found[::-1]
+
+    def _newest_first(self) -> Iterable[Call]:
+        return reversed(tuple(self.calls))  # other threads may append meanwhile
+
+
+def storage_id(tensor: Tensor) -> int:
+    try:
+        return id(tensor.untyped_storage())
+    except (RuntimeError, NotImplementedError):
+        values = readable(tensor)
+        return id(tensor if values is None else values.untyped_storage())

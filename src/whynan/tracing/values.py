@@ -1,0 +1,92 @@
+"""Looking for NaN and Inf in tensors, cheaply and on any device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whynan.torch_internals.tensors import readable
+
+CHECKED = frozenset(
+    {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
+)
+"""The dtypes that are scanned. A float8 value is noticed when it is cast to one of these."""
+
+Index = tuple[int, ...]
+
+
+def floats(tensor: Any) -> Tensor | None:
+    """The readable values of a floating-point tensor; None for anything else."""
+    return readable(tensor) if isinstance(tensor, Tensor) and tensor.dtype in CHECKED else None
+
+
+def all_finite(tensors: Iterable[Any]) -> bool:
+    """One reduction per tensor, no temporary of its size, and one sync per accelerator."""
+    largest: dict[torch.device, list[Tensor]] = {}
+    for tensor in map(floats, tensors):
+        if tensor is None or not tensor.numel():
+            continue
+        if not tensor.is_cpu:
+            if not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+                magnitude = torch.linalg.vector_norm(_real(tensor.data), math.inf)
+                largest.setdefault(tensor.device, []).append(magnitude)
+            continue
+        # A sum is the fastest scan here, but finite values can overflow it.
+        total = tensor.data.sum().item()
+        if total - total != 0 and not all(math.isfinite(end) for end in _real(tensor.data).aminmax()):
+            return False
+    return all(math.isfinite(torch.stack(found).max().item()) for found in largest.values())
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return (
+        torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor) if tensor.is_complex() else tensor
+    )
+
+
+def bad_mask(tensor: Tensor) -> Tensor:
+    return (tensor - tensor).bool()  # several times faster than isfinite
+
+
+def has_nan(tensor: Tensor) -> bool:
+    return bool(tensor.numel()) and math.isnan(_real(tensor).max())
+
+
+def first_index(mask: Tensor) -> Index:
+    """The index of the first True, without listing them all."""
+    return unravel(int(mask.reshape(-1).view(torch.uint8).argmax()), mask.shape)
+
+
+def unravel(position: int, shape: Iterable[int]) -> Index:
+    index = []
+    for size in reversed(tuple(shape)):
+        position, remainder = divmod(position, max(size, 1))
+        index.append(remainder)
+    return tuple(reversed(index))
+
+
+def broadcast_index(index: Index, shape: Iterable[int]) -> Index:
+    """The element of an operand of `shape` that broadcasts to `index` of the result."""
+    sizes = tuple(shape)
+    return tuple(
+        at if size > 1 else 0 for at, size in zip(index[len(index) - len(sizes) :], sizes, strict=True)
+    )
+
+
+def broadcasts_to(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    return tensor.dim() <= len(shape) and all(size in (1, full) for size, full in pairs)
+
+
+def spell_bad(tensor: Tensor) -> str:
+    """The worst value in a tensor that has bad ones: "NaN", "inf" or "-inf"."""
+    highest = float(_real(tensor).max())
+    return "NaN" if math.isnan(highest) else "inf" if highest == math.inf else "-inf"
+
+
+def covers_storage(tensor: Tensor) -> bool:
+    return tensor.nbytes >= tensor.untyped_storage().nbytes() and 0 not in tensor.stride()

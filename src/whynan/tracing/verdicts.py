@@ -1,0 +1,92 @@
+"""Bad values that steer the program without staying bad: `item`, `argmax`, and the user's own tests."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from whynan.torch_internals.tensors import readable
+from whynan.tracing.calls import Call
+from whynan.tracing.ledger import Taint
+from whynan.tracing.ops import CASTS
+from whynan.tracing.sources import Flow
+from whynan.tracing.values import floats
+
+if TYPE_CHECKING:
+    from whynan.tracing.mode import TracingMode
+
+TESTED, RANKED = "tested", "ranked"
+_TO_PYTHON = "_local_scalar_dense"
+_CHOOSES = ("argmax", "argmin", "topk")
+_MAY_CHOOSE = ("max", "min", "sort")  # often called for their values alone
+_LOGIC = frozenset(
+    ["any", "all", "sum", "count_nonzero", "max", "min", "amax", "amin", "logical_not", "logical_and", "logical_or", "bitwise_not", "bitwise_and", "bitwise_or", "mul", "add", "eq", "ne", "gt", "ge", "lt", "le", "stack", "cat", "_to_copy"]
+)
+
+
+def follow(mode: TracingMode, call: Call, tainted: list[tuple[Tensor, Taint]]) -> None:
+    if call.site.node is not None:
+        return
+    for tensor, taint in tainted:
+        if taint.verdict:
+            _follow_verdict(mode, call, tensor, taint)
+        elif any(flow.is_computed for flow in taint.flows) and floats(tensor) is not None:
+            _follow_value(mode, call, tensor)
+
+
+def _follow_verdict(mode: TracingMode, call: Call, tensor: Tensor, taint: Taint) -> None:
+    flows, name = list(taint.flows), call.op.name
+    if taint.verdict == RANKED:
+        mode.tracer.remark("decision", "a NaN decided which element was chosen", flows, call.site)
+    elif name == _TO_PYTHON and tensor.dtype == torch.bool:
+        mode.tracer.remark("test", f"your own test found {flows[0].value}", flows, call.site)
+    elif name in _LOGIC:
+        for output in call.outputs():
+            _mark(mode, output, flows, TESTED)
+
+
+def _follow_value(mode: TracingMode, call: Call, tensor: Tensor) -> None:
+    tracer, name, outputs = mode.tracer, call.op.name, call.outputs()
+    if name == _TO_PYTHON:
+        tracer.escape(tensor, "{} was handed to Python", call.site)
+    elif name in _CHOOSES or (name in CASTS and _is_integer(outputs[0])):
+        what = "was cast to an integer" if name in CASTS else f"decided the result of {name}"
+        tracer.remark("decision", f"a NaN {what}", _found(mode, tensor, "nan"), call.site)
+    elif name in _MAY_CHOOSE and len(outputs) == 2:
+        _mark(mode, outputs[1], _found(mode, tensor, "nan"), RANKED)
+    elif call.site.direct and call.site.library is None and (sought := _sought(call)):
+        _mark(mode, outputs[0], _found(mode, tensor, sought), TESTED)
+
+
+def _sought(call: Call) -> str | None:
+    """What a call tests for. `isfinite` arrives as `x == x` and `x.abs() != inf`."""
+    name = call.op.name
+    if name in ("isnan", "isinf", "isposinf", "isneginf"):
+        return "nan" if name == "isnan" else "inf"
+    if name in ("eq", "ne"):
+        left, right = call.args[:2]
+        if isinstance(right, Tensor):
+            return "nan" if floats(right) is not None and left.is_set_to(right) else None
+        return "inf" if isinstance(right, float) and math.isinf(right) else None
+    return None
+
+
+def _found(mode: TracingMode, tensor: Tensor, sought: str) -> list[Flow]:
+    values = floats(tensor)
+    if values is None:
+        return []
+    where = values.isnan() if sought == "nan" else values.isinf()
+    shares = mode.tracer.ledger.shares(values, values)
+    return [flow for flow, mask in shares if flow.is_computed and (mask & where).any()]
+
+
+def _mark(mode: TracingMode, output: Tensor, flows: list[Flow], verdict: str) -> None:
+    if flows and floats(output) is None and (values := readable(output)) is not None:
+        mode.tracer.ledger.label_all(values, flows, verdict)
+
+
+def _is_integer(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
