@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from whynan.reports import jupyter
 from whynan.reports.terminal import render
 from whynan.results.finding import Finding
 
@@ -23,3 +24,7 @@ class NonFiniteError(RuntimeError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.findings, self.__dict__
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback."""
+        return jupyter.present(self, self.findings)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import whynan
 from whynan.causes import CAUSES, documents, page
 from whynan.cli import main
 
@@ -48,6 +49,24 @@ def test_the_fixed_example_is_finite_in_plain_torch(cause, run, capsys):
     printed = capsys.readouterr().out
     assert printed.startswith("tensor(")
     assert not NON_FINITE.search(printed)
+
+
+@each_cause
+def test_trace_finds_the_cause_on_the_marked_line(cause, run):
+    if cause == "divergence":
+        pytest.skip("trace keeps no history yet")
+    with pytest.raises(whynan.NonFiniteError) as caught, whynan.trace():
+        run(page(cause).example)
+    (finding,) = caught.value.findings
+    assert finding.cause == cause
+    assert "  # <- " in finding.origin.source
+
+
+@each_cause
+def test_trace_finds_nothing_in_the_fixed_example(cause, run):
+    with whynan.trace() as tracing:
+        run(page(cause).fixed_example)
+    assert tracing.findings == []
 
 
 def rows_of(cause):

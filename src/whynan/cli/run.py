@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from whynan import __version__
 from whynan.cli import FOUND, UsageError
 from whynan.errors import NonFiniteError
+from whynan.reports import html
 from whynan.reports.text import say
 from whynan.results import files, report
 from whynan.runner import Program, ProgramError, exit_status, prepare, run_program
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", type=Path, metavar="FILE", help="write the report here, even for a healthy run"
     )
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write it as one self-contained page")
     parser.add_argument(
         "--on-failure",
         choices=["raise", "warn", "pdb"],
@@ -55,7 +57,9 @@ def execute(options: argparse.Namespace) -> int:
     if options.evidence_budget is not None and options.evidence_budget < 0:
         raise UsageError("--evidence-budget cannot be negative")
     program = Program(words[0], words[1:], options.is_module)
-    json_path = _writable(options.json)
+    json_path, html_path = _writable(options.json), _writable(options.html)
+    if json_path and html_path and json_path.resolve() == html_path.resolve():
+        raise UsageError(f"--json and --html both name {options.html}")
     try:
         prepare(program)
     except ProgramError as error:
@@ -66,8 +70,8 @@ def execute(options: argparse.Namespace) -> int:
     if os.getpid() != process:  # a child that the program forked has fallen off its end
         return exit_status(ending)
     status = _conclude(session, ending)
-    if json_path:
-        _save(session, shlex.join(words), json_path)
+    if json_path or html_path:
+        _save(session, shlex.join(words), json_path, html_path)
     if isinstance(ending, KeyboardInterrupt):
         _die_of_interrupt()
     return FOUND if session.findings else status
@@ -75,6 +79,8 @@ def execute(options: argparse.Namespace) -> int:
 
 def _writable(path: Path | None) -> Path | None:
     """`path`, made proof against the program changing its folder."""
+    if path is not None and path.suffix == ".py":  # FILE was left out, and the script took its place
+        raise UsageError(f"will not write a report over {path}: name a file for it, then the script")
     if path is not None and (reason := files.why_unwritable(path)):
         raise UsageError(f"cannot write {path}: {reason}")
     return path and path.absolute()
@@ -111,7 +117,7 @@ def _conclude(session: Trace, ending: BaseException | None) -> int:
     return FOUND if stopped else status
 
 
-def _save(session: Trace, command: str, path: Path) -> None:
+def _save(session: Trace, command: str, json_path: Path | None, html_path: Path | None) -> None:
     versions = {
         "whynan": __version__,
         "torch": str(sys.modules["torch"].__version__),
@@ -120,10 +126,12 @@ def _save(session: Trace, command: str, path: Path) -> None:
     whole = report.Report(
         findings=tuple(session.findings), notes=tuple(session.notes), command=command, versions=versions
     )
-    try:
-        report.save(whole, path)
-    except OSError as error:
-        say(f"could not write {path}: {error.strerror}")
+    for path, save in ((json_path, report.save), (html_path, html.save)):
+        try:
+            if path:
+                save(whole, path)
+        except OSError as error:
+            say(f"could not write {path}: {error.strerror}")
 
 
 def _die_of_interrupt() -> None:

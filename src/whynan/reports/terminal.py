@@ -11,6 +11,7 @@ from typing import TextIO
 
 from rich.cells import cell_len
 
+from whynan.reports import jupyter
 from whynan.reports.text import Line, inert, plain, show
 from whynan.results.finding import Elements, Finding, Fix, Hop, Place, Related, Samples
 
@@ -39,7 +40,8 @@ def render(finding: Finding) -> str:
 
 
 def print_finding(finding: Finding, stream: TextIO | None = None) -> None:
-    show([[], *lines(finding), []], stream)
+    if stream or not jupyter.display([finding]):
+        show([[], *lines(finding), []], stream)
 
 
 def lines(finding: Finding) -> list[Line]:
@@ -51,7 +53,9 @@ def lines(finding: Finding) -> list[Line]:
 
 
 def short_path(file: str) -> str:
-    """A path as its owner thinks of it: from the working folder, or from site-packages."""
+    """A path as its owner thinks of it: from the working folder, from site-packages, or a cell."""
+    if cell := jupyter.cell_name(file):
+        return cell
     parts = PurePath(file).parts
     for marker in ("site-packages", "dist-packages"):
         if marker in parts[:-1]:

@@ -197,3 +197,8 @@ class Finding:
         from whynan.reports.terminal import render
 
         return render(self)
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        from whynan.reports.jupyter import bundle
+
+        return bundle([self])

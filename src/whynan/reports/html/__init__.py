@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from whynan.reports import comparison as words
@@ -12,6 +13,7 @@ from whynan.reports import terminal
 from whynan.reports.html import charts, views
 from whynan.reports.html.budget import Budget, budgets
 from whynan.reports.html.charts import Event
+from whynan.results import files
 from whynan.results.finding import Finding
 from whynan.results.history import Comparison, History
 from whynan.results.report import Report
@@ -24,6 +26,10 @@ MOST_BYTES = 1_000_000
 
 def report_page(report: Report) -> str:
     return _report("page.html", report)
+
+
+def save(report: Report, path: Path) -> None:
+    files.write_atomically(path, report_page(report).encode())
 
 
 def findings_fragment(findings: Sequence[Finding], history: History | None = None) -> str:

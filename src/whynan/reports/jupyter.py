@@ -1,0 +1,64 @@
+"""Findings under IPython, which is used only if it is already running."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from whynan.results.finding import Finding
+from whynan.results.history import History
+
+_displays: dict[object, str] = {}
+"""The display of each fault, by cell, so that telling of one again replaces it."""
+
+
+def cell_name(file: str) -> str | None:
+    """A name such as In[3], where `file` is what IPython called that cell when it compiled it."""
+    namer = getattr(getattr(_shell(), "compile", None), "format_code_name", None)
+    name = namer(file) if namer else None
+    return str(name[1]) if name else None
+
+
+def bundle(findings: Sequence[Finding], history: History | None = None) -> dict[str, str]:
+    """The forms of `findings`, from which a front end takes the richest that it can show."""
+    from whynan.reports.html import findings_fragment
+
+    return {"text/plain": "\n\n".join(map(str, findings)), "text/html": findings_fragment(findings, history)}
+
+
+def display(findings: Sequence[Finding], history: History | None = None) -> bool:
+    """Show `findings` under the running cell of a notebook, and say whether that was possible."""
+    shell = _shell()
+    if getattr(shell, "kernel", None) is None:
+        return False
+    key = (shell.execution_count, findings[0].key)
+    again = key in _displays
+    identity = {"display_id": _displays.setdefault(key, uuid.uuid4().hex)}
+    try:
+        shell.display_pub.publish(bundle(findings, history), transient=identity, update=again)
+    except Exception:  # the caller falls back on text
+        return False
+    return True
+
+
+def present(error: BaseException, findings: Sequence[Finding]) -> list[str]:
+    """Display the findings of `error`, and return as its traceback the cells' frames and its cause."""
+    message = findings[0].headline if display(findings) else error
+    cause = error.__cause__
+    frames = traceback.extract_tb((cause or error).__traceback__)
+    rows = [
+        f"Cell {name}, line {frame.lineno}: {frame.line}"
+        for frame in frames
+        if (name := cell_name(frame.filename)) and ".run_cell_magic(" not in (frame.line or "")
+    ]
+    if cause is not None:
+        rows += [row.rstrip() for row in traceback.format_exception_only(cause)]
+    return [*rows, f"{type(error).__name__}: {message}"]
+
+
+def _shell() -> Any:
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return get_shell() if get_shell else None
