@@ -124,7 +124,11 @@ def _save(session: Trace, command: str, json_path: Path | None, html_path: Path 
         "python": platform.python_version(),
     }
     whole = report.Report(
-        findings=tuple(session.findings), notes=tuple(session.notes), command=command, versions=versions
+        findings=tuple(session.findings),
+        notes=tuple(session.notes),
+        command=command,
+        versions=versions,
+        history=session.history,
     )
     for path, save in ((json_path, report.save), (html_path, html.save)):
         try:

@@ -102,6 +102,13 @@ def _examine(history: History, index: int, finding: Finding) -> _Case | None:
     growths = [growth for series in wholes if (growth := find_growth(series)) and growth.peak > 1000]
     if not growths:
         return None
+    # A classifier's loss can hold still for a while as its logits run away.
+    if (
+        len(growths) > 1
+        and growths[1].series.quantity == "activation"
+        and growths[1].steps[1] < growths[0].onset
+    ):
+        growths[:2] = growths[1], growths[0]
     onset = growths[0].onset
     in_half = finding.elements is not None and finding.elements.dtype == "float16"
     if (
@@ -157,7 +164,7 @@ def _as_divergence(finding: Finding, case: _Case) -> Finding:
 def _climb(growth: Growth) -> str:
     signed = dict(growth.series.points())
     first, last = growth.onset, growth.steps[-1]
-    name = "the largest activation" if growth.series.quantity == "activation" else growth.series.name
+    name = growth.series.name
     return (
         f"{name} went from {figure(signed[first])} at step {first} to {figure(signed[last])} at step {last}"
     )
@@ -213,7 +220,7 @@ def _resets(case: _Case) -> None:
 
 def _bound(case: _Case) -> None:
     losses = list(case.points("loss", case.onset).values())[-4:]
-    if case.growths[0].series.quantity == "loss" and max(losses) < 0:
+    if any(growth.series.quantity == "loss" for growth in case.growths) and max(losses, default=0) < 0:
         case.evidence.append("The loss fell all the while, so the optimizer was doing what it was asked.")
         case.advice.append("The loss has no lower bound: check its sign, or constrain what lets it fall.")
 

@@ -51,8 +51,8 @@ class Forecaster:
         )
         text = (
             f"training is diverging at step {row.step}: {growth.series.name} has grown from "
-            f"{figure(growth.values[0])} to {figure(growth.peak)} since step {growth.onset}, led by the "
-            f"weights of {layer}. If this goes on, it overflows in about {left:,} "
+            f"{figure(growth.values[0])} to {figure(growth.peak)} since step {growth.onset}, led by "
+            f"layer {layer}. If this goes on, it overflows in about {left:,} "
             f"step{'s' * (left != 1)}. {advice}"
         )
         return Alert(kind="divergence", step=row.step, text=text, steps_left=left)

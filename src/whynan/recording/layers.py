@@ -12,9 +12,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor, nn
 
 from whynan.results.history import MOST_LAYERS
-
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+from whynan.tracing.places import plain_path, unwrapped
 
 
 class LayerNames:
@@ -39,7 +37,7 @@ class LayerNames:
 
     def _search(self) -> list[nn.Module]:
         started = time.monotonic()
-        models = _outermost_modules()
+        models = outermost_modules()
         self._models = [weakref.ref(model) for model in models]
         self._searches += 1
         if self._searches >= 8:  # a program that makes an optimizer per batch must not pay for each
@@ -47,7 +45,8 @@ class LayerNames:
         return models
 
 
-def _outermost_modules() -> list[nn.Module]:
+def outermost_modules() -> list[nn.Module]:
+    """Every live module that is no part of another. This searches the heap, so it is slow."""
     classes, unvisited = set(), [nn.Module]
     while unvisited:
         classes.add(kind := unvisited.pop())
@@ -61,7 +60,7 @@ def _outermost_modules() -> list[nn.Module]:
 
 
 def _paths(models: list[nn.Module], wanted: set[int]) -> dict[int, tuple[str, ...]]:
-    owned = [(model, paths) for model in map(_unwrapped, models) if (paths := _own_paths(model, wanted))]
+    owned = [(model, paths) for model in map(unwrapped, models) if (paths := _own_paths(model, wanted))]
     owners: list[tuple[nn.Module, dict[int, tuple[str, ...]]]] = []
     covered: set[int] = set()
     for model, paths in sorted(owned, key=lambda pair: -len(pair[1])):
@@ -79,19 +78,12 @@ def _paths(models: list[nn.Module], wanted: set[int]) -> dict[int, tuple[str, ..
     return result
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
-    children = dict(nn.Module.named_children(model))
-    if isinstance(model, _WRAPPERS) or (len(children) == 1 and next(iter(children)) in _WRAPPED):
-        return _unwrapped(next(iter(children.values()), nn.Module()))
-    return model
-
-
 def _own_paths(model: nn.Module, wanted: set[int]) -> dict[int, tuple[str, ...]]:
     paths = {}
     is_leaf = next(nn.Module.children(model), None) is None
     for name, parameter in nn.Module.named_parameters(model):
         if id(parameter) in wanted:
-            parts = tuple(part for part in name.split(".") if part not in _WRAPPED)
+            parts = tuple(plain_path(name).split("."))
             is_layer = is_leaf and parts[-1] in ("weight", "bias")
             paths[id(parameter)] = parts[:-1] or ((type(model).__name__,) if is_layer else parts)
     return paths

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,6 @@ from whynan.recording.activations import Activations, sample_activations
 from whynan.recording.forecast import headroom
 from whynan.recording.layers import LayerNames
 from whynan.recording.log import Key, Row
-from whynan.recording.places import user_place
 from whynan.recording.track import EVERY, Sample, Track
 from whynan.recording.transfer import Transfer, mend_overflows
 from whynan.reports.text import say
@@ -25,6 +25,8 @@ from whynan.results.finding import Place
 from whynan.results.history import MOST_OPTIMIZERS, Alert, History, OptimizerRecord
 from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.measuring import local_values
+from whynan.tracing.places import place_at
+from whynan.tracing.sites import UserCode
 
 MOST_PENDING_LOSSES = 256
 
@@ -67,7 +69,7 @@ class Recorder:
         step: int = 0,
         sink: Sink | None = None,
         on_alert: Callable[[Alert], None] | None = None,
-        user_code: Sequence[str] = (),
+        user_code: Iterable[str] = (),
     ) -> None:
         """Layers are named from `models`, or else from the modules found to own the parameters.
 
@@ -78,7 +80,7 @@ class Recorder:
         self.step = step
         self._sink = sink
         self._on_alert = on_alert or (lambda alert: say(alert.text))
-        self._user_code = tuple(user_code)
+        self._user_code = UserCode(user_code)
         self._names = LayerNames(models)
         self._tracks: list[Track] = []
         self._births: weakref.WeakKeyDictionary[Optimizer, dict[str, Any]] = weakref.WeakKeyDictionary()
@@ -96,7 +98,7 @@ class Recorder:
         """Call this while an optimizer is being constructed, to record where and with what rate."""
         rates = [rate for group in optimizer.param_groups if isinstance(rate := group.get("lr"), int | float)]
         initial = float(max(rates)) if rates else None
-        self._births[optimizer] = {"created": user_place(self._user_code), "initial_lr": initial}
+        self._births[optimizer] = {"created": self._here(), "initial_lr": initial}
 
     def before_backward(self, losses: Sequence[Tensor], scale: Tensor | float | None = None) -> None:
         """Note the tensors about to be differentiated, and the GradScaler's scale that is in them."""
@@ -134,7 +136,8 @@ class Recorder:
         if self._new_step:
             due = wanted or not self._tracks
             self._activations = sample_activations(losses, wanted) if due else None
-            self._backward = user_place(self._user_code) if due else None
+            unplaced = any(track.record.backward is None for track in self._tracks)
+            self._backward = self._here() if due and (unplaced or not self._tracks) else None
 
     def read(self, optimizer: Optimizer, also: Sequence[Tensor] = ()) -> Reading:
         """Measure this step. The one-element tensors `also` ride along in the same transfer."""
@@ -184,7 +187,7 @@ class Recorder:
             record = OptimizerRecord(
                 kind=type(optimizer).__name__,
                 momentum=float(momentum) if isinstance(momentum, int | float) else None,
-                stepped=user_place(self._user_code),
+                stepped=self._here(),
                 **self._births.pop(optimizer, {}),
             )
             self._tracks.append(track := Track(optimizer, record))
@@ -252,6 +255,10 @@ class Recorder:
         self._losses, self._unkept, self._new_step = [], [], True
         for track in self._tracks:
             track.forget()
+
+    def _here(self) -> Place | None:
+        frame = self._user_code.innermost(sys._getframe())
+        return frame and place_at(frame.f_code, frame.f_lasti)
 
     def _give_up(self, error: Exception) -> None:
         self._recording, self._unkept = False, []

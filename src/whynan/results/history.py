@@ -45,7 +45,9 @@ class Series:
     def name(self) -> str:
         """As a sentence would have it: "the loss", "the gradient of blocks.2"."""
         noun = "learning rate" if self.quantity == "lr" else self.quantity
-        return f"the {noun}" if self.layer is None else f"the {noun} of {self.layer}"
+        if self.layer is None:
+            return "the largest activation" if noun == "activation" else f"the {noun}"
+        return f"the {noun} of {'layer ' * self.layer[:1].isdigit()}{self.layer}"
 
     def points(self) -> Iterator[tuple[int, float]]:
         return zip(self.steps, self.values, strict=True)

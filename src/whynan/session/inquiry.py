@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from whynan.diagnosis.accounts import account_for
+from whynan.diagnosis.divergence import reconsider
 from whynan.diagnosis.findings import finding_for, symptom_of
 from whynan.diagnosis.inplace import explain_overwrite
 from whynan.diagnosis.wording import origin_at
@@ -132,5 +133,9 @@ class Inquiry:
         account = Finding(headline=f"{source.value} was made here", origin=origin_at(source.site))
         with self._tracer.guarded("work out the cause"):
             account = self._tracer.archive.account(source)
-        finding = self._diagnosed[key] = finding_for(alarm, flow, account)
+        finding = finding_for(alarm, flow, account)
+        if self._history is not None:
+            with self._tracer.guarded("look for a divergence"):
+                finding = reconsider(finding, self._history())
+        self._diagnosed[key] = finding
         return finding

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable
 from types import TracebackType
 from typing import Literal, Self
 
 from whynan.errors import NonFiniteError
+from whynan.recording import Recorder, Sink
+from whynan.recording.attached import attached
 from whynan.reports.terminal import print_finding
 from whynan.reports.text import say
 from whynan.results.finding import Finding
+from whynan.results.history import History
 from whynan.session import debugger
 from whynan.session.inquiry import Inquiry
 from whynan.session.settings import DEFAULT_EVIDENCE_BUDGET, Settings
@@ -21,12 +25,14 @@ OnFailure = Literal["raise", "warn", "pdb"]
 class Trace:
     """The context manager that `trace` returns."""
 
-    def __init__(self, on_failure: OnFailure, settings: Settings) -> None:
+    def __init__(self, on_failure: OnFailure, settings: Settings, writer: Sink | None = None) -> None:
         if on_failure not in ("raise", "warn", "pdb"):
             raise ValueError(f"on_failure must be 'raise', 'warn' or 'pdb', not {on_failure!r}")
         self._on_failure = on_failure
         self._settings = settings
         self._inquiry = Inquiry(settings)
+        self._writer = writer
+        self._recorder = Recorder(sink=writer)
         self._running = False
         self._printed: set[object] = set()
         self._debugged: set[object] = set()
@@ -41,10 +47,22 @@ class Trace:
         """What whynan changed or could not do."""
         return list(self._inquiry.notes)
 
+    @property
+    def history(self) -> History:
+        """The magnitudes of the optimizer steps taken so far."""
+        return self._recorder.history()
+
     def __enter__(self) -> Self:
         if self._running:
             raise RuntimeError("this trace is already running; call whynan.trace() again for another")
-        self._inquiry = Inquiry(self._settings, on_findings=self._respond, on_note=say).__enter__()
+        self._recorder = Recorder(sink=self._writer, user_code=self._settings.user_code)
+        self._inquiry = Inquiry(
+            self._settings, history=self._recorder.history, on_findings=self._respond, on_note=say
+        )
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._inquiry)
+            stack.enter_context(attached(self._recorder))
+            self._leave = stack.pop_all()
         self._running = True
         return self
 
@@ -52,7 +70,7 @@ class Trace:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._running = False
-        self._inquiry.__exit__(kind, error, traceback)
+        self._leave.__exit__(kind, error, traceback)
         if findings := self._inquiry.behind_exception:
             if self._on_failure == "raise":
                 raise NonFiniteError(*findings) from error
@@ -85,6 +103,7 @@ def trace(
     user_code: Iterable[str] = (),
     evidence_budget: int = DEFAULT_EVIDENCE_BUDGET,
     capsule: str | os.PathLike[str] | None = None,
+    writer: Sink | None = None,
 ) -> Trace:
     """Watch every op in a `with` block, and explain the first NaN or Inf that matters.
 
@@ -93,7 +112,8 @@ def trace(
         user_code: installed packages whose lines should count as your own.
         evidence_budget: how many bytes of recent operands to keep for explanations.
         capsule: a folder in which to save a reproduction of each failure.
+        writer: a TensorBoard writer, or a function of (scalars, step), to send the history to.
 
     No finding does not mean that no NaN was made: harmless ones, such as masks, are ignored.
     """
-    return Trace(on_failure, Settings(user_code, evidence_budget, capsule))
+    return Trace(on_failure, Settings(user_code, evidence_budget, capsule), writer)
