@@ -53,8 +53,6 @@ def test_the_fixed_example_is_finite_in_plain_torch(cause, run, capsys):
 
 @each_cause
 def test_trace_finds_the_cause_on_the_marked_line(cause, run):
-    if cause == "divergence":
-        pytest.skip("trace keeps no history yet")
     with pytest.raises(whynan.NonFiniteError) as caught, whynan.trace():
         run(page(cause).example)
     (finding,) = caught.value.findings

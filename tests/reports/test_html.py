@@ -9,7 +9,7 @@ import pytest
 from reports.report_samples import FINDING, REPORT, history, with_texts
 
 from whynan.reports.html import report_page
-from whynan.results.finding import Elements, Finding, Layer, Origin
+from whynan.results.finding import Elements, Finding, Fix, Layer, Origin
 from whynan.results.history import History, Series
 from whynan.results.report import Report
 
@@ -58,7 +58,18 @@ def test_a_span_over_lines_with_tabs_and_wide_characters_is_marked():
 
 def test_the_path_runs_from_the_farthest_precursor_to_the_symptom():
     path = re.search(r'<ol class="wn-path">.*?</ol>', page_of(), re.DOTALL)[0]
-    assert re.findall(r"train.py:(\d+)", path) == ["29", "30", "31", "44", "57", "58"]
+    assert re.findall(r">line (\d+)", path) == ["29", "30", "31", "44", "57", "58"]
+
+
+def test_a_value_is_hidden_between_its_forward_and_its_backward_hops():
+    hidden = dataclasses.replace(FINDING.related[0], role="hid-it")
+    spread = FINDING.spread[0], dataclasses.replace(FINDING.spread[1], phase="backward")
+    labels = re.findall('"wn-stop"><b>(.*?)</b>', page_of(related=(hidden,), spread=spread))
+    assert labels == ["Origin", "add, 1,200 times", "Hidden by", "backward through std", "Symptom"]
+
+
+def test_advice_without_a_diff_follows_the_source():
+    assert re.findall("<h2>(.*?)<", page_of(fix=Fix("Guard this op.")))[:2] == ["Where and why", "Fix"]
 
 
 def test_the_map_fills_the_bad_cells():

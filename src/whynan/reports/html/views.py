@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from whynan.reports.html.budget import Budget
-from whynan.reports.terminal import PHASES, ROLES
-from whynan.results.finding import Edit, Elements, Finding, Layer, Place, Related
+from whynan.reports.terminal import ROLES
+from whynan.results.finding import Edit, Elements, Finding, Hop, Layer, Place, Related
 
 MOST_SOURCE_LINES = 12
 MOST_CELLS = 96
@@ -99,23 +99,27 @@ class Stop:
 
 def path(finding: Finding, budget: Budget) -> list[Stop]:
     """The stations in the order that the value passed them, or none where there is no path to draw."""
-    others = budget.few(finding.related)
-    after = [related for related in others if related.role in AFTER_THE_ORIGIN]
-    before = [related for related in reversed(others) if related.role not in AFTER_THE_ORIGIN]
-    stops = [_related_stop("precursor", related) for related in before]
+    related, hops = budget.few(finding.related), budget.few(finding.spread)
+    stops = [_related_stop("precursor", each) for each in related[::-1] if each.role not in AFTER_THE_ORIGIN]
     if origin := finding.origin:
         value = finding.elements.result if finding.elements else ""
         stops.append(Stop(kind="origin", label="Origin", place=origin, badge=value))
-    stops += [_related_stop("related", related) for related in after]
-    phase = finding.phase
-    for hop in budget.few(finding.spread):
-        repeats = f" \N{MULTIPLICATION SIGN}{hop.repeats:,}" if hop.repeats > 1 else ""
-        turn = f", {PHASES[hop.phase]}" if hop.phase != phase else ""
-        stops.append(Stop(kind="hop", label=hop.op + repeats + turn, place=hop, badge=hop.value))
-        phase = hop.phase
+    # A value is hidden in the forward pass, and comes back where the backward pass begins.
+    turn = next((index for index, hop in enumerate(hops) if hop.phase == "backward"), len(hops))
+    stops += [_related_stop("related", each) for each in related if each.role == "read-it"]
+    stops += map(_hop_stop, hops[:turn])
+    stops += [_related_stop("related", each) for each in related if each.role == "hid-it"]
+    stops += map(_hop_stop, hops[turn:])
     if symptom := finding.symptom:
         stops.append(Stop(kind="symptom", label="Symptom", place=symptom.place, text=symptom.text))
-    return stops if len(stops) > 1 or finding.related else []
+    return stops if len(stops) > 1 or related else []
+
+
+def _hop_stop(hop: Hop) -> Stop:
+    label = f"backward through {hop.op}" if hop.phase == "backward" else hop.op
+    if hop.repeats > 1:
+        label += f", {hop.repeats:,} times"
+    return Stop(kind="hop", label=label, place=hop, badge=hop.value)
 
 
 def _related_stop(kind: str, related: Related) -> Stop:
