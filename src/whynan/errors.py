@@ -7,6 +7,7 @@ from typing import Any
 from whynan.reports import jupyter
 from whynan.reports.terminal import render
 from whynan.results.finding import Finding
+from whynan.results.history import History
 
 
 class NonFiniteError(RuntimeError):
@@ -17,9 +18,10 @@ class NonFiniteError(RuntimeError):
 
     __module__ = "whynan"
 
-    def __init__(self, finding: Finding, *others: Finding) -> None:
+    def __init__(self, finding: Finding, *others: Finding, history: History | None = None) -> None:
         self.finding = finding
         self.findings = (finding, *others)
+        self._history = history
         super().__init__("\n" + "\n\n".join(map(render, self.findings)))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -27,4 +29,4 @@ class NonFiniteError(RuntimeError):
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of a traceback."""
-        return jupyter.present(self, self.findings)
+        return jupyter.present(self, self.findings, self._history)

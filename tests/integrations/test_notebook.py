@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from whynan.causes import page
+
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
 pytest.importorskip("ipykernel")
@@ -24,6 +26,8 @@ CELLS = {
     "syntax": "%%whynan\nz = 1\nz = = 2",
     "usage": "%%whynan --on-failure never\nz = 3",
     "inplace": "%%whynan\ngate = w.sigmoid()\ngate *= 2\ngate.sum().backward()",
+    "twice": "%%whynan\nloss = (w - 1).reciprocal().sum()\nloss.item()\nloss.backward()",
+    "diverges": f"%%whynan\n{page('divergence').example}",
     "untraced": "print((y - 1).log().tolist(), z)",
 }
 
@@ -126,6 +130,16 @@ def test_an_error_that_whynan_explains_is_not_hidden(outputs):
     assert "modified by an inplace operation" in traceback_in(outputs["inplace"])
     (shown,) = of_kind(outputs["inplace"], "display_data")
     assert "<mark>gate *= 2</mark>" in shown.data["text/html"]
+
+
+def test_a_fault_that_is_reported_and_then_stops_the_cell_is_displayed_once(outputs):
+    (shown,) = of_kind(outputs["twice"], "display_data")
+    assert "the loss is inf" in shown.data["text/plain"]
+
+
+def test_a_divergence_comes_with_its_charts(outputs):
+    (shown,) = of_kind(outputs["diverges"], "display_data")
+    assert "onset at step" in shown.data["text/html"]
 
 
 def test_a_bad_option_runs_nothing_and_later_cells_are_not_traced(outputs):

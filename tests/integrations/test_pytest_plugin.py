@@ -17,6 +17,7 @@ import pytest
 import torch
 
 import installed_losses
+import whynan
 
 
 def test_gradient():
@@ -58,6 +59,26 @@ def test_unrelated():
 
 def test_nan_on_purpose():
     assert torch.tensor(-4.0).log().isnan()
+
+
+def test_check():
+    whynan.check(torch.zeros(1).reciprocal())
+
+
+def test_own_trace():
+    with pytest.raises(whynan.NonFiniteError), whynan.trace():
+        torch.zeros(1, requires_grad=True).log().sum().backward()
+
+
+def test_training():
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=2.0)
+    for _ in range(45):
+        optimizer.zero_grad()
+        loss = weight.square().sum()
+        loss.backward()
+        optimizer.step()
+    assert loss.item() < 1
 
 
 def test_skips():
@@ -124,6 +145,7 @@ def finding_in(failure):
         ("test_gradient", "singular-gradient", "x.sqrt().sum().backward()"),
         ("test_marked", "empty-reduction", "torch.ones(3)[:0].mean()"),
         ("test_inplace", "inplace", "gate *= 2"),
+        ("test_training", "divergence", "weight.square().sum()"),
         ("test_unittest", "overflow", "torch.tensor(100.0).exp()"),
     ],
 )
@@ -143,7 +165,7 @@ def test_tracing_changes_no_outcome(traced, plain):
 
 
 def test_without_the_option_only_marked_tests_are_traced(plain):
-    assert [name for name, failure in plain[2].items() if "whynan: " in failure] == ["test_marked"]
+    assert [name for name, failure in plain[2].items() if "- whynan -" in failure] == ["test_marked"]
 
 
 def test_an_installed_package_can_count_as_user_code(traced):
@@ -154,6 +176,11 @@ def test_an_installed_package_can_count_as_user_code(traced):
 
 def test_a_fixture_that_was_bad_already_is_named(traced):
     assert "fixture readings" in finding_in(traced[2]["test_fixture"])
+
+
+def test_a_report_that_is_the_failure_is_not_repeated(traced):
+    assert traced[2]["test_check"].count("[divide-by-zero]") == 1
+    assert "found no NaN" not in traced[2]["test_check"]
 
 
 def test_a_failure_that_is_no_nan_is_told_so(traced):

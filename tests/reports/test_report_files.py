@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import json
 import math
+from pathlib import Path
+from typing import get_args
 
 import pytest
 from hypothesis import given, settings
@@ -13,8 +15,8 @@ from reports.report_samples import DIVERGED, REPORT, history
 from whynan.reports.html import comparison_page, report_page
 from whynan.reports.terminal import render
 from whynan.results.codec import FormatError, encode
-from whynan.results.finding import Finding
-from whynan.results.history import compare
+from whynan.results.finding import Finding, Phase, Role, SymptomKind
+from whynan.results.history import Quantity, compare
 from whynan.results.report import MOST_BYTES, SCHEMA, Report, load, save
 
 SMALL = dataclasses.replace(REPORT, findings=(DIVERGED,), history=history(layers=1, points=3, onset=1))
@@ -182,3 +184,10 @@ def test_a_file_with_damaged_bytes(path, damage):
     for position, byte in damage:
         content[position] = byte
     refusal(path, bytes(content))
+
+
+def test_the_manual_names_every_key_and_every_listed_value():
+    manual = (Path(__file__).parents[2] / "docs" / "reports.md").read_text(encoding="utf-8")
+    keys = {route[-1] for route in ROUTES if isinstance(route[-1], str) and "versions" not in route[:-1]}
+    values = {value for kind in (Phase, Quantity, Role, SymptomKind) for value in get_args(kind)}
+    assert {word for word in keys | values if f"`{word}`" not in manual} == set()

@@ -13,6 +13,7 @@ import pytest
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from whynan.results.finding import Finding
     from whynan.session.inquiry import Inquiry
 
 INQUIRY: pytest.StashKey[Inquiry] = pytest.StashKey()
@@ -42,13 +43,30 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     __tracebackhide__ = True
     if not (item.config.getoption("whynan") or item.get_closest_marker("whynan")):
         return (yield)
+    from whynan.recording import Recorder
+    from whynan.recording.attached import attached
     from whynan.session.inquiry import Inquiry
     from whynan.session.settings import Settings
 
-    settings = Settings(user_code=tuple(item.config.getoption("whynan_user_code")))
-    item.stash[INQUIRY] = inquiry = Inquiry(settings, known=dict(_tensors_given_to(item)))
-    with inquiry:
+    user_code = tuple(item.config.getoption("whynan_user_code"))
+    recorder = Recorder(user_code=user_code, on_alert=lambda alert: None)
+    item.stash[INQUIRY] = inquiry = Inquiry(
+        Settings(user_code=user_code),
+        known=dict(_tensors_given_to(item)),
+        history=recorder.history,
+        on_findings=_raise_for_check,
+    )
+    with inquiry, attached(recorder):
         return (yield)
+
+
+def _raise_for_check(findings: list[Finding], stops: bool) -> None:
+    """`whynan.check` raises in an untraced test, so it must in a traced one."""
+    __tracebackhide__ = True
+    from whynan.errors import NonFiniteError
+
+    if findings[0].symptom and findings[0].symptom.kind == "check":
+        raise NonFiniteError(*findings)
 
 
 def _tensors_given_to(item: pytest.Item) -> Iterator[tuple[str, Tensor]]:
@@ -63,22 +81,28 @@ def _tensors_given_to(item: pytest.Item) -> Iterator[tuple[str, Tensor]]:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     if (inquiry := item.stash.get(INQUIRY, None)) is None:
         return report
     if report.when != "call":
         del item.stash[INQUIRY]  # pytest keeps its items to the end, and an inquiry holds tensors
         return report
-    text = "\n\n".join(map(str, inquiry.findings))
+    from whynan.errors import NonFiniteError
+
+    error = call.excinfo.value if call.excinfo else None
+    told = {finding.key for finding in error.findings} if isinstance(error, NonFiniteError) else set()
+    parts = [str(finding) for finding in inquiry.findings if finding.key not in told]
+    if report.failed and not parts and not told:
+        parts = ["whynan: found no NaN or Inf that matters"]
+    if not parts:
+        return report
+    text = "\n\n".join([*parts, *(f"whynan: {note}" for note in inquiry.notes)])
     failure: Any = report.longrepr
-    if report.failed:
-        text = text or "whynan: found no NaN or Inf that matters"
-        if hasattr(
-            failure, "addsection"
-        ):  # part of the failure, so it reaches JUnit XML and any --show-capture
-            failure.addsection("whynan", text)
-            return report
-    if text:
+    if report.failed and hasattr(failure, "addsection"):
+        failure.addsection("whynan", text)  # unlike captured output, this reaches JUnit XML
+    else:
         report.sections.append(("whynan", text))
     return report

@@ -44,9 +44,9 @@ def display(findings: Sequence[Finding], history: History | None = None) -> bool
     return True
 
 
-def present(error: BaseException, findings: Sequence[Finding]) -> list[str]:
+def present(error: BaseException, findings: Sequence[Finding], history: History | None) -> list[str]:
     """Display the findings of `error`, and return as its traceback the cells' frames and its cause."""
-    message = findings[0].headline if display(findings) else error
+    message = findings[0].headline if display(findings, history) else error
     cause = error.__cause__
     frames = traceback.extract_tb((cause or error).__traceback__)
     rows = [

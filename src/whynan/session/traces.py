@@ -89,7 +89,7 @@ class Trace:
 
     def _respond(self, findings: list[Finding], stops: bool) -> None:
         if stops and self._on_failure == "raise":
-            raise NonFiniteError(*findings)
+            raise NonFiniteError(*findings, history=self.history if findings[0].divergence else None)
         self.print_new(findings)
         if stops and self._on_failure == "pdb" and findings[0].key not in self._debugged:
             self._debugged.add(findings[0].key)
