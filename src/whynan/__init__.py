@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from whynan.errors import NonFiniteError
     from whynan.results.finding import Finding
     from whynan.session import check, trace
+    from whynan.watching import guard, watch
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "NonFiniteError", "check", "trace"]
+__all__ = ["Finding", "NonFiniteError", "check", "guard", "trace", "watch"]
 
 _HOMES = {
     "Finding": "whynan.results.finding",

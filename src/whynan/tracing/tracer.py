@@ -32,7 +32,7 @@ from whynan.tracing.values import all_finite, bad_mask, floats, spell_bad
 
 CONTACT_WINDOW = 12
 """How many ops may lie between the last sight of a bad value and an exception that it provoked."""
-_ABOUT_VALUES = re.compile(
+ABOUT_VALUES = re.compile(
     r"\b(nans?|inf|infs|infinity)\b|finite|constraint|support|between 0 and 1|definite|converge|singular|probabilit",
     re.IGNORECASE,
 )
@@ -197,7 +197,7 @@ class Tracer:
         if (
             call is None
             or now.clock - call.site.clock > CONTACT_WINDOW
-            or not _ABOUT_VALUES.search(str(error))
+            or not ABOUT_VALUES.search(str(error))
         ):
             return None
         flows = [flow for tensor in call.inputs() for flow in self.flows_in(mode, tensor, call.site)]

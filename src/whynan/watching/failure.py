@@ -1,0 +1,45 @@
+"""A failed step: what the check saw, and what it takes to run the step again."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from whynan.results.finding import Symptom
+from whynan.watching.snapshot import RandomState
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One run of the loop body or of the guarded function. With accumulation a step has several."""
+
+    batch: Any
+    random: RandomState
+    indices: list[Any] | None
+    """Into the data set, where a DataLoader made the batch."""
+
+
+@dataclass(kw_only=True)
+class Failure:
+    symptom: Symptom
+    step: int
+    """Optimizer steps finished before the first of `passes`."""
+    passes: list[Pass]
+    """Those since the last check that passed."""
+    optimizer: Optimizer | None = None
+    """The one whose update was vetoed. None where the step never got as far as an update."""
+    scaler: GradScaler | None = None
+    error: Exception | None = None
+    spoiled: list[str] = field(default_factory=list)
+    """The weights that were finite when watching began and are not now."""
+    past_repair: bool = False
+    """Whether any process has such weights, so that neither a replay nor a skip can help."""
+    updated: bool = False
+    """Whether another optimizer's update went ahead earlier in the step."""
+
+    @property
+    def can_be_skipped(self) -> bool:
+        return not self.past_repair and self.symptom.kind != "scale"

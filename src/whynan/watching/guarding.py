@@ -1,0 +1,90 @@
+"""`whynan.guard`: watching a function that runs one training step."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar, Unpack
+
+from whynan.watching.batches import Arguments
+from whynan.watching.parts import Models, Optimizers, Parts
+from whynan.watching.policy import Options, Policy
+from whynan.watching.watcher import Results, Watcher
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class Guard(Results):
+    """The decorator that `guard` returns."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher, self._progress = watcher, watcher.progress
+
+    def __call__(self, step: Callable[_P, _T]) -> Guarded[_P, _T]:
+        if not callable(step):
+            raise TypeError(f"guard decorates a function, not {type(step).__name__}; for a loop, use watch")
+        if inspect.isgeneratorfunction(step) or inspect.iscoroutinefunction(step):
+            raise TypeError(
+                "guard needs a function that runs its step when called, not a generator or coroutine"
+            )
+        return Guarded(self._watcher, step)
+
+
+class Guarded(Results, Generic[_P, _T]):
+    """A step function under guard."""
+
+    def __init__(self, watcher: Watcher, step: Callable[_P, _T]) -> None:
+        functools.update_wrapper(self, step, updated=())
+        self._watcher, self._progress = watcher, watcher.progress
+        self._step = step
+        self._names = _positional_names(step)
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        if self._progress.is_busy:  # an enclosing guard or watch has the whole step
+            return self._step(*args, **kwargs)
+        watcher = self._watcher
+        watcher.begin(Arguments(args, kwargs, self._names))
+        try:
+            result = self._step(*args, **kwargs)
+        except BaseException as error:
+            if not watcher.resolve_exception(error, self._run):
+                raise
+            return None  # type: ignore[return-value]  # the step was skipped
+        if failure := watcher.monitor.end():
+            watcher.resolve(failure, self._run)
+        return result
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def _run(self, arguments: Arguments) -> None:
+        self._step(*arguments.args, **arguments.kwargs)
+
+
+def _positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return ()
+    return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
+
+
+def guard(model: Models, optimizer: Optimizers, *others: Optimizers, **options: Unpack[Options]) -> Guard:
+    """Decorate a training step so that a NaN or Inf in it is vetoed, replayed under the tracer and explained.
+
+    The function should do the whole step, `optimizer.step()` included. When a call fails, it is made
+    again with the same arguments, random state and buffers, as far as the first bad value.
+
+    Args:
+        model: the module that the step trains, or several.
+        optimizer: its optimizer, or several.
+        on_failure: "raise" a `NonFiniteError`, "skip" the step and go on, or open "pdb".
+        max_skips: how many steps in a row may be skipped before it raises after all.
+        writer: a TensorBoard writer, or a function of (scalars, step), to send the history to.
+        user_code, evidence_budget, capsule: as for `trace`.
+        capsule_weights: whether a capsule holds the model's weights too.
+    """
+    return Guard(Watcher(Parts(model, (optimizer, *others)), Policy.of(**options)))

@@ -1,0 +1,181 @@
+"""Seeing a step's backward passes and updates, and vetoing an update."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from whynan.torch_internals.patching import Function, Patches
+from whynan.watching.parts import parameters_of
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Listener(Protocol):
+    def before_backward(self, losses: list[Tensor], scaler: GradScaler | None) -> None:
+        """`losses` are as the user computed them, before `scaler` multiplied them."""
+
+    def after_backward(self) -> None: ...
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """`optimizer.step` was called. Its closure, if any, has yet to run."""
+
+    def allows(self, optimizer: Optimizer, scaler: GradScaler | None) -> bool:
+        """The gradients are complete: may the update go ahead? Asked again after each closure call.
+
+        It is asked too where `scaler` has left the update out.
+        """
+
+    def after_update(self, optimizer: Optimizer) -> None: ...
+
+
+class Hooks:
+    """Tells a listener what this thread's step does, between `install` and `remove`.
+
+    A veto hides the gradients while the optimizer runs, so that it touches neither weights nor
+    state. They are put back afterwards, for whatever else the step does with them.
+    """
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._optimizers: Sequence[Optimizer] = ()
+        self._patches = Patches()
+        self._handles: list[RemovableHandle] = []
+        self._thread: int | None = None
+        self._in_backward = False
+        self._depth = 0  # of `step` calls: the hooks fire again when a subclass calls `super().step()`
+        self._asked = False
+        self._scaled: tuple[list[Tensor], GradScaler] | None = None
+        self._stepping_scaler: GradScaler | None = None
+        self._hidden: list[tuple[Tensor, Tensor]] = []
+        # Compiled code must call the same functions in every step, or it compiles again.
+        self._before_step = _uncompiled(self._on_step)
+        self._after_step = _uncompiled(self._on_stepped)
+
+    def install(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers, self._thread = optimizers, threading.get_ident()
+        self._patches.wrap(torch.autograd, "backward", _diverting(self._backward))
+        self._patches.wrap(GradScaler, "scale", _diverting(self._scale))
+        self._patches.wrap(GradScaler, "step", _diverting(self._scaler_step))
+        for optimizer in optimizers:
+            self._handles.append(optimizer.register_step_pre_hook(self._before_step))
+            self._handles.append(optimizer.register_step_post_hook(self._after_step))
+
+    def remove(self) -> None:
+        self._thread = self._scaled = None
+        self._depth = 0
+        self._patches.undo()
+        while self._handles:
+            self._handles.pop().remove()
+        self._reveal_gradients()
+
+    def _is_ours(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def _backward(self, backward: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._in_backward or not self._is_ours():  # checkpointing runs a backward inside a backward
+            return backward(tensors, *args, **kwargs)
+        (losses, scaler), self._scaled = self._scaled or (_scalars(tensors), None), None
+        self._listener.before_backward(losses, scaler)
+        self._in_backward = True
+        try:
+            result = backward(tensors, *args, **kwargs)
+        finally:
+            self._in_backward = False
+        self._listener.after_backward()
+        return result
+
+    def _scale(self, scale: Function, scaler: GradScaler, outputs: Any) -> Any:
+        if self._is_ours() and scaler.is_enabled():
+            self._scaled = _scalars(outputs), scaler
+        return scale(scaler, outputs)
+
+    def _scaler_step(
+        self, step: Function, scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not (self._is_ours() and scaler.is_enabled() and optimizer in self._optimizers):
+            return step(scaler, optimizer, *args, **kwargs)
+        self._stepping_scaler, self._asked = scaler, False
+        try:
+            result = step(scaler, optimizer, *args, **kwargs)
+        finally:
+            self._stepping_scaler = None
+        if not self._asked:
+            self._listener.allows(optimizer, scaler)
+        return result
+
+    def _on_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _Arguments | None:
+        self._depth += 1
+        if self._depth > 1:
+            return None
+        self._listener.before_update(optimizer)
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._checked(kwargs["closure"], optimizer)}
+        if len(args) > 1 and callable(args[1]):  # args[0] is the optimizer
+            return (args[0], self._checked(args[1], optimizer), *args[2:]), kwargs
+        self._ask(optimizer)
+        return None
+
+    def _on_stepped(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self._reveal_gradients()
+            self._listener.after_update(optimizer)
+
+    def _checked(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
+        vetoed_loss: list[Any] = []
+
+        def checked_closure() -> Any:
+            if vetoed_loss:  # a line search that goes on after the veto has nothing left to evaluate
+                return vetoed_loss[0]
+            loss = closure()
+            if not _uncompiled(self._ask)(optimizer):
+                vetoed_loss.append(loss)
+            return loss
+
+        return checked_closure
+
+    def _ask(self, optimizer: Optimizer) -> bool:
+        self._asked = True
+        if self._listener.allows(optimizer, self._stepping_scaler):
+            return True
+        for parameter in parameters_of(optimizer):
+            if parameter.grad is not None:
+                self._hidden.append((parameter, parameter.grad))
+                parameter.grad = None
+        return False
+
+    def _reveal_gradients(self) -> None:
+        while self._hidden:
+            parameter, gradient = self._hidden.pop()
+            parameter.grad = gradient
+
+
+def _scalars(tensors: Any) -> list[Tensor]:
+    """The losses among backward's arguments. Anything larger is an activation, which may hold a mask."""
+    listed = tensors if isinstance(tensors, list | tuple) else [tensors]
+    return [tensor for tensor in listed if isinstance(tensor, Tensor) and tensor.numel() == 1]
+
+
+def _diverting(handler: Function) -> Callable[[Function], Function]:
+    def wrap(original: Function) -> Function:
+        def diverted(*args: Any, **kwargs: Any) -> Any:
+            return handler(original, *args, **kwargs)
+
+        return diverted
+
+    return wrap
+
+
+def _uncompiled(function: Function) -> Function:
+    uncompiled: Function = torch.compiler.disable(function)
+    return uncompiled

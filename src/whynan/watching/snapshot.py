@@ -1,0 +1,96 @@
+"""The state that a step consumes or changes, kept so that the step can be undone and run again."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from whynan.torch_internals.training import copy_each, own_buffers
+from whynan.watching.parts import parameters_of
+
+_Slot = tuple[dict[str, Tensor | None], str, Tensor | None]
+
+
+class RandomState:
+    """The global generators of Python, NumPy and torch, and those of the given accelerators."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self.python = random.getstate()
+        self.numpy = np.random.get_state(legacy=False)
+        self.torch = torch.get_rng_state()
+        self.devices = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(self.torch)
+        for device, state in self.devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+class Buffers:
+    """A copy of the modules' buffers, in memory that is reused from step to step.
+
+    Every buffer is copied every time: version counters miss batch norm and writes through `.data`.
+    """
+
+    def __init__(self) -> None:
+        self._slots: list[_Slot] = []
+        self._tensors: list[Tensor] = []
+        self._copies: list[Tensor] = []
+
+    def save(self, modules: Sequence[nn.Module]) -> None:
+        tables = map(own_buffers, modules)
+        self._slots = [(table, name, tensor) for table in tables for name, tensor in table.items()]
+        self._tensors = [tensor for _, _, tensor in self._slots if tensor is not None and _is_dense(tensor)]
+        with torch.no_grad():
+            if len(self._tensors) != len(self._copies) or not all(map(_alike, self._tensors, self._copies)):
+                self._copies = [tensor.clone() for tensor in self._tensors]
+            elif self._tensors:
+                copy_each(self._copies, self._tensors)
+
+    def restore(self) -> None:
+        for table, name, tensor in self._slots:
+            table[name] = tensor
+        for tensor, saved in zip(self._tensors, self._copies, strict=True):
+            if not _alike(tensor, saved):
+                tensor.data = saved.clone()
+            elif not torch.equal(tensor, saved):  # a constant buffer may be a view that cannot be written
+                tensor.data.copy_(saved)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_meta
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and a.dtype == b.dtype and a.device == b.device
+
+
+class Rollback:
+    """A copy of an optimizer's weights and state, for the rare update that a veto cannot stop."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._weights = [(weight, weight.detach().clone()) for weight in parameters_of(optimizer)]
+        self._state = {weight: _copy_state(state) for weight, state in optimizer.state.items()}
+
+    def restore(self) -> None:
+        for weight, saved in self._weights:
+            weight.data.copy_(saved)
+        self._optimizer.state.clear()
+        self._optimizer.state.update(self._state)
+
+
+def _copy_state(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _copy_state(item) for key, item in value.items()}
+    if isinstance(value, list):  # L-BFGS adds to its history and drops from it, but never rewrites an entry
+        return list(value)
+    return value.clone() if isinstance(value, Tensor) else value

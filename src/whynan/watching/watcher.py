@@ -1,0 +1,227 @@
+"""What `guard`, `watch` and the callbacks share: a monitor, and the policy for its failures."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import torch
+
+from whynan.errors import NonFiniteError
+from whynan.reports.terminal import print_finding
+from whynan.reports.text import say
+from whynan.results.finding import Finding
+from whynan.results.history import History
+from whynan.session import debugger
+from whynan.torch_internals.dispatch import untraced
+from whynan.tracing.tracer import ABOUT_VALUES
+from whynan.watching import accounts
+from whynan.watching.failure import Failure
+from whynan.watching.monitor import Monitor
+from whynan.watching.parts import Parts
+from whynan.watching.policy import Policy
+from whynan.watching.progress import Progress, progress_of
+from whynan.watching.replay import Replay
+
+Run = Callable[[Any], object]
+"""Runs one pass again, given its batch."""
+
+
+class Results:
+    """What a run has shown so far. Everything that watches the same optimizer shares it."""
+
+    _progress: Progress
+
+    @property
+    def findings(self) -> list[Finding]:
+        """One for each distinct origin."""
+        return list(self._progress.findings)
+
+    @property
+    def skipped(self) -> int:
+        """How many steps were dropped."""
+        return self._progress.skipped
+
+    @property
+    def history(self) -> History:
+        """The loss, the learning rate and each layer's magnitudes over the steps."""
+        return self._progress.recorder.history()
+
+
+class _Enough(BaseException):
+    """Cuts a replay short. It is no Exception, so that the step's own handlers let it pass."""
+
+
+def _cut_short() -> NoReturn:
+    raise _Enough
+
+
+class Watcher:
+    """An owner that can call the step uses `begin`, `monitor.end` and `resolve`. `Loop` serves the others."""
+
+    def __init__(self, parts: Parts, policy: Policy, progress: Progress | None = None) -> None:
+        """Without `progress`, it carries on from the last watcher of the same optimizer."""
+        self.policy = policy
+        self.progress = progress or progress_of(parts, policy)
+        self.monitor = Monitor(parts, self.progress)
+        self._debugged: Failure | None = None
+
+    def begin(self, batch: Any, indices: list[Any] | None = None) -> None:
+        if (other := self.progress.active) is not None:  # a loop was left, and its iterator lives on
+            other(None, may_raise=False)
+        self.monitor.begin(batch, indices, lenient=self.policy.on_failure == "skip")
+        self.progress.active = self.abandon
+
+    def may_skip(self, failure: Failure) -> bool:
+        within_limit = self.progress.skipped_in_a_row < self.policy.max_skips
+        return self.policy.on_failure == "skip" and failure.can_be_skipped and within_limit
+
+    def resolve(self, failure: Failure, run: Run) -> None:
+        """Replay a failed step, and then skip it or stop."""
+        replay, hindrance = self._replay_by_calling(failure, run)
+        self._settle(failure, self.conclude(failure, replay, hindrance))
+
+    def resolve_exception(self, error: BaseException, run: Run) -> bool:
+        """End a pass that raised. True if bad values were behind the exception and the step is skipped."""
+        # Other processes would not join a replay, and one that ran out of memory would do so again.
+        if not (_may_be_numerical(error) and self.monitor.peers.alone):
+            self.abandon(error, may_raise=False)
+            return False
+        assert isinstance(error, Exception)
+        if (failure := self.monitor.interrupt(error)) is None:
+            return False
+        replay, hindrance = self._replay_by_calling(failure, run)
+        if failure.symptom.kind == "exception" and replay is not None and not replay.findings:
+            self.report(replay.own_tests)  # the exception is the program's own business
+            return False
+        self._settle(failure, self.conclude(failure, replay, hindrance))
+        return True
+
+    def abandon(self, error: BaseException | None, *, may_raise: bool) -> None:
+        """End a pass that cannot be replayed, and say what was seen of it."""
+        failure = self.monitor.interrupt(error if error and _may_be_numerical(error) else None)  # type: ignore[arg-type]
+        if isinstance(error, NonFiniteError):  # a surrounding trace, or whynan.check, has said it all
+            self._record(error.findings)
+            return
+        if failure is None:
+            return
+        if failure.symptom.kind == "exception" and not (failure.spoiled or ABOUT_VALUES.search(str(error))):
+            return
+        if error is None and self.may_skip(failure):
+            self.skip(failure)
+            return
+        reason = (
+            f"The step ended in {type(error).__name__}" if error else "The loop was left during that step"
+        )
+        findings = self.account_for(failure, None, reason)
+        if may_raise:
+            self.stop(failure, findings)
+        self.report(findings)
+
+    def replay(self, failure: Failure, on_end: Callable[[], object]) -> Replay:
+        def end() -> None:
+            if replay.findings:  # the step's own frames are still there to look at
+                self._debug(failure, replay.findings)
+            on_end()
+
+        replay = Replay(self.monitor, failure, self.policy.settings, end)
+        return replay
+
+    def conclude(
+        self, failure: Failure, replay: Replay | None, hindrance: str | None = None
+    ) -> list[Finding]:
+        """The findings that all processes agree on. `hindrance` says what broke the replay off."""
+        return self.monitor.peers.choose(self.account_for(failure, replay, hindrance))
+
+    def account_for(self, failure: Failure, replay: Replay | None, hindrance: str | None) -> list[Finding]:
+        with untraced():
+            history = self.progress.recorder.history()
+            if failure.spoiled:
+                return [accounts.spoiled_weight(failure, self.monitor.parts, history)]
+            if failure.past_repair:
+                return []
+            if replay is not None and replay.findings:
+                return [accounts.in_context(finding, failure) for finding in replay.findings]
+            if hindrance:
+                return [accounts.not_replayed(failure, hindrance, history)]
+            if replay is not None and replay.ran_compiled_code:
+                return [accounts.only_compiled(failure)]
+            return [accounts.not_reproduced(failure, history)]
+
+    def skip(self, failure: Failure, findings: Iterable[Finding] = ()) -> None:
+        self.monitor.undo()
+        self.progress.skipped += 1
+        self.progress.skipped_in_a_row += 1
+        note = "The step was skipped. Later steps that fail in the same way are only counted."
+        fresh = self._record(findings)
+        for finding in fresh if not self.progress.is_traced else ():  # a trace has printed its own
+            self._show(_noted(finding, note))
+        count = self.progress.skipped
+        if (not fresh or count > 1) and count == 10 ** (len(str(count)) - 1) and self.monitor.peers.speaks:
+            so_far = f" That makes {count:,}." if count > 1 else " It will speak again at 10 skipped steps."
+            say(f"skipped step {failure.step}, because {failure.symptom.text}.{so_far}")
+
+    def stop(self, failure: Failure, findings: list[Finding]) -> NoReturn:
+        if self.policy.on_failure == "skip" and failure.can_be_skipped:
+            note = (
+                f"Stopped, with {self.progress.skipped_in_a_row} steps in a row skipped already (max_skips)."
+            )
+            findings = [_noted(findings[0], note), *findings[1:]]
+        self.progress.skipped_in_a_row = 0
+        self._record(findings)
+        self._debug(failure, findings)
+        if failure.passes:
+            self.monitor.undo()
+        raise NonFiniteError(*findings) from failure.error
+
+    def report(self, findings: Iterable[Finding]) -> None:
+        """Print findings where no exception can be raised."""
+        for finding in self._record(findings):
+            print_finding(finding)
+
+    def _replay_by_calling(self, failure: Failure, run: Run) -> tuple[Replay | None, str | None]:
+        if failure.past_repair:
+            return None, None
+        replay = self.replay(failure, _cut_short)
+        try:
+            with contextlib.suppress(_Enough), replay:
+                for batch in replay.batches():
+                    run(batch)
+        except Exception as error:
+            return replay, f"The replay raised {error!r}"
+        return replay, None
+
+    def _settle(self, failure: Failure, findings: list[Finding]) -> None:
+        if not self.may_skip(failure):
+            self.stop(failure, findings)
+        self.skip(failure, findings)
+
+    def _record(self, findings: Iterable[Finding]) -> list[Finding]:
+        """Keep the findings of origins not met before, and return those."""
+        seen = {finding.key for finding in self.progress.findings}
+        fresh = [finding for finding in findings if finding.key not in seen]
+        self.progress.findings += fresh
+        return fresh
+
+    def _debug(self, failure: Failure, findings: list[Finding]) -> None:
+        if self.policy.on_failure == "pdb" and self._debugged is not failure:
+            self._debugged = failure
+            for finding in findings:
+                self._show(finding)
+            with untraced():
+                debugger.here(self.policy.settings)
+
+    def _show(self, finding: Finding) -> None:
+        if self.monitor.peers.speaks:
+            print_finding(finding)
+
+
+def _may_be_numerical(error: BaseException) -> bool:
+    unrelated = NonFiniteError, torch.OutOfMemoryError, MemoryError, StopIteration, OSError
+    return isinstance(error, Exception) and not isinstance(error, unrelated)
+
+
+def _noted(finding: Finding, note: str) -> Finding:
+    return dataclasses.replace(finding, notes=(*finding.notes, note))
