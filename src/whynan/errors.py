@@ -22,7 +22,7 @@ class NonFiniteError(RuntimeError):
         self.finding = finding
         self.findings = (finding, *others)
         self._history = history
-        super().__init__("\n" + "\n\n".join(map(render, self.findings)))
+        super().__init__("\n" + render(*self.findings))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.findings, self.__dict__

@@ -16,7 +16,7 @@ from whynan.errors import NonFiniteError
 from whynan.reports import html
 from whynan.reports.text import say
 from whynan.results import files, report
-from whynan.runner import Program, ProgramError, exit_status, prepare, run_program
+from whynan.runner import Program, ProgramError, exit_status, prepare, run_program, wait_for_threads
 
 if TYPE_CHECKING:
     from whynan.session.traces import Trace
@@ -100,6 +100,7 @@ def _run(session: Trace, program: Program) -> BaseException | None:
     try:
         with session:
             run_program(program)
+            wait_for_threads()
     except ProgramError as error:
         raise UsageError(str(error)) from None
     except BaseException as error:

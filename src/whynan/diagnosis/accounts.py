@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from whynan.diagnosis import derivatives, precursors
-from whynan.diagnosis.precision import float64_avoids
+from whynan.diagnosis.points import PRODUCTS
 from whynan.diagnosis.rules import judge
 from whynan.diagnosis.scene import Scene
 from whynan.diagnosis.wording import dtype_name, is_literal, number, op_name, op_phrase, origin_at
@@ -55,9 +55,9 @@ def masks_written(masks: tuple[Flow, ...]) -> tuple[Related, ...]:
         if source.account and source.account.origin:
             related.append(Related(**source.account.origin.span(), role="wrote-the-mask"))
         else:
-            related += related_at(
-                source.site, "wrote-the-mask", f"{op_phrase(source.site)} wrote {source.value}"
-            )
+            is_visible = source.site.direct and not source.site.library
+            text = "" if is_visible else f"{op_phrase(source.site)} wrote {source.value}"
+            related += related_at(source.site, "wrote-the-mask", text)
     return tuple({(place.file, place.line): place for place in related}.values())
 
 
@@ -68,7 +68,8 @@ def _computed(finding: Finding, source: Source, evidence: Evidence) -> Finding:
     in_formula = site.node is not None and site.code is None and site.library is None
     ruling = derivatives.judge_derivative(scene) if in_formula else judge(scene)
     visible = derivatives.forward_scene(scene) if in_formula else scene
-    elements = replace(finding.elements, operands=tuple(_operands(visible)))
+    is_about_one_element = ruling.cause != "empty-reduction" and "softmax" not in scene.kernel
+    elements = replace(finding.elements, operands=tuple(_operands(visible) if is_about_one_element else ()))
     behind = precursors.find(evidence, ruling.culprit, site, at_an_edge=ruling.cause != "overflow")
     if behind.unwritten is not None:
         garbage = _uninitialized(replace(finding, elements=None, samples=None, layers=()), behind.unwritten)
@@ -76,7 +77,8 @@ def _computed(finding: Finding, source: Source, evidence: Evidence) -> Finding:
     related, notes = masks_written(source.masks) + behind.related, []
     if in_formula:
         operands = (*elements.operands, *derivatives.operands_shown(scene, visible))
-        elements = replace(elements, operands=operands, result=f"gradient {elements.result}")
+        result = elements.result if evidence.leaving is None else number(evidence.leaving.item())
+        elements = replace(elements, operands=operands, result=f"gradient {result}")
         if (selection := derivatives.zeroed_by(scene)) is not None:
             text = f"{op_phrase(selection)} masks it out afterwards, which does not help: 0 * inf is NaN"
             related += related_at(selection, "hid-it", text)
@@ -88,7 +90,7 @@ def _computed(finding: Finding, source: Source, evidence: Evidence) -> Finding:
         )
     avoids = None
     if ruling.cause in ("domain", "divide-by-zero", "singular-gradient", "overflow"):
-        avoids = float64_avoids(evidence, scene.index)
+        avoids = scene.float64_avoids
         if avoids and not (behind.lost_precision or ruling.cause in ("overflow", "singular-gradient")):
             avoids = None  # other rounding may have moved the operand off the exact point by chance
     return replace(
@@ -105,17 +107,13 @@ def _computed(finding: Finding, source: Source, evidence: Evidence) -> Finding:
 
 
 def _operands(scene: Scene | None) -> list[Operand]:
-    if scene is None or scene.call.only_moves:
+    if scene is None or scene.call.only_moves or scene.call.site.home is not scene.call.site:
         return []
-    prefix = "" if scene.call.op.pointwise else "largest "
-    named = [
-        (scene.names.get(operand.argument, operand.argument), operand.value) for operand in scene.operands
-    ]
-    if len(named) == 2 and prefix:
-        return [Operand("largest term", " * ".join(number(value or 0) for _, value in named))]
-    if scene.kernel.endswith("softmax"):
-        prefix = ""
-    return [Operand(prefix + name, number(v)) for name, v in named if v is not None and not is_literal(name)]
+    named = [(scene.names[o.argument], o.value) for o in scene.operands if o.value is not None]
+    if scene.kernel in PRODUCTS:
+        return [Operand("largest term", " * ".join(number(value) for _, value in named))] if named else []
+    among = "" if scene.call.op.pointwise else "an element of "
+    return [Operand(among + name, number(value)) for name, value in named if not is_literal(name)]
 
 
 def _defined(finding: Finding, source: Source) -> Finding:
@@ -147,8 +145,8 @@ def _uninitialized(finding: Finding, allocation: Site) -> Finding:
         step=allocation.step,
         origin=origin_at(allocation),
         headline=f"memory from {op_name(allocation)} was read before it was written",
-        explanation="This line allocates memory without filling it, and no op wrote the bad elements afterwards. "
-        "They hold whatever was there before, unless a custom kernel, which whynan cannot see, wrote them.",
+        explanation="This line allocates memory without filling it, and no op wrote the bad elements later. "
+        "They hold leftovers, unless a custom kernel, which whynan cannot see, wrote them.",
         fix=Fix("Initialize it: use zeros, or an nn.init function on every parameter and buffer."),
     )
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -47,6 +49,14 @@ _FORMULAS = {
         "Clamp y to just above 0.",
     ),
 }
+_STEEP = {
+    "div": "The derivative of a / b by b is -a / b ** 2, and b is tiny.",
+    "reciprocal": "The derivative of 1 / x is -1 / x ** 2, and x is tiny.",
+    "log": "The derivative of log(x) is 1 / x, and x is tiny.",
+    "rsqrt": "The derivative of rsqrt(x) is -0.5 / x ** 1.5, and x is tiny.",
+}
+_EXTREME = 4
+"""An operand this far from 1, on a log scale, is to blame for an overflow in the derivative."""
 _SPECTRA = {"eigh": "eigenvalues", "eig": "eigenvalues", "svd": "S"}
 
 
@@ -65,92 +75,90 @@ def forward_scene(scene: Scene) -> Scene | None:
 
 def judge_derivative(scene: Scene) -> Ruling:
     """`scene` is the step of the formula that went bad."""
-    evidence, home = scene.evidence, scene.call.site.home
-    op, forward = op_phrase(home), forward_scene(scene)
+    home = scene.call.site.home
     which = "second derivative" if scene.call.site.order == 2 else "derivative"
-    limit = f"{dtype_name(scene.dtype)} ends at {number(torch.finfo(scene.dtype).max)}"
-    too_large = "Find why the gradient is so large. " + _remedy(scene.dtype)
-    if evidence.is_gradient_sum or home.op.name == "backward":
-        explanation = f"Gradients that reach one tensor are added up. Each was finite, but {limit}."
-        return Ruling("overflow", f"a sum of gradients overflowed at {op}", explanation, too_large)
+    if scene.evidence.is_gradient_sum or home.op.name == "backward":
+        limit = f"{dtype_name(scene.dtype)} ends at {number(torch.finfo(scene.dtype).max)}"
+        explanation = f"The gradients that reach one tensor are added up. Each was finite, but {limit}."
+        return Ruling(
+            "overflow", f"a sum of gradients overflowed at {op_phrase(home)}", explanation, _too_large(scene)
+        )
     if scene.source.masks:
+        what = {"mul": "0 * inf", "sub": "inf - inf"}.get(scene.kernel, "inf - inf or 0 * inf")
         return Ruling(
             "infinite-constant",
-            f"the {which} of {op} turned a deliberate infinity into NaN",
-            "The forward pass could live with the infinity, but the derivative's formula computes "
-            + (
-                "0 * inf from it."
-                if scene.kernel == "mul"
-                else "inf - inf from it, where every term is -inf."
-            )
-            if scene.kernel in ("mul", "sub")
-            else "The forward pass could live with the infinity, but the derivative's formula cannot.",
+            f"the {which} of {op_phrase(home)} turned a deliberate infinity into NaN",
+            f"The forward pass could live with the infinity, but the derivative's formula computes {what}.",
             "Use a large finite number in place of the infinity.",
         )
-    inner = judge(scene)
-    kernel = kernel_name(home)
-    culprit = forward.most_extreme() if forward else None
-    if kernel in _SPECTRA and (equal := _equal_values(evidence.saved.get(_SPECTRA[kernel]), kernel)):
-        return Ruling(
-            "singular-gradient", f"{op} has no {which} where two values are equal", equal, _SEPARATE
-        )
-    at_a_pole = kernel == "angle" or (kernel in _FORMULAS and culprit is not None and culprit.value == 0)
-    if inner.cause == "overflow" and not at_a_pole:
-        explanation = f"The forward value was finite, but not its {which}. {inner.explanation}"
-        if kernel == "div" and (denominator := forward.operand("other") if forward else None):
-            culprit = denominator
-            explanation = f"The derivative of a / b by b is -a / b ** 2, and b is tiny. {inner.explanation}"
-        headline = f"the {which} of {op} overflowed {dtype_name(scene.dtype)}"
-        if culprit is not None and culprit.extremity < 4:
-            culprit = None
-        return Ruling("overflow", headline, explanation, too_large if culprit is None else _TAME, culprit)
-    general = (
-        f"The forward value is finite, but its {which} is not defined there.",
-        "Keep the operand off that point.",
-    )
-    explanation, advice = _FORMULAS.get(kernel, general)
-    if (
-        kernel == "pow"
-        and forward
-        and (base := forward.operand("self"))
-        and base.value
-        and base.value.real < 0
-    ):
-        culprit, advice = base, "Keep the base positive where the exponent is learned."
-        explanation = "The derivative of x ** p by p is x ** p * log(x), which is NaN for x < 0."
-    exact = culprit is not None and culprit.value in (0, 1, -1)
-    at = (
-        f" at exactly {number(culprit.value)}" if exact and culprit and culprit.value is not None else " here"
-    )
-    return Ruling("singular-gradient", f"{op} has no finite {which}{at}", explanation, advice, culprit)
+    forward = forward_scene(scene)
+    return _equal_values(scene, which) or _overflow(scene, forward, which) or _singular(scene, forward, which)
 
 
-_SEPARATE = (
-    "Separate the values, for instance by adding a small ramp to the diagonal, or use the values alone."
-)
-_TAME = "Keep the operand from getting so extreme, work with its logarithm, or use a wider dtype."
-
-
-def _remedy(dtype: torch.dtype) -> str:
-    return (
-        "Use float32 or bfloat16 here, or scale the loss down."
-        if dtype == torch.float16
-        else "Clipping comes too late."
-    )
-
-
-def _equal_values(spectrum: Tensor | None, kernel: str) -> str | None:
+def _equal_values(scene: Scene, which: str) -> Ruling | None:
+    home = scene.call.site.home
+    spectrum = scene.evidence.saved.get(_SPECTRA.get(kernel_name(home), ""))
     if spectrum is None or spectrum.shape[-1] < 2:
         return None
+    kind = "singular values" if kernel_name(home) == "svd" else "eigenvalues"
     gaps = (spectrum[..., :, None] - spectrum[..., None, :]).abs()
     gaps.diagonal(dim1=-2, dim2=-1).fill_(torch.inf)
     *matrix, first, second = at = unravel(int(gaps.argmin()), gaps.shape)
     if gaps[at] > torch.finfo(gaps.dtype).eps * spectrum.abs().max():
         return None
-    kind = "singular values" if kernel == "svd" else "eigenvalues"
     where = f" of matrix {matrix}" if matrix else ""
-    value = number(spectrum[(*matrix, first)].item())
-    return f"The derivative of the vectors divides by the gaps between {kind}, and numbers {first} and {second}{where} are both {value}."
+    return Ruling(
+        "singular-gradient",
+        f"{op_phrase(home)} has no {which} where two {kind} are equal",
+        f"The derivative of the vectors divides by the gaps between {kind}, and numbers {first} and "
+        f"{second}{where} are both {number(spectrum[(*matrix, first)].item())}.",
+        "Separate the values, for instance by adding a small ramp to the diagonal, or use the values alone.",
+    )
+
+
+def _overflow(scene: Scene, forward: Scene | None, which: str) -> Ruling | None:
+    home = scene.call.site.home
+    kernel, inner = kernel_name(home), judge(scene)
+    culprit = forward.most_extreme() if forward else None
+    at_a_pole = kernel == "angle" or (kernel in _FORMULAS and culprit is not None and culprit.value == 0)
+    if inner.cause != "overflow" or at_a_pole:
+        return None
+    if forward and kernel == "div":
+        culprit = forward.operand("other")
+    if (
+        forward is None
+        or forward.call.site.node
+        or not culprit
+        or not _EXTREME < culprit.extremity < math.inf
+    ):
+        lead, advice, culprit = f"The forward value was finite, but not its {which}.", _too_large(scene), None
+    else:
+        lead = _STEEP.get(kernel, f"The forward value was finite, but its {which} is too steep here.")
+        advice = "Keep the operand from getting so extreme, work with its logarithm, or use a wider dtype."
+    headline = f"the {which} of {op_phrase(home)} overflowed {dtype_name(scene.dtype)}"
+    return Ruling("overflow", headline, f"{lead} {inner.explanation}", advice, culprit)
+
+
+def _too_large(scene: Scene) -> str:
+    if scene.dtype == torch.float16:
+        return "Use float32 or bfloat16 here, or scale the loss down."
+    return "Find why the gradient grows so large. Clipping cannot help: it comes after the backward pass."
+
+
+def _singular(scene: Scene, forward: Scene | None, which: str) -> Ruling:
+    home = scene.call.site.home
+    general = (f"The forward value is finite, but its {which} is not.", "Keep the operand off that point.")
+    explanation, advice = _FORMULAS.get(kernel_name(home), general)
+    culprit = forward.most_extreme() if forward else None
+    base = forward.operand("self") if forward and kernel_name(home) == "pow" else None
+    if base and base.value and base.value.real < 0:
+        culprit, advice = base, "Keep the base positive where the exponent is learned."
+        explanation = "The derivative of x ** p by p is x ** p * log(x), which is NaN for x < 0."
+    value = culprit.value if culprit else None
+    at = f"at exactly {number(value)}" if value is not None and value in (0, 1, -1) else "here"
+    return Ruling(
+        "singular-gradient", f"{op_phrase(home)} has no finite {which} {at}", explanation, advice, culprit
+    )
 
 
 def operands_shown(scene: Scene, forward: Scene | None) -> list[Operand]:

@@ -12,7 +12,7 @@ from whynan.tracing.alarms import Alarm
 from whynan.tracing.ops import SELECTS, SLICES
 from whynan.tracing.places import place_of
 from whynan.tracing.sites import Site
-from whynan.tracing.sources import Flow, Kind
+from whynan.tracing.sources import Flow, Kind, Source
 
 _DISCARDS = SELECTS | SLICES | {"nan_to_num", "nansum", "nanmedian", "fill", "zero", "copy"}
 
@@ -34,7 +34,7 @@ def finding_for(alarm: Alarm, flow: Flow, account: Finding) -> Finding:
         if selection is None:
             finding = _absorbed(finding, source.absorbers[0], source.value)
         elif source.kind is Kind.COMPUTED:
-            finding = _masked_branch(finding, selection, source.value)
+            finding = _masked_branch(finding, selection, source)
         else:
             finding = _masked_too_late(finding, selection, hops[into_backward], source.value)
             hops = hops[into_backward:]
@@ -53,25 +53,18 @@ def _absorbed(finding: Finding, absorber: Site, value: str) -> Finding:
     return replace(finding, related=finding.related + related_at(absorber, "hid-it", text))
 
 
-def _hidden(selection: Site, value: str) -> tuple[Related, ...]:
-    return related_at(
-        selection, "hid-it", f"{op_phrase(selection)} discards the {value}, in the forward pass only"
-    )
-
-
-def _masked_branch(finding: Finding, selection: Site, value: str) -> Finding:
-    advice = (
-        "Make the operand safe before this op (mask its input, not only its output), and keep the selection."
-    )
+def _masked_branch(finding: Finding, selection: Site, source: Source) -> Finding:
+    value = source.value
+    advice = "Make the operand safe before this op: mask its input too, not only its output."
     return replace(
         finding,
         cause="masked-branch",
         phase="backward",
-        headline=f"{finding.headline}; masking the result does not save its gradient",
-        explanation=f"{finding.explanation} The backward pass still goes through the discarded element: "
-        f"its gradient is 0, and 0 * {value.lstrip('-')} is NaN.",
-        related=_hidden(selection, value) + finding.related,
-        fix=finding.fix if any(r.role == "wrote-the-mask" for r in finding.related) else Fix(advice),
+        headline=f"{op_phrase(selection)} hides {value} from the loss, but not from the gradient",
+        explanation=f"Here {finding.headline}. That element is discarded, but the backward pass "
+        f"still goes through it with a gradient of 0, and 0 * {value.lstrip('-')} is NaN.",
+        related=related_at(selection, "hid-it") + finding.related,
+        fix=finding.fix if source.masks else Fix(advice),
         float64_avoids=finding.float64_avoids or None,
     )
 
@@ -90,7 +83,7 @@ def _masked_too_late(finding: Finding, selection: Site, derivative: Flow, value:
         headline=f"{op_phrase(derivative.site)} computes with {value} that is masked out only afterwards",
         explanation=f"The {value} is in the data. The loss leaves it out, but this op's derivative is still "
         f"computed from it and multiplied by a gradient of 0, and 0 * {value.lstrip('-')} is NaN.",
-        related=_hidden(selection, value) + entered,
+        related=related_at(selection, "hid-it") + entered,
         fix=Fix("Select the valid entries, or replace the others by 0, before this op."),
     )
 
@@ -113,7 +106,7 @@ def _mask_did_harm(finding: Finding, flow: Flow, hops: list[Flow], noticed: Site
         headline=f"{op_phrase(site)} took in a deliberate infinity"
         if at
         else f"a deliberate {flow.value} was used",
-        explanation=f"The {flow.source.value} was written to rule an entry out, but that very entry is used here. "
+        explanation=f"The {flow.source.value} was written to rule an entry out, but that entry is used. "
         "In a loss this means that a target has been given probability 0.",
         related=masks_written((flow,)),
         spread=spread_of(hops[at:], origin_at(site)),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from whynan.diagnosis.accounts import related_at
-from whynan.diagnosis.wording import op_name, op_phrase, origin_at
+from whynan.diagnosis.wording import op_name, origin_at
 from whynan.results.finding import Finding, Fix
 from whynan.tracing.alarms import Overwrite
 
@@ -14,14 +14,14 @@ def explain_overwrite(overwrite: Overwrite) -> Finding:
     saver = op_name(saved) if saved else "an earlier op"
     by_optimizer = written is not None and op_name(written) == "step"
     if written is None:
-        headline = f"{tensor}, which {saver} saved for the backward pass, was overwritten by an op that was not traced"
+        headline = f"{tensor}, which {saver} needs for its gradient, was overwritten unseen"
     else:
         writer = "the optimizer step" if by_optimizer else "an in-place write"
         headline = f"{writer} changed {tensor}, which {saver} needs for its gradient"
     if by_optimizer:
         advice = "Call backward before this step, or run the forward pass again after it."
     else:
-        advice = "Make a new tensor here (x = x + y, masked_fill, where, inplace=False), or clone it before writing."
+        advice = "Make a new tensor here (x = x + y, masked_fill, inplace=False), or clone it first."
     return Finding(
         headline=headline,
         cause="inplace",
@@ -30,8 +30,6 @@ def explain_overwrite(overwrite: Overwrite) -> Finding:
         origin=origin_at(written) if written else None,
         explanation="Autograd keeps a reference to the tensors that a derivative needs, not a copy. "
         "Any later write makes it refuse them, even a write that changes no value.",
-        related=related_at(saved, "saved-it", f"{op_phrase(saved)} saved it for the backward pass")
-        if saved
-        else (),
+        related=related_at(saved, "saved-it") if saved else (),
         fix=Fix(advice),
     )

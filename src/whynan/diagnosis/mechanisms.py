@@ -10,12 +10,25 @@ from typing import NamedTuple
 import torch
 
 from whynan.diagnosis.points import Point
-from whynan.diagnosis.wording import Number, dtype_name, is_literal, number, op_phrase, operand_names
+from whynan.diagnosis.wording import Number, dtype_name, is_literal, is_role, number, op_phrase, operand_names
 from whynan.tracing.calls import Call
 from whynan.tracing.ops import SELECTS
 
 _NEVER_ZERO = ("exp", "exp2", "sigmoid", "softplus", "_softmax", "_safe_softmax", "erfc", "special_ndtr")
-_MULTIPLIES = ("mul", "div", "pow", "prod", "_to_copy", "copy", "reciprocal", "mm", "bmm", "mv", "addcmul")
+_MULTIPLIES = (
+    "mul",
+    "div",
+    "pow",
+    "prod",
+    "cumprod",
+    "_to_copy",
+    "copy",
+    "reciprocal",
+    "mm",
+    "bmm",
+    "mv",
+    "addcmul",
+)
 _SATURATES = ("sigmoid", "tanh", "erf", "_softmax", "_safe_softmax", "special_ndtr", "cos", "exp")
 _CLAMPS = ("clamp", "clamp_min", "clamp_max", "hardtanh", "relu", "maximum", "minimum", "threshold")
 _ADDS = ("add", "sub", "rsub")
@@ -43,11 +56,17 @@ class Step:
     def op(self) -> str:
         return op_phrase(self.call.site)
 
+    @property
+    def changes_nothing(self) -> bool:
+        """Whether the value came through as it was, as through a ReLU or a cast. A zero still has a story."""
+        same = (abs(value - self.value) <= 1e-3 * abs(self.value) for value in self.known[:1])
+        return self.value != 0 and self.call.op.pointwise and any(same)
+
     def given(self) -> str:
-        """ ", with a = 0, b = 2", or nothing."""
+        """The operands that have names, as a clause to end a sentence with."""
         names = operand_names(self.call)
-        pairs = [(names.get(o.argument, ""), o.value) for o in self.operands if o.value is not None]
-        shown = [f"{name} = {number(value)}" for name, value in pairs if name and not is_literal(name)]
+        pairs = [(names[o.argument], o.value) for o in self.operands if o.value is not None]
+        shown = [f"{name} = {number(v)}" for name, v in pairs if not is_literal(name) and not is_role(name)]
         return f", with {', '.join(shown)}" if shown and self.call.op.pointwise else ""
 
 
@@ -68,7 +87,7 @@ def _lost_epsilon(step: Step) -> Mechanism | None:
             return Mechanism("lost-epsilon", f"the epsilon {constant:g} is 0 in {name}, so it guards nothing")
         if abs(step.value) == 1 and (0 < abs(constant - step.value) < 1e-2 or 0 < abs(constant) < 1e-3):
             return Mechanism(
-                "lost-epsilon", f"{name} cannot hold {constant!r} apart beside 1: it gave exactly 1"
+                "lost-epsilon", f"beside 1, {name} is too coarse for {constant!r}, and gave exactly 1"
             )
     return None
 
@@ -123,7 +142,9 @@ def _cancellation(step: Step) -> Mechanism | None:
     if abs(step.value) > max(_CANCELLED, 4 * torch.finfo(step.dtype).eps) * largest:
         return None
     if step.value == 0:
-        return Mechanism("cancellation", f"two equal values, {number(largest)}, cancelled to 0", False, False)
+        return Mechanism(
+            "cancellation", f"{number(largest)} - {number(largest)} cancelled to 0", False, False
+        )
     return Mechanism(
         "cancellation", f"two values near {number(largest)} cancelled, leaving {number(step.value)}"
     )

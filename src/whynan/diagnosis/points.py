@@ -68,6 +68,8 @@ def makers(evidence: Evidence, call: Call, index: Index) -> list[Point]:
         return []
     if call.op.name in PRODUCTS:
         return _largest_term(evidence, call, recorded, index)
+    if call.op.name == "cumprod" and index:
+        return [_deciding_factor(evidence, call, recorded, index)]
     if call.op.name in REDUCTIONS and call.args[0].numel():
         return _deciding_element(evidence, call, recorded, index)
     return []
@@ -125,6 +127,14 @@ def _largest_term(evidence: Evidence, call: Call, recorded: Call, index: Index) 
         point(evidence, call, left_name, call.get(left_name), (*row, inner)),
         point(evidence, call, right_name, call.get(right_name), (*batch, inner, *column)),
     ]
+
+
+def _deciding_factor(evidence: Evidence, call: Call, recorded: Call, index: Index) -> Point:
+    """The first negative factor of a running product, or else its most extreme one."""
+    dim = call.get("dim") % len(index)
+    factors = recorded.args[0][(*index[:dim], slice(index[dim] + 1), *index[dim + 1 :])].real
+    at = int((factors < 0).byte().argmax() if (factors < 0).any() else factors.log().abs().argmax())
+    return point(evidence, call, "self", call.args[0], (*index[:dim], at, *index[dim + 1 :]))
 
 
 def reduced_dims(call: Call) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from whynan.diagnosis import points
 from whynan.diagnosis.mechanisms import Mechanism, Step, mechanism_of
 from whynan.diagnosis.points import Point
-from whynan.diagnosis.wording import number
+from whynan.diagnosis.wording import number, op_name
 from whynan.results.finding import Related
 from whynan.tracing.evidence import Evidence
 from whynan.tracing.places import place_of
@@ -74,6 +75,8 @@ def find(evidence: Evidence, culprit: Point | None, origin: Site, at_an_edge: bo
     garbage = [evidence.unwritten.get(storage_id(e.tensor)) for e in ends if e and e.tensor is not None]
     if growth := _growth([step for step, _ in found]):
         return Precursors((growth,))
+    if not at_an_edge:  # a large value is explained by the op before it, not by a weight's history
+        found = list(itertools.takewhile(lambda entry: op_name(entry[0].call.site) != "step", found))
     return Precursors(
         _worth_showing(found, origin),
         lost_precision=any(mechanism.is_precision for _, mechanism in found if mechanism),
@@ -97,25 +100,26 @@ def _growth(steps: list[Step]) -> Related | None:
 
 
 def _worth_showing(found: list[tuple[Step, Mechanism | None]], origin: Site) -> tuple[Related, ...]:
-    """Each mechanism. Failing a root one: the nearest other line, and the line where the trail ends."""
-    shown = [_related(step, mechanism.text, mechanism.name) for step, mechanism in found if mechanism]
-    if not any(mechanism and mechanism.is_root for _, mechanism in found):
-        working = [
-            step
-            for step, mechanism in found
-            if not mechanism and (not step.call.op.moves or not step.operands)
-        ]
-        plain = [
-            _related(step, f"{step.op} gave {number(step.value)}{step.given()}", None) for step in working
-        ]
-        here = place_of(origin)
-        taken = {(place.file, place.line) for place in (here, *shown) if place}
-        elsewhere = [related for related in plain if related and (related.file, related.line) not in taken]
-        ends_in_zero = bool(found) and found[-1][0].value == 0 and not shown
-        shown = [*elsewhere[:1], *shown] if not shown or found[0][1] is None else shown
-        shown += elsewhere[-1:] if ends_in_zero else []
-        shown = shown or plain[:1]
-    by_line = {(related.file, related.line): related for related in shown if related}
+    """The root mechanism. Failing one: the nearest other line, and the line where a zero began."""
+    here = place_of(origin)
+    told = [
+        _related(step, mechanism.text, mechanism.name)
+        if mechanism
+        else _related(step, f"{step.op} gave {number(step.value)}{step.given()}", None)
+        for step, mechanism in found
+        if mechanism or not ((step.call.op.moves and step.operands) or step.changes_nothing)
+    ]
+    steps = [related for related in told if related]
+    elsewhere = [step for step in steps if not here or (step.file, step.line) != (here.file, here.line)]
+    if found and (last := found[-1][1]) and last.is_root:
+        shown = [step for step in steps[:-1] if step.mechanism and step in elsewhere] + steps[-1:]
+    else:
+        shown = [step for step in steps if step.mechanism][:1] + elsewhere[:1]
+        shown += elsewhere[-1:] if found and found[-1][0].value == 0 else []
+    by_line: dict[tuple[str, int], Related] = {}
+    for related in sorted(shown, key=steps.index):
+        if related.mechanism or (related.file, related.line) not in by_line:
+            by_line[related.file, related.line] = related
     return tuple(by_line.values())[-MOST_SHOWN:]
 
 

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from whynan.diagnosis import points, wording
+from whynan.diagnosis import points, precision, wording
 from whynan.diagnosis.points import Point
 from whynan.results.finding import Cause
 from whynan.tracing.calls import Call
@@ -61,6 +61,10 @@ class Scene:
     @cached_property
     def recorded(self) -> Call | None:
         return self.evidence.as_recorded(self.call)
+
+    @cached_property
+    def float64_avoids(self) -> bool | None:
+        return precision.float64_avoids(self.evidence, self.index)
 
     def operand(self, argument: str) -> Point | None:
         return next((operand for operand in self.operands if operand.argument == argument), None)

@@ -8,31 +8,32 @@ from whynan.tracing.places import place_of
 from whynan.tracing.sources import Flow
 
 MOST_STOPS = 5
-LEAST_REPEATS = 5
+LEAST_REPEATS = 3
 """Fewer passes than this are more likely steps of one expression than a loop."""
 
 
 def spread_of(hops: list[Flow], origin: Place | None) -> tuple[Hop, ...]:
-    """One stop per line. Those where the value or the pass changes are kept, and the first and last."""
+    """One stop per line, keeping the ends and those where the pass changes or an Inf becomes NaN."""
     stops: list[Hop] = []
-    changes: set[int] = set()
+    turns: set[int] = set()
     last = hops[0]
     where = (origin.file, origin.line, last.phase) if origin else None
     for hop in hops[1:]:
-        if (place := place_of(hop.site)) is None or hop.site.home.op.name == "backward":
+        op = hop.site.home.op
+        turned = (hop.value == "NaN") != (last.value == "NaN") or hop.phase != last.phase
+        if op.name == "backward" or (op.is_view and not turned) or (place := place_of(hop.site)) is None:
             continue
-        changed = hop.value != last.value or hop.phase != last.phase
-        if changed or (place.file, place.line, hop.phase) != where:
-            passes = hop.source.passes[hop.site.key, hop.site.op.name]
-            repeats = passes if passes >= LEAST_REPEATS else 1
-            stop = Hop(
-                **place.span(), op=op_name(hop.site), phase=hop.phase, value=hop.value, repeats=repeats
-            )
-            if stops and (place.file, place.line, hop.phase) == where:
+        here = (place.file, place.line, hop.phase)
+        if turned or here != where:
+            if stops and here == where and len(stops) - 1 not in turns:
                 stops.pop()
-            if changed:
-                changes.add(len(stops))
-            stops.append(stop)
-        last, where = hop, (place.file, place.line, hop.phase)
-    ranked = sorted(range(len(stops)), key=lambda at: (at not in changes and 0 < at < len(stops) - 1, at))
+            if turned:
+                turns.add(len(stops))
+            passes, _ = hop.source.passes.get(hop.site.key, (1, 0))
+            repeats = passes if passes >= LEAST_REPEATS else 1
+            stops.append(
+                Hop(**place.span(), op=op_name(hop.site), phase=hop.phase, value=hop.value, repeats=repeats)
+            )
+        last, where = hop, here
+    ranked = sorted(range(len(stops)), key=lambda at: (at not in turns and 0 < at < len(stops) - 1, at))
     return tuple(stops[at] for at in sorted(ranked[:MOST_STOPS]))

@@ -43,6 +43,10 @@ _NOUNS = {
     "pow": "a power",
     "matmul": "a matrix product",
     "cast": "a cast",
+    "index": "indexing",
+    "index_put": "an indexed assignment",
+    "slice": "a slice",
+    "select": "indexing",
 }
 _SYNONYMS = {"square": "pow", "true_divide": "div", "divide": "div", "multiply": "mul", "clip": "clamp"}
 _ROLES = {
@@ -68,7 +72,8 @@ def number(value: Number) -> str:
     if math.isnan(value):
         return "NaN"
     spellings = (f"{value + 0.0:.{digits}g}" for digits in range(5 if 1e4 <= abs(value) < 1e5 else 4, 18))
-    return next(text for text in spellings if abs(float(text)) != 1 or abs(value) == 1).replace("e+", "e")
+    text = next(text for text in spellings if abs(float(text)) != 1 or abs(value) == 1)
+    return re.sub(r"e\+?(-?)0?", r"e\1", text)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -137,6 +142,11 @@ def operand_names(call: Call) -> dict[str, str]:
         name: text for name, text in zip(arguments, texts, strict=False) if text and len(text) <= LONGEST_NAME
     }
     return names | usable
+
+
+def is_role(name: str) -> bool:
+    """Whether an operand's name says only where it stands, and so adds nothing to its value."""
+    return name in ("input", "one factor", "one term", "the other", "left side", "right side", "alpha")
 
 
 def is_literal(text: str | None) -> bool:

@@ -7,13 +7,12 @@ import os
 import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
-from typing import TextIO
 
 from rich.cells import cell_len
 
 from whynan.reports import jupyter
 from whynan.reports.text import Line, inert, plain, show
-from whynan.results.finding import Elements, Finding, Fix, Hop, Place, Related, Samples
+from whynan.results.finding import Elements, Finding, Fix, Hop, Origin, Place, Related, Samples
 
 WIDTH = 100
 LABEL_WIDTH = 12
@@ -24,6 +23,7 @@ PHASES = {
     "backward": "backward pass",
     "optimizer": "optimizer step",
 }
+FLOAT64 = {None: "", True: "Redone in float64, it stays finite.", False: "It fails in float64 too."}
 ROLES = {
     "made-the-operand": "Set up by",
     "hid-it": "Hidden by",
@@ -35,21 +35,43 @@ ROLES = {
 }
 
 
-def render(finding: Finding) -> str:
-    return plain(lines(finding))
+def render(*findings: Finding) -> str:
+    return plain(lines(*findings))
 
 
-def print_finding(finding: Finding, stream: TextIO | None = None) -> None:
-    if stream or not jupyter.display([finding]):
-        show([[], *lines(finding), []], stream)
+def print_finding(*findings: Finding) -> None:
+    if not jupyter.display(list(findings)):
+        show([[], *lines(*findings), []])
 
 
-def lines(finding: Finding) -> list[Line]:
-    blocks = [_heading(finding), _origin(finding), _reasons(finding), _fix(finding.fix), _notes(finding)]
+def lines(first: Finding, *others: Finding) -> list[Line]:
+    """The reports of some findings. Later overflows on the way to the same symptom get a line each."""
+    repeats = [other for other in others if other.origin and _story(other) == _story(first)]
+    blocks = [*_blocks(first), _repeats(repeats, first.origin)]
+    blocks += [block for other in others if other not in repeats for block in _blocks(other)]
     result: list[Line] = []
     for block in map(list, blocks):
         result += [[], *block] if result and block else block
     return result
+
+
+def _story(finding: Finding) -> tuple[object, ...]:
+    return (finding.cause in ("overflow", "divergence") or finding.key, finding.phase, finding.symptom)
+
+
+def _blocks(finding: Finding) -> list[Iterator[Line]]:
+    return [_heading(finding), _origin(finding), _reasons(finding), _fix(finding.fix), _notes(finding)]
+
+
+def _repeats(findings: list[Finding], home: Place | None) -> Iterator[Line]:
+    origins = ((finding.headline, finding.origin) for finding in findings if finding.origin)
+    return _labelled(
+        "Later", *(f"{_locate(origin, home)}{_module(origin)}: {text}" for text, origin in origins)
+    )
+
+
+def _module(origin: Origin) -> str:
+    return f", module {origin.module}" if origin.module else ""
 
 
 def short_path(file: str) -> str:
@@ -77,14 +99,18 @@ def describe_moment(finding: Finding) -> str:
     return ", ".join(parts).capitalize()
 
 
-def describe_elements(elements: Elements) -> str:
+def _extent(elements: Elements) -> str:
     total = math.prod(elements.shape)
-    values = ", ".join(f"{operand.name} = {operand.value}" for operand in elements.operands)
-    outcome = f"{values}  ->  {elements.result}" if values else elements.result
     if total == 1:
-        return f"{outcome}  ({elements.dtype})"
-    first = "at" if elements.count == 1 else "first at"
-    return f"{elements.count:,} of {total:,} {elements.dtype} elements, {first} {list(elements.index)}: {outcome}"
+        return ""
+    first, verb = ("at", "is") if elements.count == 1 else ("first at", "are")
+    bad = "" if elements.operands else f" {verb} {elements.result.rpartition(' ')[2]}"
+    return f"{elements.count:,} of {total:,} {elements.dtype} elements{bad}, {first} {list(elements.index)}"
+
+
+def _values(elements: Elements) -> str:
+    values = ", ".join(f"{operand.name} = {operand.value}" for operand in elements.operands)
+    return f"{values}  ->  {elements.result}" if values else ""
 
 
 def describe_samples(samples: Samples) -> str:
@@ -100,31 +126,26 @@ def _heading(finding: Finding) -> Iterator[Line]:
     tag = f"[{finding.cause or 'cause unknown'}]"
     gap = " " * max(2, WIDTH - len("whynan: ") - cell_len(finding.headline) - len(tag))
     yield [("whynan: ", "bold red"), (finding.headline, "bold"), (gap, ""), (tag, "red")]
-    sentences = [describe_moment(finding)]
-    if symptom := finding.symptom:
-        place = f" ({_locate(symptom.place, None)})" if symptom.place else ""
-        sentences.append(f"Noticed because {symptom.text}{place}")
-    for row in _wrap(" ".join(f"{sentence}." for sentence in sentences if sentence), WIDTH):
-        yield [(row, "")]
+    if moment := describe_moment(finding):
+        yield [(moment, "")]
 
 
 def _origin(finding: Finding) -> Iterator[Line]:
     if origin := finding.origin:
-        module = f", module {origin.module}" if origin.module else ""
-        yield [("  ", ""), (_locate(origin, None), "bold cyan"), (_within(origin) + module, "")]
+        yield [("  ", ""), (_locate(origin, None), "bold cyan"), (_within(origin) + _module(origin), "")]
         yield from _marked_source(origin)
         if library := origin.library:
             yield [("  which ran ", ""), (_locate(library, None), "cyan"), (_within(library), "")]
             yield from _marked_source(library)
-    if finding.elements:
-        for row in _wrap(describe_elements(finding.elements), WIDTH - 2):
+    elements, samples = finding.elements, finding.samples
+    where = [_extent(elements) if elements else "", f"in {describe_samples(samples)}" if samples else ""]
+    for paragraph in (", ".join(filter(None, where)), _values(elements) if elements else ""):
+        for row in _wrap(paragraph, WIDTH - 2):
             yield [("  " + row, "")]
-    if finding.samples:
-        yield [("  In " + describe_samples(finding.samples), "")]
 
 
 def _within(place: Place) -> str:
-    return f" in {place.function}" if place.function not in ("", "<module>") else ""
+    return f" in {place.function}" if place.function[:1] not in ("", "<") else ""
 
 
 def _marked_source(place: Place) -> Iterator[Line]:
@@ -145,7 +166,7 @@ def _marked_source(place: Place) -> Iterator[Line]:
 
 
 def _reasons(finding: Finding) -> Iterator[Line]:
-    yield from _labelled("Why", finding.explanation)
+    yield from _labelled("Why", f"{finding.explanation} {FLOAT64[finding.float64_avoids]}".strip())
     if divergence := finding.divergence:
         yield from _labelled("Evidence", *divergence.evidence)
         yield from _labelled("Ruled out", *divergence.ruled_out)
@@ -153,10 +174,10 @@ def _reasons(finding: Finding) -> Iterator[Line]:
     for related in finding.related:
         yield from _related(related, finding.origin, ROLES[related.role] if related.role != previous else "")
         previous = related.role
-    if finding.float64_avoids is not None:
-        verdict = "avoids it: precision ran out" if finding.float64_avoids else "does not help"
-        yield from _labelled("float64", f"{verdict} (the recorded ops were redone in float64).")
     yield from _labelled("Spread", _spread(finding))
+    if symptom := finding.symptom:
+        place = f"{_locate(symptom.place, finding.origin)}: " if symptom.place else ""
+        yield from _labelled("Symptom", place + symptom.text)
 
 
 def _related(related: Related, home: Place | None, label: str) -> Iterator[Line]:
@@ -172,10 +193,10 @@ def _related(related: Related, home: Place | None, label: str) -> Iterator[Line]
 def _spread(finding: Finding) -> str:
     if not finding.spread:
         return ""
-    stops, value = [], finding.elements.result if finding.elements else ""
+    stops, value = [], finding.elements.result.rpartition(" ")[2] if finding.elements else None
     phase = finding.phase
     for hop in finding.spread:
-        stops.append(_hop(hop, finding.origin, phase != hop.phase, value != hop.value))
+        stops.append(_hop(hop, finding.origin, phase != hop.phase, value not in (None, hop.value)))
         phase, value = hop.phase, hop.value
     # No-break spaces keep each stop on one line.
     return " -> ".join(stop.replace(" ", "\N{NO-BREAK SPACE}") for stop in stops)

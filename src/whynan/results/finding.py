@@ -95,7 +95,7 @@ class Elements:
     result: str
     operands: tuple[Operand, ...] = ()
     grid: tuple[str, ...] = ()
-    """A coarse map, first dimension down and the rest across: '#' where a cell has a bad element, else '.'."""
+    """A coarse map, first dimension down and the rest across: '#' for a cell with a bad element."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import importlib.util
 import os
 import pkgutil
 import sys
+import threading
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -70,6 +71,11 @@ def run_program(program: Program) -> None:
             sys.argv[0] = spec.origin or program.target
     sys.modules["__main__"] = main
     exec(code, vars(main))
+
+
+def wait_for_threads() -> None:
+    """Wait for the program's threads, as python does once the main one ends."""
+    threading._shutdown()  # type: ignore[attr-defined]
 
 
 def _spec(program: Program) -> importlib.machinery.ModuleSpec | None:

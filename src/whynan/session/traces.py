@@ -80,12 +80,14 @@ class Trace:
 
     def print_new(self, findings: Iterable[Finding]) -> bool:
         """Print those of `findings` that have not been printed, and say whether there were any."""
-        before = len(self._printed)
+        new = []
         for finding in findings:
             if finding.key not in self._printed:
                 self._printed.add(finding.key)
-                print_finding(finding)
-        return len(self._printed) > before
+                new.append(finding)
+        if new:
+            print_finding(*new)
+        return bool(new)
 
     def _respond(self, findings: list[Finding], stops: bool) -> None:
         if stops and self._on_failure == "raise":

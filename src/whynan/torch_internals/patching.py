@@ -49,7 +49,7 @@ class Patches:
         self._applied: list[tuple[_Slot, Wrap]] = []
 
     def wrap(self, owner: Any, name: str, make_wrapper: Wrap) -> None:
-        """Replace the function or plain method `owner.name` by `make_wrapper(it)`, which may be called again."""
+        """Replace a function or plain method by `make_wrapper(it)`, which may be called more than once."""
         slot = _slots.get((id(owner), name))
         if slot is None or slot.is_covered():
             original = inspect.getattr_static(owner, name)

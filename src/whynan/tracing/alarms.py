@@ -16,6 +16,7 @@ class Overwrite:
     saved_by: Site | None
     written_by: Site | None
     subject: str
+    refused_at: Site
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from whynan.tracing.ledger import Ledger
 from whynan.tracing.sites import Site
 from whynan.tracing.sources import Source
 from whynan.tracing.tape import Tape, storage_id
+from whynan.tracing.values import first_index, floats
 
 if TYPE_CHECKING:
     from whynan.tracing.mode import TracingMode
@@ -55,23 +56,30 @@ class Archive:
             self._keep(source, source.evidence)
             return
         # Healthy derivatives make bad values and mask them, so wait to see what leaves the node.
-        if site.node not in mode.backward.in_node:
-            mode.backward.in_node[site.node] = []
+        if id(site.node) not in mode.backward.in_node:
+            mode.backward.in_node[id(site.node)] = []
             mode.backward.hooks.append(
                 node.register_hook(self._node_finisher(mode, mode.backward, site.node))
             )
-        mode.backward.in_node[site.node].append(source)
+        mode.backward.in_node[id(site.node)].append(source)
         # The engine sums gradients after the node's hooks, so for a sum that hook never runs.
         source.evidence.is_gradient_sum = site.op.name == "add"
 
     def _node_finisher(self, mode: TracingMode, backward: BackwardPass, forward: Site) -> Callable[..., None]:
         def finish(leaving: tuple[Tensor | None, ...], _: object) -> None:
             with mode.tracer.guarded("explain a derivative"):
-                alive = {f.source for g in leaving if g is not None for f in mode.tracer.known_flows(g)}
-                for source in backward.in_node.pop(forward, []):
-                    if source in alive and source.evidence is not None:
-                        self._add_derivative(source.evidence, forward, backward.site.clock)
-                        self._keep(source, source.evidence)
+                gradients = [gradient for gradient in map(floats, leaving) if gradient is not None]
+                alive = {
+                    flow.source: gradient
+                    for gradient in gradients
+                    for flow in mode.tracer.known_flows(gradient)
+                }
+                for source in backward.in_node.pop(id(forward), []):
+                    if source in alive and (evidence := source.evidence) is not None:
+                        if alive[source].shape == evidence.bad.shape:
+                            evidence.leaving = alive[source].data[first_index(evidence.bad)].clone()
+                        self._add_derivative(evidence, forward, backward.site.clock)
+                        self._keep(source, evidence)
 
         return finish
 

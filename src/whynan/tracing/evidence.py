@@ -39,6 +39,8 @@ class Evidence:
     """The forward call being differentiated."""
     gradient: Tensor | None = None
     """The gradient that came into the derivative."""
+    leaving: Tensor | None = None
+    """What the first bad element had become when it left the derivative."""
     saved: dict[str, Tensor] = field(default_factory=dict)
     """What the node saved, by argument name, for when `forward` has left the tape."""
     is_gradient_sum: bool = False

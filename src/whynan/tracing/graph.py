@@ -31,8 +31,8 @@ class BackwardPass:
     leaves: list[Tensor] = field(default_factory=list)
     """Parameters that a pass nested in this one has reached."""
     hooks: list[Any] = field(default_factory=list)
-    in_node: dict[Site, list[Source]] = field(default_factory=dict)
-    """Bad values made inside a node that is still running, which may yet mask them."""
+    in_node: dict[int, list[Source]] = field(default_factory=dict)
+    """Bad values made inside a node that is still running, which may yet mask them, by `id` of its site."""
 
     def is_recomputing(self, frame: FrameType | None) -> bool:
         """Whether code that runs with grad enabled inside this pass is a checkpoint's forward pass."""
@@ -58,7 +58,8 @@ class NodeSites:
             return
         result, site, number = newest
         self.newest = None
-        if number != self._number:
+        # An in-place op's node is made before autograd clones its operand, which is an op too.
+        if number != self._number or site.op.in_place:
             self._number = number
             if type(result) is not Tensor:
                 result = next((leaf for leaf in leaves(result) if isinstance(leaf, Tensor)), None)

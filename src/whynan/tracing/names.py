@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Mapping
+from typing import Any
 from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
@@ -31,18 +32,17 @@ class Names:
 
     def _candidates(self) -> Iterator[tuple[str, Tensor]]:
         yield from self._known.items()
-        for model in list(self.models.values()):
-            yield from _state(model, "")
+        variables: list[tuple[str, Any]] = []
         frame = self._user_code.innermost(sys._getframe())
         for _ in range(MOST_FRAMES):
-            if frame is None:
-                return
-            for name, value in list(frame.f_locals.items()):
-                if issubclass(type(value), Tensor):  # isinstance would wake lazy proxies
-                    yield name, value
-                elif issubclass(type(value), nn.Module):
-                    yield from _state(value, f"{name}.")
-            frame = self._user_code.innermost(frame.f_back)
+            if frame is not None:
+                variables += frame.f_locals.items()
+                frame = self._user_code.innermost(frame.f_back)
+        # isinstance would wake lazy proxies.
+        models = [(f"{name}.", value) for name, value in variables if issubclass(type(value), nn.Module)]
+        for prefix, model in (*models, *(("", model) for model in self.models.values())):
+            yield from _state(model, prefix)
+        yield from ((name, value) for name, value in variables if issubclass(type(value), Tensor))
 
 
 def _state(model: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:

@@ -9,36 +9,36 @@ import torch
 from whynan.torch_internals.schemas import Schema, schema_of
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-ALLOCATES = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
-BRINGS_IN = _names("lift_fresh lift_fresh_copy set from_file")
-IGNORES_SELF = ALLOCATES | _names(
+ALLOCATES = names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+BRINGS_IN = names("lift_fresh lift_fresh_copy set from_file")
+IGNORES_SELF = ALLOCATES | names(
     """zeros_like ones_like full_like rand_like randn_like randint_like new_zeros new_ones new_full
     copy fill zero set uniform random cauchy exponential geometric log_normal"""
 )
-SCATTERS = _names("index_put _index_put_impl index_copy index_fill scatter masked_scatter masked_fill put")
-SELECTS = SCATTERS | _names(
+SCATTERS = names("index_put _index_put_impl index_copy index_fill scatter masked_scatter masked_fill put")
+SELECTS = SCATTERS | names(
     """where index _unsafe_index index_select masked_select gather take tril triu embedding
     slice_scatter select_scatter diagonal_scatter"""
 )
-MOVES = SELECTS | _names(
+MOVES = SELECTS | names(
     """cat stack clone flip roll repeat rot90 diag_embed block_diag im2col pixel_shuffle pixel_unshuffle
     constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
     replication_pad3d slice_backward select_backward diagonal_backward _pin_memory
     full full_like new_full fill scalar_tensor"""
 )
-SLICES = _names("slice select diagonal")
-CASTS = _names("_to_copy copy")
-UNTAGGED_POINTWISE = CASTS | _names(
+SLICES = names("slice select diagonal")
+CASTS = names("_to_copy copy")
+UNTAGGED_POINTWISE = CASTS | names(
     """native_dropout floor_divide complex polar _prelu_kernel hardswish gelu log_sigmoid_forward
     hardtanh leaky_relu elu softplus silu mish _amp_foreach_non_finite_check_and_unscale"""
 )
 # In place, these give a cause that is plain without the operand they destroy, so it is not copied.
-ACCUMULATES = _names("add sub mul lerp addcmul addcdiv addmm baddbmm index_add scatter_add")
-CANNOT_GO_BAD = _names(
+ACCUMULATES = names("add sub mul lerp addcmul addcdiv addmm baddbmm index_add scatter_add")
+CANNOT_GO_BAD = names(
     "relu clamp clamp_min clamp_max hardtanh leaky_relu sigmoid tanh abs neg maximum minimum"
 )
 # Beside their result these return workspace for the backward pass, where Inf and garbage are normal.
@@ -49,7 +49,7 @@ WORKSPACE_MAKERS = (
     "_flash_",
     "_efficient_attention",
 )
-WORKSPACE_ARGUMENTS = _names("log_alpha logsumexp buffer")
+WORKSPACE_ARGUMENTS = names("log_alpha logsumexp buffer")
 
 
 class Op:
@@ -85,8 +85,8 @@ class Op:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments that were given, by name."""
-        names = self.schema.arguments or map(str, range(len(args)))
-        return dict(zip(names, args, strict=False), **kwargs)
+        arguments = self.schema.arguments or map(str, range(len(args)))
+        return dict(zip(arguments, args, strict=False), **kwargs)
 
     def __repr__(self) -> str:
         return f"Op({self.schema.name})"

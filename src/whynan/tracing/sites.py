@@ -17,8 +17,7 @@ import torch
 from whynan.torch_internals.autograd import ENGINE_CODE
 from whynan.tracing.ops import Op
 
-HIDDEN, LIBRARY, USER = range(3)
-_HIDDEN_PACKAGES = ("torch", "whynan", "functorch")
+OURS, HIDDEN, LIBRARY, USER = range(4)
 
 
 class Scope(NamedTuple):
@@ -102,7 +101,7 @@ class UserCode:
             if library is None:
                 if kind == LIBRARY:
                     library = (code, frame.f_lasti)
-                else:
+                elif kind == HIDDEN:
                     direct = False
             if code is ENGINE_CODE:
                 break
@@ -114,7 +113,9 @@ class UserCode:
         package = module.partition(".")[0]
         if any(module == name or module.startswith(name + ".") for name in self.packages):
             return USER
-        if package in _HIDDEN_PACKAGES or file.startswith(("<frozen", "<eval_with_key")):
+        if package == "whynan":
+            return OURS
+        if package in ("torch", "functorch") or file.startswith(("<frozen", "<eval_with_key")):
             return HIDDEN
         if self._is_installed(file):
             return LIBRARY

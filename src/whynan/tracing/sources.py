@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -45,7 +44,8 @@ class Source:
     evidence: Evidence | None = None
     account: Finding | None = None
     """The diagnosis so far, made before the evidence is let go or leaves the process."""
-    passes: Counter[tuple[object, ...]] = field(default_factory=Counter)
+    passes: dict[tuple[object, ...], tuple[int, int]] = field(default_factory=dict)
+    """For each expression that it went through: how often, and the clock of the last time."""
     excused: bool = False
     """A GradScaler has dealt with it."""
 
@@ -82,12 +82,14 @@ class Flow(NamedTuple):
         return cls(source, source.site, source.value, source.phase, worked=source.kind is Kind.COMPUTED)
 
     def through(self, site: Site, value: str, phase: Phase, works: bool, shrank: bool = False) -> Flow:
-        key, worked = site.key, self.worked or works
-        self.source.passes[key, site.op.name] += 1
-        if self.source.passes[key, site.op.name] > 1:
-            for hop in self.hops():
-                if hop.site.op is site.op and hop.value == value and hop.site.key == key:
-                    return self._replace(worked=worked)
+        key, clock, worked = site.key, site.home.clock, self.worked or works
+        count, last = self.source.passes.get(key, (0, None))
+        self.source.passes[key] = (count + (clock != last), clock)
+        hop: Flow | None = self if count else None
+        while hop is not None:
+            if hop.site.op is site.op and hop.value == value and hop.site.key == key:
+                return self._replace(worked=worked)
+            hop = hop.previous
         return Flow(self.source, site, value, phase, self, self.length + 1, worked, shrank, self.samples)
 
     def hops(self) -> list[Flow]:

@@ -49,7 +49,7 @@ class Tape:
         return next((call for call in self._newest_first() if call.site is site), None)
 
     def within_node(self, node: Site, since: int) -> list[Call]:
-        """The calls that the backward node for `node` has made in the pass that began at `since`, in order."""
+        """The calls that the derivative of `node` has made in the pass that began at `since`, in order."""
         return [call for call in tuple(self.calls) if call.site.node is node and call.site.clock > since]
 
     def ancestors(self, tensors: Iterable[Tensor], before: int, since: int = 0) -> list[Call]:

@@ -33,7 +33,7 @@ from whynan.tracing.values import all_finite, bad_mask, floats, spell_bad
 CONTACT_WINDOW = 12
 """How many ops may lie between the last sight of a bad value and an exception that it provoked."""
 ABOUT_VALUES = re.compile(
-    r"\b(nans?|inf|infs|infinity)\b|finite|constraint|support|between 0 and 1|definite|converge|singular|probabilit",
+    r"\b(nans?|infs?|infinity)\b|finite|constraint|support|between 0 and 1|converge|singular|probabilit",
     re.IGNORECASE,
 )
 _clock = itertools.count(1)
@@ -171,11 +171,11 @@ class Tracer:
         if flows:
             self.sound(Alarm(kind, text, site, blamed(flows), stops=False))
 
-    def escape(self, tensor: Tensor, text: str, site: Site) -> None:
-        """Note that a tensor's values are leaving torch. `text` has a place for the bad value."""
+    def escape(self, tensor: Tensor, text: str | None, site: Site) -> None:
+        """Note that values are leaving torch. `text` has a place for the value; None is no symptom."""
         if flows := self.known_flows(tensor):
             self.note_contact(Call(site._replace(op=pseudo_op("escape")), (tensor,), {}, None))
-        if flows := [flow for flow in flows if flow.is_computed]:
+        if text and (flows := [flow for flow in flows if flow.is_computed]):
             value = spell_bad(floats(tensor).data)  # type: ignore[union-attr]
             self.escaped, self.escaped_at = flows[0]._replace(value=value), self.step
             self.remark("escape", text.format(value), flows, site)
@@ -191,8 +191,8 @@ class Tracer:
         """The alarm for an exception that bad values or an in-place write provoked."""
         now = mode.site(pseudo_op("exception"), sys._getframe())
         if self.overwrite and "modified by an inplace operation" in str(error):
-            site = self.overwrite.written_by or now
-            return Alarm("exception", "autograd refused to use it", site, overwrite=self.overwrite)
+            text = 'the backward pass raised "modified by an inplace operation"'
+            return Alarm("exception", text, self.overwrite.refused_at, overwrite=self.overwrite)
         call = self._contact
         if (
             call is None

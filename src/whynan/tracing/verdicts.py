@@ -11,7 +11,7 @@ from torch import Tensor
 from whynan.torch_internals.tensors import readable
 from whynan.tracing.calls import Call
 from whynan.tracing.ledger import Taint
-from whynan.tracing.ops import CASTS
+from whynan.tracing.ops import CASTS, names
 from whynan.tracing.sources import Flow
 from whynan.tracing.values import floats
 
@@ -22,8 +22,9 @@ TESTED, RANKED = "tested", "ranked"
 _TO_PYTHON = "_local_scalar_dense"
 _CHOOSES = ("argmax", "argmin", "topk")
 _MAY_CHOOSE = ("max", "min", "sort")  # often called for their values alone
-_LOGIC = frozenset(
-    ["any", "all", "sum", "count_nonzero", "max", "min", "amax", "amin", "logical_not", "logical_and", "logical_or", "bitwise_not", "bitwise_and", "bitwise_or", "mul", "add", "eq", "ne", "gt", "ge", "lt", "le", "stack", "cat", "_to_copy"]
+_LOGIC = names(
+    """any all sum count_nonzero max min amax amin logical_not logical_and logical_or bitwise_not bitwise_and
+    bitwise_or mul add eq ne gt ge lt le stack cat _to_copy"""
 )
 
 

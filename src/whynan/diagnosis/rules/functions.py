@@ -74,7 +74,11 @@ def power(scene: Scene) -> Ruling | None:
         headline = f"{scene.op} raised a negative number to {raised}"
         explanation = "A negative number has no real fractional power."
         return Ruling(
-            "domain", headline, explanation, _domain_advice(name, abs(base.value or 1), "at least 0"), base
+            "domain",
+            headline,
+            explanation,
+            _domain_advice(scene, name, abs(base.value or 1), "at least 0"),
+            base,
         )
     return None
 
@@ -90,6 +94,7 @@ def restricted_domain(scene: Scene) -> Ruling | None:
     wanted = (
         f"at least {domain.low}" if domain.high == math.inf else f"between {domain.low} and {domain.high}"
     )
+    wanted = "above 0" if domain is _POSITIVE else wanted
     if value in domain.poles or (value is None and scene.source.value != "NaN"):
         pole = number(domain.poles[0] if value is None else value)
         explanation = f"{kernel}(x) has a pole at {pole}: it goes to {scene.source.value} there."
@@ -102,10 +107,10 @@ def restricted_domain(scene: Scene) -> Ruling | None:
     excess = 1.0 if value is None else max(domain.low - value, value - domain.high)
     headline = f"{scene.op} was given {'a value' if value is None else number(value)}, outside its domain"
     explanation = f"{kernel}(x) has a real value only where x is {wanted}."
-    return Ruling("domain", headline, explanation, _domain_advice(name, excess, wanted), operand)
+    return Ruling("domain", headline, explanation, _domain_advice(scene, name, excess, wanted), operand)
 
 
-def _domain_advice(name: str, excess: float, wanted: str) -> str:
-    if excess < _ROUNDING:
-        return f"It is only {number(excess)} outside. If that is rounding, clamp {name} to just inside the domain."
-    return f"Find out why {name} is not {wanted}. It is too far out for rounding, so a clamp would hide a mistake."
+def _domain_advice(scene: Scene, name: str, excess: float, wanted: str) -> str:
+    if excess < _ROUNDING and scene.float64_avoids is not False:
+        return f"It is only {number(excess)} outside. If that is rounding, clamp {name} into the domain."
+    return f"Find out why {name} is not {wanted}. This is not rounding, so a clamp would hide a mistake."

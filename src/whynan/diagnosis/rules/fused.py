@@ -51,7 +51,9 @@ def normalization(scene: Scene) -> Ruling | None:
         return None
     if variance is not None and not scene.call.get("training") and (variance + eps < 0).any():
         channel = int(variance.argmin())
-        explanation = f"It takes sqrt(running_var + eps), and running_var[{channel}] is {number(float(variance.min()))}."
+        explanation = (
+            f"It takes the root of running_var, whose element {channel} is {number(variance.min().item())}."
+        )
         advice = "Find what wrote this buffer: weight averaging, a conversion, or a checkpoint."
         return Ruling("domain", f"{scene.op} has a negative running variance", explanation, advice)
     values = scene.tensor("input")

@@ -12,12 +12,15 @@ from whynan.diagnosis.points import PRODUCTS
 from whynan.diagnosis.precision import MOST_ELEMENTS, widened
 from whynan.diagnosis.scene import Ruling, Scene
 from whynan.diagnosis.wording import dtype_name, number
+from whynan.tracing.ops import names
 from whynan.tracing.values import floats
 
 # These have neither poles nor a restricted domain, once the rules before them have declined.
-_TOTAL = frozenset(
-    ["add", "sub", "rsub", "mul", "div", "reciprocal", "pow", "exp", "exp2", "expm1", "sinh", "cosh", "lerp", "addcmul", "addcdiv", "hypot", "sum", "mean", "prod", "cumsum", "cumprod", "convolution", "convolution_backward", "_to_copy", "copy", "scalar_tensor", "native_dropout", "index_add", "scatter_add", "linalg_vector_norm", "mse_loss", "smooth_l1_loss", "huber_loss"]
-) | set(PRODUCTS)
+_TOTAL = set(PRODUCTS) | names(
+    """add sub rsub mul div reciprocal pow exp exp2 expm1 sinh cosh lerp addcmul addcdiv hypot sum mean prod
+    cumsum cumprod convolution convolution_backward _to_copy copy scalar_tensor native_dropout index_add
+    scatter_add linalg_vector_norm mse_loss smooth_l1_loss huber_loss"""
+)
 _NUDGE = 1e-3
 
 
@@ -37,7 +40,7 @@ def by_experiment(scene: Scene) -> Ruling | None:
         return Ruling(
             "divide-by-zero",
             f"{scene.op} was given operands that lie exactly on a pole",
-            "whynan has no rule for this op. It fails in float64 too, but not if the operands are nudged a little.",
+            "whynan has no rule for this op, but found that it gives a finite result once they are nudged.",
             "Look for a zero, or for equal values, that this op divides by.",
             scene.most_extreme(),
         )
@@ -48,7 +51,7 @@ def unexplained(scene: Scene) -> Ruling:
     return Ruling(
         None,
         f"{scene.op} made {scene.source.value} from finite operands",
-        f"whynan has no rule for this op, and cannot say why. Its operands reach {number(_largest_input(scene))}.",
+        f"whynan has no rule that says why. Its operands reach {number(_largest_input(scene))}.",
         "Check the operands against what the op's documentation requires.",
         scene.most_extreme(),
     )
@@ -58,17 +61,15 @@ def _overflow(scene: Scene, exact: float | None) -> Ruling:
     name, limit = dtype_name(scene.dtype), torch.finfo(scene.dtype).max
     if scene.kernel == "exp":
         explanation = (
-            f"exp(x) exceeds {name}'s largest number, {number(limit)}, once x is above {math.log(limit):.4g}."
+            f"exp(x) passes the end of {name}, {number(limit)}, once x is above {math.log(limit):.4g}."
         )
     elif exact is not None and limit < exact < math.inf:
         explanation = f"The true magnitude is {number(exact)}, and {name} ends at {number(limit)}."
     else:
         largest = number(_largest_input(scene))
-        explanation = (
-            f"Its operands reach {largest}, and a value on the way passed {name}'s end, {number(limit)}."
-        )
+        explanation = f"Its operands reach {largest}, and a value on the way passed {number(limit)}."
     if name == "float16":
-        advice = "Do this op in float32, scale its operands down first, or use bfloat16, which has float32's range."
+        advice = "Do this op in float32, scale its operands down first, or use bfloat16 for its wider range."
     elif scene.kernel == "exp":
         advice = "Find why the exponent is so large; bound it, or stay in log space (logsumexp, softplus)."
     else:

@@ -55,7 +55,7 @@ def arithmetic(scene: Scene) -> Ruling | None:
         explanation = f"The infinity was put there on purpose, but {sum_} has no value."
     else:
         explanation = "The infinity was put there on purpose, but this op makes inf - inf or 0 * inf of it."
-    advice = "Mask with a large finite number, or select with masked_fill or where before this op sees the infinity."
+    advice = "Mask with a large finite number, or fill the masked entries with 0 before this op."
     return Ruling(
         "infinite-constant", f"{scene.op} turned a deliberate infinity into NaN", explanation, advice
     )

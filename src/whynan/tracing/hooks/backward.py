@@ -52,7 +52,9 @@ def _run_backward(mode: TracingMode, run: Function, roots: Any, *args: Any, **kw
     except RuntimeError as error:
         if "modified by an inplace operation" in str(error):
             with tracer.guarded("find the in-place write"):
-                tracer.overwrite = _overwrite(mode, roots, str(error)) or Overwrite(None, None, "")
+                tracer.overwrite = _overwrite(mode, roots, str(error), site) or Overwrite(
+                    None, None, "", site
+                )
         raise
     finally:
         mode.backward = previous
@@ -68,7 +70,9 @@ def _run_backward(mode: TracingMode, run: Function, roots: Any, *args: Any, **kw
                 outer.leaves += [leaf for leaf in leaves if accumulates and isinstance(leaf, nn.Parameter)]
             else:
                 gradients = [leaf.grad for leaf in leaves] if accumulates else result
-                alarm = _gradient_alarm(mode, roots, list(zip(leaves, gradients, strict=True)), site)
+                alarm = _gradient_alarm(
+                    mode, roots if accumulates else (), list(zip(leaves, gradients, strict=True)), site
+                )
     tracer.sound(alarm)
     return result
 
@@ -96,7 +100,7 @@ def _gradient_alarm(mode: TracingMode, roots: Any, pairs: list[tuple[Any, Any]],
     name = tracer.names.of(leaf) if isinstance(leaf, Tensor) else ""
     text = describe(f"the gradient of {name}" if name else "a gradient", gradient)
     if len(bad) > 1:
-        text += f" (and {len(bad) - 1} more)"
+        text += ", as is one other" if len(bad) == 2 else f", as are {len(bad) - 1} others"
     if tracer.scaling.active:
         # The scaler will skip this step. That cures an overflow, and only conceals anything else.
         tracer.scaling.flows = list(flows)
@@ -122,7 +126,7 @@ def _cause(mode: TracingMode, flow: Any) -> str | None:
     return mode.tracer.archive.account(flow.source).cause
 
 
-def _overwrite(mode: TracingMode, roots: Any, message: str) -> Overwrite | None:
+def _overwrite(mode: TracingMode, roots: Any, message: str, site: Site) -> Overwrite | None:
     """Find the node that failed its version check: the latest to give the same message."""
     failing = [
         (node, tensor)
@@ -140,4 +144,4 @@ def _overwrite(mode: TracingMode, roots: Any, message: str) -> Overwrite | None:
     # A write through `.data` counts no version, and is innocent.
     expected = int(message.partition("expected version ")[2].split()[0])
     counted = [write.site for write in later if write.version is not None and write.version >= expected]
-    return Overwrite(saved_by, counted[0] if counted else None, mode.tracer.names.of(tensor))
+    return Overwrite(saved_by, counted[0] if counted else None, mode.tracer.names.of(tensor), site)

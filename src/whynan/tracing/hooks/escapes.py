@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
+import traceback
 from typing import Any
 
 from torch import Tensor
@@ -31,9 +33,16 @@ def _noting(text: str, shares_memory: bool = False) -> Wrap:
         if tracer.ledger.taints:
             with tracer.guarded("check a value that left torch"):
                 if taint := tracer.ledger.taint_of(tensor):
-                    tracer.escape(tensor, text, mode.site(_ESCAPE, sys._getframe()))
+                    site = mode.site(_ESCAPE, sys._getframe())
+                    tracer.escape(tensor, None if _is_torchs_own_message() else text, site)
                     if shares_memory and all(flow.source.kind is Kind.UNWRITTEN for flow in taint.flows):
                         tracer.ledger.forget(tensor)  # NumPy may fill it unseen
         return original(tensor, *args, **kwargs)
 
     return hook
+
+
+def _is_torchs_own_message() -> bool:
+    """Whether a distribution is printing the tensor into the exception that it is about to raise."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(module.startswith("torch.distributions") for module in itertools.islice(modules, 12))
