@@ -134,7 +134,9 @@ class Fix:
     text: str
     edits: tuple[Edit, ...] = ()
     trial: str = ""
-    """Exactly what was tried, and where the edit changes the mathematics."""
+    """Exactly what was tried."""
+    caveat: str = ""
+    """Where the edit changes the mathematics."""
     alternatives: tuple[Fix, ...] = ()
 
 
@@ -180,6 +182,8 @@ class Finding:
     fix: Fix | None = None
     layers: tuple[Layer, ...] = ()
     notes: tuple[str, ...] = ()
+    capsule: str | None = None
+    """The folder where its reproduction was saved."""
 
     @property
     def key(self) -> tuple[object, ...]:

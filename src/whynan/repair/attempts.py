@@ -1,0 +1,105 @@
+"""One traced run of the user's script in a process of its own, with edits in memory."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from whynan.repair.drafts import Drafts
+from whynan.results import codec, files, report
+from whynan.results.codec import FormatError
+from whynan.results.report import Report
+
+PLAN, REPORT, PROGRESS, ERRORS = "plan.json", "report.json", "progress", "stderr"
+POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What the child process is to do."""
+
+    arguments: tuple[str, ...]
+    """Those of `whynan run`."""
+    drafts: dict[str, str]
+    """For each edited file, the file that holds its draft."""
+    seed: int
+    last_step: int | None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    report: Report | None
+    status: int
+    last_error: str
+    """The last line that the script wrote to stderr."""
+
+    @property
+    def steps(self) -> int:
+        return self.report.history.steps if self.report and self.report.history else 0
+
+
+def attempt(
+    child: str,
+    arguments: Sequence[str],
+    seed: int,
+    drafts: Drafts,
+    last_step: int | None,
+    on_step: Callable[[int], None],
+) -> Attempt:
+    """Run the module `child` on a folder that holds the plan. The script's own output is not shown."""
+    with tempfile.TemporaryDirectory(prefix="whynan-") as name:
+        folder = Path(name)
+        copies = {str(path): str(folder / f"draft-{index}") for index, path in enumerate(drafts)}
+        for path, draft in drafts.items():
+            Path(copies[str(path)]).write_bytes(draft.content)
+        plan = Plan(arguments=tuple(arguments), drafts=copies, seed=seed, last_step=last_step)
+        (folder / PLAN).write_text(json.dumps(codec.encode(plan)))
+        with (folder / ERRORS).open("wb") as errors:
+            process = subprocess.Popen(
+                [sys.executable, "-m", child, name],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=errors,
+                env={"PYTHONHASHSEED": str(seed), **os.environ},
+            )
+        try:
+            while not _ends_soon(process):
+                with contextlib.suppress(OSError, ValueError):
+                    on_step(int((folder / PROGRESS).read_text()))
+        finally:
+            process.kill()
+            process.wait()
+        return Attempt(_report(folder), process.returncode, _last_line(folder / ERRORS))
+
+
+def read_plan(folder: Path) -> Plan:
+    return codec.decode(Plan, files.read_json(folder / PLAN, 1 << 24), "plan")
+
+
+def _ends_soon(process: subprocess.Popen[bytes]) -> bool:
+    try:
+        process.wait(POLL_SECONDS)
+    except subprocess.TimeoutExpired:
+        return False
+    return True
+
+
+def _report(folder: Path) -> Report | None:
+    try:
+        return report.load(folder / REPORT)
+    except FormatError:
+        return None
+
+
+def _last_line(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 4096, 0))
+        rows = file.read().decode(errors="replace").strip().splitlines()
+    return next((row for row in reversed(rows) if not row.startswith("whynan: ")), rows[-1] if rows else "")

@@ -1,0 +1,94 @@
+"""Edited versions of the user's files, held in memory until they are shown or written."""
+
+from __future__ import annotations
+
+import difflib
+import io
+import os
+import tokenize
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from whynan.reports.terminal import short_path
+from whynan.results.files import why_unwritable, write_atomically
+from whynan.results.finding import Edit
+
+
+class EditError(Exception):
+    """An edit cannot be made. The message says why."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The bytes of one file as they were read, and as edited."""
+
+    path: Path
+    original: bytes
+    content: bytes
+
+    def diff(self) -> Iterator[str]:
+        before, after = (
+            [row.rstrip("\r\n") for row in _decode(content)[0]] for content in (self.original, self.content)
+        )
+        name = short_path(str(self.path))
+        return difflib.unified_diff(before, after, name, name, lineterm="", n=2)
+
+
+Drafts = dict[Path, Draft]
+
+
+def with_edits(drafts: Drafts, edits: Iterable[Edit]) -> Drafts:
+    """New drafts with the edits made, whose line numbers count in `drafts` as they stand."""
+    result = dict(drafts)
+    for edit in sorted(edits, key=lambda edit: -edit.line):
+        path = Path(edit.file).resolve()
+        if path not in result:
+            original = _read(path)
+            result[path] = Draft(path, original, original)
+        result[path] = Draft(path, result[path].original, _edited(result[path].content, edit))
+    return result
+
+
+def write(drafts: Drafts) -> None:
+    """Replace each file atomically. Nothing is written if any has changed since it was read or is read-only."""
+    for path, draft in drafts.items():
+        if _read(path) != draft.original:
+            raise EditError(f"{short_path(str(path))} has changed since it was read")
+        if reason := why_unwritable(path):
+            raise EditError(f"cannot write {short_path(str(path))}: {reason}")
+    for path, draft in drafts.items():
+        try:
+            write_atomically(path, draft.content)
+        except OSError as error:
+            raise EditError(f"cannot write {short_path(str(path))}: {error.strerror}") from None
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise EditError(f"cannot read {short_path(str(path))}: {error.strerror}") from None
+
+
+def _decode(content: bytes) -> tuple[list[str], str]:
+    """A file's lines with their own ends, and its encoding (utf-8-sig where it has a BOM)."""
+    encoding, _ = tokenize.detect_encoding(iter(content.splitlines(keepends=True)).__next__)
+    return io.StringIO(content.decode(encoding), newline="").readlines(), encoding
+
+
+def _edited(content: bytes, edit: Edit) -> bytes:
+    try:
+        rows, encoding = _decode(content)
+    except (SyntaxError, UnicodeError):
+        rows, encoding = [], "utf-8"
+    old = rows[edit.line - 1 : edit.end_line]
+    if not old or "\n".join(row.rstrip("\r\n") for row in old) != edit.before:
+        raise EditError(f"{short_path(edit.file)}:{edit.line} has changed since it was run")
+    newline = _ending(old[0]) or _ending(rows[0]) or os.linesep
+    rows[edit.line - 1 : edit.end_line] = [edit.text.replace("\n", newline) + _ending(old[-1])]
+    return "".join(rows).encode(encoding)
+
+
+def _ending(row: str) -> str:
+    return row[len(row.rstrip("\r\n")) :]

@@ -1,0 +1,85 @@
+"""Making a process run edited source in place of the files on disk, with fixed seeds."""
+
+from __future__ import annotations
+
+import importlib.util
+import io
+import linecache
+import multiprocessing.spawn
+import os
+import random
+from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
+from typing import Any
+
+from whynan.torch_internals.patching import Function, Patches
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """The content to run for some files, by their resolved paths."""
+
+    contents: dict[str, bytes]
+
+    def install(self) -> Patches:
+        """Serve the contents to imports, to runpy, to tracebacks and to spawned workers."""
+        patches = Patches()
+        patches.wrap(SourceFileLoader, "source_to_code", self._compiling)
+        patches.wrap(SourceFileLoader, "get_code", self._loading)
+        patches.wrap(io, "open_code", self._opening)
+        patches.wrap(linecache, "getlines", self._quoting)
+        patches.wrap(multiprocessing.spawn, "get_preparation_data", self._preparing)
+        return patches
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned worker unpickles its preparation data before it imports the main script.
+        return _install_in_worker, (self.contents,)
+
+    def _content(self, path: Any) -> bytes | None:
+        return self.contents.get(os.path.realpath(path)) if isinstance(path, str | os.PathLike) else None
+
+    def _compiling(self, source_to_code: Function) -> Function:
+        def wrapper(loader: Any, data: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+            return source_to_code(loader, self._content(path) or data, path, *args, **kwargs)
+
+        return wrapper
+
+    def _loading(self, get_code: Function) -> Function:
+        def wrapper(loader: SourceFileLoader, name: str) -> Any:
+            # Bytecode must be neither read from __pycache__ nor left there for the unedited file.
+            content = self._content(loader.path)
+            return get_code(loader, name) if content is None else loader.source_to_code(content, loader.path)
+
+        return wrapper
+
+    def _opening(self, open_code: Function) -> Function:
+        def wrapper(path: str) -> Any:
+            content = self._content(path)
+            return open_code(path) if content is None else io.BytesIO(content)
+
+        return wrapper
+
+    def _quoting(self, getlines: Function) -> Function:
+        def wrapper(filename: str, module_globals: Any = None) -> Any:
+            content = self._content(filename)
+            if content is None:
+                return getlines(filename, module_globals)
+            return io.StringIO(importlib.util.decode_source(content)).readlines()
+
+        return wrapper
+
+    def _preparing(self, get_preparation_data: Function) -> Function:
+        return lambda name: {**get_preparation_data(name), "whynan_overlay": self}
+
+
+def _install_in_worker(contents: dict[str, bytes]) -> None:
+    Overlay(contents).install()
+
+
+def fix_seeds(seed: int) -> None:
+    import numpy
+    import torch
+
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.manual_seed(seed)

@@ -1,0 +1,74 @@
+"""Following a value that needs a wider type through the user's function, to where it fits its own again."""
+
+from __future__ import annotations
+
+import ast
+
+from whynan.repair.source import SourceFile
+from whynan.repair.usage import usage
+from whynan.repair.variables import readers
+
+# These accept operands of mixed types, which matmul and modules do not.
+KEEP_RANGE = {
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "neg",
+    "sum",
+    "mean",
+    "prod",
+    "cumsum",
+    "abs",
+    "clamp",
+    "masked_fill",
+}
+KEEP_RANGE |= {
+    "view",
+    "reshape",
+    "squeeze",
+    "unsqueeze",
+    "flatten",
+    "transpose",
+    "diag",
+    "diagonal",
+    "gather",
+}
+RESTORE_RANGE = {"log", "log1p", "log2", "log10", "sqrt", "rsqrt", "reciprocal"}
+
+
+def narrowings(file: SourceFile, start: ast.expr) -> list[ast.expr] | None:
+    """The expressions at which the value of `start` comes back into range, such as a log or a quotient by it.
+
+    None unless every use of the value reaches one, inside its function and through plain arithmetic.
+    """
+    ends: set[ast.expr] = set()
+    waiting, seen = [start], set()
+    while waiting:
+        # Inner and earlier expressions first, so that a quotient's denominator is seen before the quotient.
+        node = min(waiting, key=lambda each: (file.span(each)[1], -file.span(each)[0]))
+        waiting.remove(node)
+        if node in seen or node in ends:
+            continue
+        seen.add(node)
+        parent = file.parents[node]
+        if isinstance(parent, ast.Attribute):
+            if parent.attr in ("shape", "device", "size"):
+                continue
+            parent = file.parents[parent]
+        use = usage(file, parent)
+        if isinstance(parent, ast.Assign):
+            if not (following := readers(file, node)):
+                return None
+            waiting += following
+        elif isinstance(parent, ast.Subscript) and node is parent.value and isinstance(parent.ctx, ast.Load):
+            waiting.append(parent)
+        elif use is None or use.in_place or node not in use.operands or not isinstance(parent, ast.expr):
+            return None
+        elif use.name in RESTORE_RANGE or (use.name == "div" and node is use.argument(1)):
+            ends.add(parent)
+        elif use.name in KEEP_RANGE:
+            waiting.append(parent)
+        else:
+            return None
+    return sorted((end for end in ends if not ends.intersection(file.ancestors(end))), key=file.span)

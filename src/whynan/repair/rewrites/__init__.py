@@ -1,0 +1,44 @@
+"""The table of rewrites. Each looks at a scene and yields the repairs that suit it, usually none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from whynan.repair.rewrites import (
+    boundaries,
+    branches,
+    identities,
+    in_place,
+    inputs,
+    masks,
+    norms,
+    precision,
+    reductions,
+    training,
+)
+from whynan.repair.scene import Repair, Scene
+
+Rewrite = Callable[[Scene], Iterable[Repair]]
+
+# The best come first: those that leave the mathematics as it is, then those that change it the least.
+REWRITES: tuple[Rewrite, ...] = (
+    training.reset_gradients,
+    training.lower_rate,
+    training.larger_adam_epsilon,
+    in_place.out_of_place,
+    inputs.initialise,
+    inputs.impute,
+    identities.stable_form,
+    precision.widen_expression,
+    precision.wider_format,
+    branches.safe_input,
+    reductions.empty_mean,
+    reductions.population_deviation,
+    reductions.zero_infinity,
+    masks.finite_mask,
+    masks.tolerant_attention,
+    norms.smooth_norm,
+    norms.larger_epsilon,
+    norms.distinct_spectrum,
+    boundaries.stay_inside,
+)

@@ -1,0 +1,148 @@
+"""A branch whose bad values are discarded gets a safe input, so that its gradient is 0 and not 0 * inf."""
+
+from __future__ import annotations
+
+import ast
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whynan.repair import templates
+from whynan.repair.rewrites.boundaries import DOMAINS, Guard, Operand, critical_operand, guarded, guards
+from whynan.repair.scene import Repair, Scene, Spot
+from whynan.repair.source import SourceFile
+from whynan.repair.usage import literal
+from whynan.repair.variables import Borrower, resolve
+
+ADVICE = "Give the discarded branch a safe input: masking its output does not mask its gradient."
+GROWING = ("exp", "expm1", "cosh", "sinh")
+LOOKS_FOR_BAD_VALUES = re.compile(
+    r"\b(is(nan|finite|(pos|neg)?inf)|nan_to_num_?|nan(sum|mean)|inf)\b|\b(\w+) != \5\b"
+)
+
+
+def safe_input(scene: Scene) -> Iterator[Repair]:
+    operand = critical_operand(scene.origin, scene.record.forward)
+    if scene.finding.cause != "masked-branch" or operand is None:
+        return
+    hider = next(filter(None, scene.related("hid-it")), None)
+    if _reads_the_bad_value(operand.spot, hider):
+        repair = _fill_in_advance(scene, operand, hider) if hider else None
+    else:
+        repair = guarded(scene, operand, _caps(operand) or guards(operand), ADVICE)
+    if repair:
+        yield repair
+
+
+def _caps(operand: Operand) -> list[Guard]:
+    """For exp and its like: bounds a little short of overflow."""
+    if operand.step.name not in GROWING:
+        return []
+    most = math.floor(math.log(torch.finfo(operand.dtype).max))
+    bounds = "max={0}" if operand.step.name.startswith("exp") else "-{0}, {0}"
+    caveat = "An operand beyond {0} is taken as {0}; on this data those are all discarded."
+    return [Guard(f"{{x}}.clamp({bounds.format(most)})", caveat.format(most), operand.value.abs() > most)]
+
+
+def _reads_the_bad_value(origin: Spot, hider: Spot | None) -> bool:
+    """Whether the mask may be found by looking at the result, so that a finite stand-in would slip past it."""
+    if hider is None:
+        scope = origin.file.scope(origin.node)
+        return bool(LOOKS_FOR_BAD_VALUES.search(ast.unparse(scope)))
+    condition, _, _ = _selection(hider)
+    if condition is None:
+        return bool(LOOKS_FOR_BAD_VALUES.search(hider.file.text_of(hider.node)))
+    parts = list(_expanded(hider.file, condition))
+    return origin.node in parts or any(LOOKS_FOR_BAD_VALUES.search(ast.unparse(part)) for part in parts[:1])
+
+
+def _expanded(file: SourceFile, node: ast.expr) -> Iterator[ast.AST]:
+    """The nodes of an expression and of the definitions of its variables, starting with the whole."""
+    seen, waiting = set(), [resolve(file, node)]
+    while waiting:
+        for part in ast.walk(waiting.pop()):
+            if part not in seen:
+                seen.add(part)
+                yield part
+                if isinstance(part, ast.Name):
+                    waiting.append(resolve(file, part))
+
+
+def _selection(hider: Spot) -> tuple[ast.expr | None, ast.expr | None, ast.expr | None]:
+    """The condition of a selection, what it selects from, and what it fills in."""
+    use, node = hider.usage, hider.node
+    if isinstance(node, ast.Subscript):
+        parent = hider.file.parents[node]
+        return (
+            node.slice,
+            node.value,
+            parent.value if isinstance(parent, ast.Assign) and node in parent.targets else None,
+        )
+    if use and use.name == "masked_fill":
+        return use.argument(1, "mask"), use.subject, use.argument(2, "value")
+    if use and use.name == "nan_to_num":
+        return None, use.subject, use.argument(1, "nan") or ast.Constant(0)
+    if use and use.name == "where" and len(use.operands) == 3:
+        first, second, other = use.operands
+        assert isinstance(node, ast.Call)
+        condition, kept = (first, second) if first in node.args else (second, first)
+        return (condition, other, kept) if _constant(hider, kept) is not None else (condition, kept, other)
+    return None, None, None
+
+
+def _constant(hider: Spot, node: ast.expr | None) -> float | None:
+    use = node and Spot(hider.file, node).usage
+    if use and use.name in ("zeros_like", "ones_like"):
+        return int(use.name == "ones_like")
+    value = literal(use.subject if use and use.name == "tensor" else node)
+    return value if isinstance(value, int | float) else None
+
+
+def _fill_in_advance(scene: Scene, operand: Operand, hider: Spot) -> Repair | None:
+    """Compute on a safe operand, then put in the value that the mask would have."""
+    file, node = operand.spot.file, operand.spot.node
+    _, subject, filler = _selection(hider)
+    fill, condition = _constant(hider, filler), _safe_condition(operand)
+    if subject is None or resolve(hider.file, subject) is not node or fill is None or condition is None:
+        return None
+    assert isinstance(node, ast.expr)
+    inner, outer = f"{{x}}.where({condition}, {{safe}})", f"{{y}}.where({condition}, {fill})"
+    inner = inner.replace("{safe}", "0" if DOMAINS.get(operand.step.name) == (-1, 1) else "1")
+
+    def before(x: Any) -> Tensor:
+        return operand.step.run(**{operand.argument: x})[0]
+
+    def after(x: Any) -> Any:
+        return templates.evaluate(outer, x=x, y=before(templates.evaluate(inner, x=x)))
+
+    borrower = Borrower(file)
+    result = scene.trial.compare(before, after, [operand.value])
+    if result is None or (x := borrower.text(operand.node, "operand")) is None:
+        return None
+    (start, end), (inner_start, inner_end) = file.span(node), file.span(operand.node)
+    y = f"{file.text[start:inner_start]}{templates.fill(inner, file, node, {'x': x})}{file.text[inner_end:end]}"
+    text = templates.fill(outer, file, node, {"x": x, "y": y})
+    caveat = f"The elements that were masked are now {fill} from the start."
+    return (
+        Repair(ADVICE, borrower.completed([file.replace_expression(node, text)]), result.text, caveat)
+        if text
+        else None
+    )
+
+
+def _safe_condition(operand: Operand) -> str | None:
+    name, value = operand.step.name, operand.value
+    if not isinstance(value, Tensor) or value.is_complex():
+        return None
+    if name in ("div", "reciprocal"):
+        return "{x} != 0"
+    if DOMAINS.get(name) == (
+        0,
+        math.inf,
+    ):  # with no negative operand on record, a later one should still show
+        return "{x} > 0" if (value < 0).any() else "{x} != 0"
+    return "{x}.abs() < 1" if DOMAINS.get(name) == (-1, 1) else None

@@ -1,0 +1,157 @@
+"""A write to a tensor that autograd had saved becomes an op that makes a new one."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+import torch
+
+from whynan.repair import templates
+from whynan.repair.scene import Repair, Scene, Spot
+from whynan.repair.source import Change, SourceFile
+from whynan.repair.usage import literal, usage
+from whynan.repair.variables import Borrower, block_of
+
+SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**", ast.MatMult: "@"}
+ACTIVATIONS = ("ReLU", "ReLU6", "SELU", "SiLU", "Mish", "Hardswish", "Hardsigmoid")
+"""Modules whose first argument is `inplace`."""
+
+
+def out_of_place(scene: Scene) -> Iterator[Repair]:
+    spot = scene.origin
+    if scene.finding.cause != "inplace" or spot is None or _outside_autograd(spot):
+        return
+    for rewrite in (_item_assignment, _augmented_assignment, _method, _flag):
+        if changes := rewrite(spot):
+            caveat = "The values are the same, but another name for the old tensor will not see the write."
+            yield Repair("Make a new tensor, and leave the saved one as it is.", changes, caveat=caveat)
+            return
+
+
+def _outside_autograd(spot: Spot) -> bool:
+    """Whether the write is meant to update a weight, which a new tensor would not do."""
+    outers = list(spot.file.ancestors(spot.node))
+    contexts = [item.context_expr for outer in outers if isinstance(outer, ast.With) for item in outer.items]
+    contexts += [
+        each for outer in outers if isinstance(outer, ast.FunctionDef) for each in outer.decorator_list
+    ]
+    return any("no_grad" in spot.file.text_of(context) for context in contexts)
+
+
+def _may_rebind(file: SourceFile, target: ast.expr) -> bool:
+    """Whether assigning to `target` does what the write did. It does not for an argument written for the caller."""
+    if isinstance(target, ast.Attribute):
+        return isinstance(target.value, ast.Name) and target.attr not in (
+            "data",
+            "grad",
+            "weight",
+            "bias",
+            "T",
+        )
+    if not isinstance(target, ast.Name):
+        return False
+    scope, end = file.scope(target), file.span(file.statement(target))[1]
+    uses = [node for node in ast.walk(scope) if isinstance(node, ast.Name) and node.id == target.id]
+    local = any(isinstance(use.ctx, ast.Store) and use is not target for use in uses)
+    argument = any(isinstance(node, ast.arg) and node.arg == target.id for node in ast.walk(scope))
+    read_later = any(isinstance(use.ctx, ast.Load) and file.span(use)[0] > end for use in uses)
+    return (local or argument) and read_later
+
+
+def _written_item(statement: ast.stmt) -> ast.expr | None:
+    """The `x` of `x[i] = v` or `x[i][j] += v`."""
+    match statement:
+        case ast.Assign([ast.Subscript() as item]) | ast.AugAssign(ast.Subscript() as item):
+            target: ast.expr = item
+            while isinstance(target, ast.Subscript):
+                target = target.value
+            return target
+    return None
+
+
+def _item_assignment(spot: Spot) -> list[Change]:
+    file, first = spot.file, spot.file.statement(spot.node)
+    target = _written_item(first)
+    if target is None or not _may_rebind(file, target):
+        return []
+    name, borrower, copies = file.text_of(target), Borrower(file), []
+    # Its neighbours that write to the same tensor would fail next.
+    for statement in block_of(file, first):
+        other = _written_item(statement)
+        if other is None or file.text_of(other) != name:
+            continue
+        assert isinstance(statement, ast.Assign | ast.AugAssign)
+        # A value that reads the tensor may save it, so it is computed before the copy.
+        reads = any(ast.unparse(part) == ast.unparse(target) for part in ast.walk(statement.value))
+        if reads and borrower.name(statement.value, "update") is None:
+            return []
+        copies.append(file.insert_before(statement, f"{name} = {name}.clone()"))
+    return borrower.completed(copies)
+
+
+def _augmented_assignment(spot: Spot) -> list[Change]:
+    file, node = spot.file, spot.node
+    if (
+        not isinstance(node, ast.AugAssign)
+        or type(node.op) not in SYMBOLS
+        or not _may_rebind(file, node.target)
+    ):
+        return []
+    parts = {"x": file.text_of(node.target), "y": file.text_of(node.value)}
+    value = str(templates.fill(f"{{x}} {SYMBOLS[type(node.op)]} {{y}}", file, node, parts))
+    return [file.replace(node, f"{parts['x']} = {f'({value})' if chr(10) in value else value}")]
+
+
+def _method(spot: Spot) -> list[Change]:
+    """`x.add_(y)` and `torch.relu_(x)`, with the rest of a chain such as `x.mul_(a).add_(b)`."""
+    file, use, node = spot.file, spot.usage, spot.node
+    if use is None or not use.in_place or not isinstance(node, ast.Call):
+        return []
+    statement, renames, target = file.statement(node), [], use.subject
+    outermost = statement.value if isinstance(statement, ast.Expr) else node
+    link: ast.expr | None = outermost
+    while isinstance(link, ast.Call) and (each := usage(file, link)) and each.in_place:
+        if not isinstance(link.func, ast.Attribute) or not _has_plain_form(each.name):
+            return []
+        renames.append(file.rename(link.func, link.func.attr.removesuffix("_")))
+        link = target = each.subject
+    if not isinstance(statement, ast.Expr):
+        return renames
+    if not renames or target is None or not _may_rebind(file, target):
+        return []
+    return [file.replace(statement, f"{file.text_of(target)} = {file.text_with(statement, renames)}")]
+
+
+def _has_plain_form(name: str) -> bool:
+    return hasattr(torch.Tensor, name) or hasattr(torch.nn.functional, name)
+
+
+def _flag(spot: Spot) -> list[Change]:
+    """`inplace=True`, in the call itself or where the module that it calls was made."""
+    file, node = spot.file, spot.node
+    if not isinstance(node, ast.Call):
+        return []
+    if any(keyword.arg == "inplace" for keyword in node.keywords):
+        return (
+            [] if isinstance(file.parents[node], ast.Expr) else [file.set_keyword(node, "inplace", "False")]
+        )
+    callee = ast.unparse(node.func)
+    owner = next((outer for outer in file.ancestors(node) if isinstance(outer, ast.ClassDef)), file.tree)
+    assignments = (
+        each
+        for each in ast.walk(owner if callee.startswith("self.") else file.tree)
+        if isinstance(each, ast.Assign)
+    )
+    made = [each.value for each in assignments if ast.unparse(each.targets[0]) == callee]
+    flags = [flag for value in made for call in ast.walk(value) if (flag := _in_place_flag(file, call))]
+    return [] if isinstance(file.parents[node], ast.Expr) else [file.replace(flag, "False") for flag in flags]
+
+
+def _in_place_flag(file: SourceFile, node: ast.AST) -> ast.expr | None:
+    if (use := usage(file, node)) is None:
+        return None
+    flag = use.argument(0 if use.name in ACTIVATIONS else 1, "inplace") if use.name[0].isupper() else None
+    named = "inplace" in use.keywords or use.name in (*ACTIVATIONS, "LeakyReLU", "ELU", "Dropout")
+    flag = use.keywords.get("inplace", flag)
+    return flag if named and literal(flag) is True else None

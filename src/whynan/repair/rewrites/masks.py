@@ -1,0 +1,140 @@
+"""Deliberate infinities that turned into NaN: a row that is all masked, 0 * -inf, inf - inf."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from whynan.repair import templates
+from whynan.repair.scene import Repair, Scene, Spot
+from whynan.repair.source import SourceFile
+from whynan.repair.trial import Trial, is_float, largest
+from whynan.repair.usage import imported, is_explicit, literal
+
+IN_LOG_SPACE = ("logsumexp", "logaddexp", "logcumsumexp", "_log_softmax")
+"""Ops whose result rightly stays as low as the mask."""
+INFINITIES = {"math.inf": 1, "numpy.inf": 1, "numpy.Inf": 1, "torch.inf": 1, "numpy.NINF": -1}
+
+
+def finite_mask(scene: Scene) -> Iterator[Repair]:
+    step, dtype = scene.record.forward, scene.dtype
+    if scene.finding.cause not in ("infinite-constant", "masked-branch") or step is None or dtype is None:
+        return
+    writers = [_infinities(spot) if spot else [] for spot in scene.related("wrote-the-mask")]
+    if not writers or not all(writers):
+        return
+    size = 1e4 if dtype == torch.float16 else 1e9
+    operands = [value for _, value in step.call.operands() if is_float(value) or isinstance(value, float)]
+
+    def before(*values: Tensor | float) -> Tensor:
+        given = dict(zip(map(id, operands), values, strict=True))
+        return step.run(lambda value: given.get(id(value), value))[0]
+
+    def after(*values: Tensor | float) -> Tensor:
+        return before(*(_finite(value, size) for value in values))
+
+    result = scene.trial.compare(before, after, operands)
+    if result is None:
+        return
+    undefined = before(*operands).isnan()
+    if step.name not in IN_LOG_SPACE and (
+        not undefined.any() or largest(result.value[undefined]) > size / 100
+    ):
+        return  # the mask's own magnitude would flow on, which is no better than its infinity
+    changes = {
+        node: file.replace_expression(node, templates.number(sign * size))
+        for found in writers
+        for file, node, sign in found
+    }
+    trial = result.text.replace("operands:", f"operands, with {templates.number(size)} for infinity:")
+    caveat = (
+        "A row that is all masked now gets a finite result that means nothing, so leave it out of the loss."
+    )
+    yield Repair("Mask with a large finite value.", list(changes.values()), trial, caveat)
+
+
+def _finite(value: Tensor | float, size: float) -> Tensor | float:
+    if isinstance(value, Tensor):
+        return value.where(~value.isinf(), value.detach().sign() * size)
+    return math.copysign(size, value) if math.isinf(value) else value
+
+
+def _infinities(spot: Spot) -> list[tuple[SourceFile, ast.expr, int]]:
+    """Each outermost expression of a statement that stands for an infinity, with its sign."""
+    found: list[tuple[SourceFile, ast.expr, int]] = []
+    for node in ast.walk(spot.file.statement(spot.node)):
+        inside = any(outer in spot.file.ancestors(node) for _, outer, _ in found)
+        compared = isinstance(spot.file.parents[node], ast.Compare)
+        if isinstance(node, ast.expr) and not inside and (sign := _sign_of_infinity(spot.file, node)):
+            if compared:
+                return []
+            found.append((spot.file, node, sign))
+    return found
+
+
+def _sign_of_infinity(file: SourceFile, node: ast.expr, through_names: bool = True) -> int:
+    match node:
+        case ast.UnaryOp(ast.USub(), operand):
+            return -_sign_of_infinity(file, operand, through_names)
+        case ast.Call(ast.Name("float"), [ast.Constant(str(text))]):
+            word = text.strip().lower()
+            return 0 if word.lstrip("+-") not in ("inf", "infinity") else -1 if word[0] == "-" else 1
+        case ast.Name(name, ast.Load()) if through_names and not imported(file, node):
+            stores = [
+                n
+                for n in file.parents
+                if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Store)
+            ]
+            assignment = file.parents[stores[0]] if len(stores) == 1 else None
+            return (
+                _sign_of_infinity(file, assignment.value, False) if isinstance(assignment, ast.Assign) else 0
+            )
+    return INFINITIES.get(imported(file, node) or "", 0)
+
+
+def tolerant_attention(scene: Scene) -> Iterator[Repair]:
+    """Of the three paths through nn.MultiheadAttention, only that through SDPA gives 0 for a row with no key."""
+    spot, step = scene.origin, scene.record.forward
+    if scene.finding.cause not in ("infinite-constant", "masked-branch") or spot is None or step is None:
+        return
+    call = spot.node
+    if not isinstance(call, ast.Call) or step.call.site.direct:
+        return
+    caveat = "A query with no key then gets an attention of 0."
+    if step.name == "_softmax" and is_explicit(call) and len(call.args) == 3 and _drops_weights(spot):
+        if trial := _try_sdpa(step.call.get("self")):
+            advice = "Do not ask for the attention weights, which are unused: torch then handles empty rows."
+            yield Repair(advice, [spot.file.set_keyword(call, "need_weights", "False")], trial, caveat)
+    elif step.name == "_transformer_encoder_layer_fwd" and (mask := step.call.get("mask")) is not None:
+        scores = torch.zeros_like(mask, dtype=torch.float32).masked_fill(mask.bool(), -math.inf)
+        switch = templates.fill("{torch}.backends.mha.set_fastpath_enabled(False)", spot.file, call, {})
+        if switch and (trial := _try_sdpa(scores)):
+            advice = "Turn off the encoder's fast path: the ordinary one handles rows with no key."
+            yield Repair(advice, [spot.file.insert_before(spot.file.statement(call), switch)], trial, caveat)
+
+
+def _drops_weights(spot: Spot) -> bool:
+    match spot.file.parents[spot.node]:
+        case ast.Subscript(_, index):
+            return bool(literal(index) == 0)
+        case ast.Assign([ast.Tuple([_, ast.Name(weights)])]):
+            names = (node for node in ast.walk(spot.file.scope(spot.node)) if isinstance(node, ast.Name))
+            return not any(name.id == weights and isinstance(name.ctx, ast.Load) for name in names)
+    return False
+
+
+def _try_sdpa(scores: Tensor) -> str | None:
+    def through_sdpa(x: Tensor) -> Tensor:
+        # With queries and keys of 0 and the identity as values, the output is the attention itself.
+        queries, keys = x.new_zeros(*x.shape[:-1], 1), x.new_zeros(*x.shape[:-2], x.shape[-1], 1)
+        values = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
+        return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, attn_mask=x)
+
+    result = Trial().compare(lambda x: x.softmax(-1), through_sdpa, [scores])
+    return result and result.text.replace(
+        "the recorded operands", "the recorded mask, with SDPA for the softmax"
+    )

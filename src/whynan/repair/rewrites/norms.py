@@ -1,0 +1,108 @@
+"""Norms, deviations and decompositions at the points where they have no derivative."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from whynan.repair import templates
+from whynan.repair.scene import Repair, Scene
+from whynan.repair.templates import number
+from whynan.repair.trial import largest
+from whynan.repair.usage import FUNCTIONAL, imported
+from whynan.repair.variables import Borrower
+
+DECOMPOSITIONS = {"_linalg_eigh": ("eigh", 0), "_linalg_svd": ("svd", 1)}
+"""By aten op: the user's name for it, and which of its outputs holds the spectrum."""
+
+
+def smooth_norm(scene: Scene) -> Iterator[Repair]:
+    """A 2-norm or a deviation, as the root of a clamped sum of squares."""
+    spot, step = scene.origin, scene.record.forward
+    use = spot and spot.usage
+    if scene.finding.cause not in ("singular-gradient", "masked-branch") or not (spot and use and step):
+        return
+    if (
+        use.subject is None
+        or not isinstance(spot.node, ast.Call)
+        or step.name not in ("linalg_vector_norm", "std")
+    ):
+        return
+    dims, x = step.call.get("dim"), step.call.get("self")
+    options = [f"dim={dims[0] if len(dims) == 1 else tuple(dims)}"] if dims else []
+    options += ["keepdim=True"] if dims and step.call.get("keepdim") else []
+    if (use.name, step.name, step.call.get("ord")) == ("norm", "linalg_vector_norm", 2):
+        squares = f"{'.abs()' * x.is_complex()}.square().sum({', '.join(options)})"
+    elif use.name == step.name == "std":
+        options += (
+            [] if step.call.get("correction") in (None, 1) else [f"correction={step.call.get('correction')}"]
+        )
+        squares = f".var({', '.join(options)})"
+    else:
+        return
+    least = number(1e-4 if x.dtype == torch.float16 else 1e-12)
+    template = f"{{x}}{squares}.clamp(min={least}).sqrt()"
+    result = scene.trial.compare(
+        lambda x: step.run(self=x)[0], lambda x: templates.evaluate(template, x=x), [x]
+    )
+    if result and (
+        text := templates.fill(template, spot.file, spot.node, {"x": spot.file.text_of(use.subject)})
+    ):
+        caveat = f"It is never below {number(math.sqrt(float(least)))}, and all its derivatives are 0 there."
+        changes = [spot.file.replace_expression(spot.node, text)]
+        yield Repair(f"Use a {use.name} whose derivatives are defined at 0.", changes, result.text, caveat)
+
+
+def larger_epsilon(scene: Scene) -> Iterator[Repair]:
+    """The default epsilon of normalize and cosine_similarity is 0 in float16."""
+    spot, step = scene.origin, scene.record.forward
+    if spot is None or step is None or step.name != "div" or scene.dtype != torch.float16:
+        return
+    if not isinstance(spot.node, ast.Call) or imported(spot.file, spot.node.func) not in (
+        f"{FUNCTIONAL}.normalize",
+        f"{FUNCTIONAL}.cosine_similarity",
+        "torch.cosine_similarity",
+    ):
+        return
+    epsilon, operands = 1e-4, [step.call.get("self"), step.call.get("other")]
+    if result := scene.trial.compare(torch.div, lambda x, norm: x / norm.clamp(min=epsilon), operands):
+        changes = [spot.file.set_keyword(spot.node, "eps", number(epsilon))]
+        caveat = f"A vector shorter than {number(epsilon)} is divided by that, and not by its length."
+        yield Repair("Use an epsilon that float16 can hold.", changes, result.text, caveat)
+
+
+def distinct_spectrum(scene: Scene) -> Iterator[Repair]:
+    """Equal eigenvalues or singular values are parted by an uneven diagonal; a multiple of I moves all alike."""
+    spot, step = scene.origin, scene.record.forward
+    use = spot and spot.usage
+    if (
+        scene.finding.cause != "singular-gradient"
+        or not (spot and use and step)
+        or step.name not in DECOMPOSITIONS
+    ):
+        return
+    name, spectrum = DECOMPOSITIONS[step.name]
+    matrix, borrower = step.call.get("A"), Borrower(spot.file)
+    if use.name != name or use.subject is None or (x := borrower.text(use.subject, "matrix")) is None:
+        return
+
+    def before(a: Tensor) -> Tensor:
+        # The vectors are weighted by 0: their own values may change, but their gradient must be finite.
+        outputs = step.run(A=a)
+        return outputs[spectrum] + 0 * sum(output.abs().sum() for output in outputs)
+
+    for fraction in (1e-6, 1e-5, 1e-4):
+        step_size = number(10.0 ** round(math.log10(fraction * (largest(matrix) or 1))))
+        template = f"{{x}} + {step_size} * ({{torch}}.eye(*{{x}}.shape[-2:]) * {{torch}}.linspace(1, 2, {{x}}.shape[-1])).to({{x}})"
+        result = scene.trial.compare(
+            before, lambda a, t=template: before(templates.evaluate(t, x=a)), [matrix], tolerance=1e-3
+        )
+        if result and (text := templates.fill(template, spot.file, use.subject, {"x": x})):
+            changes = borrower.completed([spot.file.replace_expression(use.subject, text)])
+            caveat = f"The spectrum moves by up to twice {step_size}, and the gradient can still be large."
+            yield Repair("Part the equal values with a small, uneven diagonal.", changes, result.text, caveat)
+            return

@@ -1,0 +1,154 @@
+"""More range for a value that overflows or underflows on the way to a result that would fit."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whynan.repair import templates
+from whynan.repair.ranges import narrowings
+from whynan.repair.scene import Repair, Scene, Spot
+from whynan.repair.source import Change, SourceFile
+from whynan.repair.steps import Step, run_chain
+from whynan.repair.trial import TOLERANCES, Trial, is_float, largest
+from whynan.repair.usage import calls_named, imported, usage
+
+METHODS = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float", torch.float64: "double"}
+WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float64, torch.float32: torch.float64}
+WIDENED = (
+    "exp",
+    "prod",
+    "cumprod",
+    "pow",
+    "sum",
+    "mul",
+    "cosh",
+    "sinh",
+    "expm1",
+    "var",
+    "linalg_vector_norm",
+)
+SPELLED = {"pow": ("pow", "square"), "linalg_vector_norm": ("norm",)}
+
+
+def widen_expression(scene: Scene) -> Iterator[Repair]:
+    """Compute in a wider type from the op that leaves the range to the op that brings the value back."""
+    origin = scene.record.forward
+    if origin is None or scene.record.order or scene.finding.cause not in ("overflow", "divide-by-zero"):
+        return
+    first = origin if scene.finding.cause == "overflow" else _underflowed(scene, origin)
+    spot = first and scene.spot_of(first)
+    use = spot and spot.usage
+    if not (first and spot and use and use.subject) or use.in_place or first.name not in WIDENED:
+        return
+    value = first.call.get("self")
+    if (
+        use.name not in SPELLED.get(first.name, (first.name,))
+        or not is_float(value)
+        or value.dtype not in WIDER
+    ):
+        return
+    wide, chain = WIDER[value.dtype], origin.since([first])
+    assert isinstance(spot.node, ast.expr)
+    ends = narrowings(spot.file, spot.node)
+
+    def before(x: Tensor) -> Tensor:
+        return run_chain(chain, lambda step: step.run(self=x), lambda other: other)
+
+    # The gradient of the intermediate value is not the one that reaches the operand, so only values are judged.
+    result = ends and Trial(order=0).compare(before, lambda x: before(x.to(wide)), [value], in_float64=True)
+    if not ends or not result or largest(result.value) > torch.finfo(wide).max ** 0.9:
+        return
+    changes = _casts(spot, use.subject, f".{METHODS[wide]}()", ends, f".{METHODS[value.dtype]}()")
+    name, lines = _name(wide), sorted({end.lineno for end in ends})
+    trial = result.text.replace("operands:", f"operands in {name}:")
+    caveat = (
+        f"It is cast back on line {' and '.join(map(str, lines))}, after the op that brings it into range."
+    )
+    yield Repair(f"Compute this part in {name}, which has the range for it.", changes, trial, caveat)
+
+
+def _underflowed(scene: Scene, origin: Step) -> Step | None:
+    """The earliest recorded step among those that the finding says underflowed."""
+    spots = [scene.spot(related) for related in scene.finding.related if related.mechanism == "underflow"]
+    nodes = [spot.node for spot in spots if spot]
+    return next((s for s in origin.lineage() if (spot := scene.spot_of(s)) and spot.node in nodes), None)
+
+
+def _casts(spot: Spot, start: ast.expr, up: str, ends: list[ast.expr], down: str) -> list[Change]:
+    file = spot.file
+
+    def cast(node: ast.expr, method: str, inner: list[Change]) -> str:
+        return str(templates.fill("{x}" + method, file, node, {"x": file.text_with(node, inner)}))
+
+    first = file.replace(start, cast(start, up, []))
+    holder = next((end for end in ends if end in file.ancestors(start)), None)
+    changes = [
+        file.replace_expression(end, cast(end, down, [first] if end is holder else [])) for end in ends
+    ]
+    return changes if holder else [file.replace_expression(start, first.text), *changes]
+
+
+def wider_format(scene: Scene) -> Iterator[Repair]:
+    """Where float16 overflows, leave it everywhere: a value cast back to it would overflow again."""
+    step = scene.record.culprit
+    if scene.finding.cause != "overflow" or step is None:
+        return
+    operands = [value for value in step.call.inputs() if is_float(value)]
+    if torch.float16 not in (step.call.get("dtype"), *(value.dtype for value in operands)):
+        return
+    autocast = any("autocast" in file.names for file in scene.files)
+    for dtype in (torch.bfloat16, torch.float32):
+        # NumPy has no bfloat16, and autocast no float32.
+        if (
+            autocast
+            if dtype == torch.float32
+            else not autocast and any("numpy" in f.names for f in scene.files)
+        ):
+            continue
+        changes = [change for file in scene.files for change in _respell(file, dtype)]
+        if changes and (trial := _try_format(step, operands, dtype)):
+            cost = (
+                "It keeps about 2 digits where float16 keeps 3."
+                if dtype == torch.bfloat16
+                else "It takes twice the memory."
+            )
+            yield Repair(
+                f"Use {_name(dtype)}, whose range is 3e38 where float16's is 65504.", changes, trial, cost
+            )
+
+
+def _try_format(step: Step, operands: list[Tensor], dtype: torch.dtype) -> str | None:
+    def run(values: tuple[Tensor, ...], **arguments: Any) -> Tensor:
+        given = dict(zip(map(id, operands), values, strict=True))
+        return step.run(lambda value: given.get(id(value), value), **arguments)[0]
+
+    def after(*values: Tensor) -> Tensor:
+        cast = tuple(value.to(dtype) if value.dtype == torch.float16 else value for value in values)
+        return run(cast, **({"dtype": dtype} if step.call.get("dtype") == torch.float16 else {}))
+
+    tolerance = 2 * TOLERANCES.get(dtype, TOLERANCES[torch.float16])
+    result = Trial(order=0).compare(lambda *values: run(values), after, operands, tolerance=tolerance)
+    return result and result.text.replace("operands:", f"operands of this one op in {_name(dtype)}:")
+
+
+def _respell(file: SourceFile, dtype: torch.dtype) -> Iterator[Change]:
+    """Every choice of float16 in a file. A comparison with it is no choice."""
+    for node in ast.walk(file.tree):
+        if isinstance(node, ast.Attribute) and imported(file, node) in ("torch.float16", "torch.half"):
+            if not any(isinstance(outer, ast.Compare) for outer in file.ancestors(node)):
+                yield file.rename(node, _name(dtype))
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "half":
+            yield file.rename(node.func, METHODS[dtype])
+    for call in calls_named(file, "autocast"):
+        use = usage(file, call)
+        if use and use.argument(1, "dtype") is None and (text := templates.fill("{torch}", file, call, {})):
+            yield file.set_keyword(call, "dtype", f"{text}.{_name(dtype)}")
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

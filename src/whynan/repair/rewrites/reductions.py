@@ -1,0 +1,151 @@
+"""Reductions and losses that are undefined for an empty, a short or an impossible input."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from whynan.repair import templates
+from whynan.repair.scene import Repair, Scene, Spot
+from whynan.repair.source import Change
+from whynan.repair.steps import Step
+from whynan.repair.usage import FUNCTIONAL, calls_named, imported, is_explicit
+from whynan.repair.variables import Borrower
+
+SUM = 2
+"""reduction="sum", as aten spells it."""
+CLASS_LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
+ELEMENT_LOSSES = (
+    "mse_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+)
+ADVICE = "Let a mean over nothing count as 0."
+CAVEAT = "A batch with nothing to average then adds 0 to the loss and to the gradient."
+
+
+def empty_mean(scene: Scene) -> Iterator[Repair]:
+    spot, step = scene.origin, scene.record.forward
+    if scene.finding.cause != "empty-reduction" or spot is None or step is None:
+        return
+    if not isinstance(spot.node, ast.Call) or not is_explicit(spot.node):
+        return
+    if step.name == "mean" and spot.usage and spot.usage.name == "mean":
+        repair = _plain_mean(scene, spot, spot.node, step)
+    elif step.name in (*CLASS_LOSSES, *ELEMENT_LOSSES, "mean") and len(spot.node.args) >= 2:
+        repair = _mean_loss(scene, spot, spot.node, step)
+    else:
+        return
+    if repair:
+        yield repair
+
+
+def _plain_mean(scene: Scene, spot: Spot, call: ast.Call, step: Step) -> Repair | None:
+    use, borrower, dims = spot.usage, Borrower(spot.file), step.call.get("dim")
+    if use is None or use.subject is None or (dims and len(dims) > 1):
+        return None
+    options = (f"{dims[0]}" + ", keepdim=True" * step.call.get("keepdim")) if dims else ""
+    template = f"{{x}}.sum({options}) / max({{x}}.{f'shape[{dims[0]}]' if dims else 'numel()'}, 1)"
+    result = scene.trial.compare(
+        lambda x: step.run(self=x)[0], lambda x: templates.evaluate(template, x=x), [step.call.get("self")]
+    )
+    x = result and borrower.text(use.subject, "terms")
+    if result and x and (text := templates.fill(template, spot.file, call, {"x": x})):
+        return Repair(
+            ADVICE, borrower.completed([spot.file.replace_expression(call, text)]), result.text, CAVEAT
+        )
+    return None
+
+
+def _mean_loss(scene: Scene, spot: Spot, call: ast.Call, step: Step) -> Repair | None:
+    """A loss function sums and divides by a count of at least 1. A loss module has its reduction fixed."""
+    file, borrower = spot.file, Borrower(spot.file)
+    classes, values = step.name in CLASS_LOSSES, step.call.get("self")
+    target = step.call.get("target", values)
+    count = f"({{t}} != {step.call.get('ignore_index')}).sum()" if classes else "{t}.numel()"
+    is_function = (imported(file, call.func) or "").startswith(FUNCTIONAL)
+    sums = is_function and step.call.get("weight") is None and len(call.args) == 2
+    if sums:
+        template = f"{{loss}} / {count}.clamp(min=1)" if classes else f"{{loss}} / max({count}, 1)"
+    else:
+        template = f"{{loss}} if {count} else {{x}}.sum() * 0"
+
+    def before(x: Tensor) -> Tensor:
+        return step.run(self=x)[0]
+
+    def after(x: Tensor) -> Any:
+        loss = (
+            before(x) if not sums else x.sum() if step.name == "mean" else step.run(self=x, reduction=SUM)[0]
+        )
+        return templates.evaluate(template, loss=loss, x=x, t=target)
+
+    result = scene.trial.compare(before, after, [values])
+    if result is None:
+        return None
+    parts, inner = {}, [file.set_keyword(call, "reduction", '"sum"')] if sums else []
+    for name, node, hint in (("x", call.args[0], "prediction"), ("t", call.args[1], "target")):
+        if name in templates.fields(template):
+            if (text := borrower.text(node, hint)) is None:
+                return None
+            parts[name] = text
+            inner.append(file.replace(node, text))
+    text = templates.fill(template, file, call, {**parts, "loss": file.text_with(call, inner)})
+    return (
+        Repair(ADVICE, borrower.completed([file.replace_expression(call, text)]), result.text, CAVEAT)
+        if text
+        else None
+    )
+
+
+def population_deviation(scene: Scene) -> Iterator[Repair]:
+    spot, step = scene.origin, scene.record.forward
+    use = spot and spot.usage
+    if scene.finding.cause != "empty-reduction" or spot is None or step is None or use is None:
+        return
+    if (
+        use.name != step.name
+        or use.name not in ("std", "var", "std_mean", "var_mean")
+        or len(use.operands) > 2
+    ):
+        return
+    values = [step.call.get("self")]
+    result = scene.trial.compare(
+        lambda x: step.run(self=x)[0], lambda x: step.run(self=x, correction=0)[0], values
+    )
+    if result and isinstance(spot.node, ast.Call):
+        keyword = ("unbiased", "False") if "unbiased" in use.keywords else ("correction", "0")
+        advice = "Divide by n and not by n - 1, so that one element has a deviation of 0."
+        caveat = (
+            "Every variance becomes smaller by the factor (n - 1) / n, and dividing by it needs an epsilon."
+        )
+        yield Repair(advice, [spot.file.set_keyword(spot.node, *keyword)], result.text, caveat)
+
+
+def zero_infinity(scene: Scene) -> Iterator[Repair]:
+    spot, step = scene.origin, scene.record.forward
+    if spot is None or step is None or step.name != "_ctc_loss" or scene.finding.cause != "infeasible":
+        return
+
+    def after(log_probs: Tensor) -> Tensor:
+        losses = step.run(log_probs=log_probs, zero_infinity=True)[0]
+        return losses.masked_fill(losses.isposinf(), 0)  # as F.ctc_loss does
+
+    result = scene.trial.compare(lambda x: step.run(log_probs=x)[0], after, [step.call.get("log_probs")])
+    if result and (change := _set_zero_infinity(scene, spot)):
+        advice = "Let CTC skip a target that cannot be aligned, or filter such samples from the data."
+        yield Repair(
+            advice, [change], result.text, "Such a sample then adds no loss and no gradient, silently."
+        )
+
+
+def _set_zero_infinity(scene: Scene, spot: Spot) -> Change | None:
+    if isinstance(spot.node, ast.Call) and imported(spot.file, spot.node.func) == f"{FUNCTIONAL}.ctc_loss":
+        calls = [(spot.file, spot.node)]
+    else:
+        calls = [(file, call) for file in scene.files for call in calls_named(file, "CTCLoss")]
+    return calls[0][0].set_keyword(calls[0][1], "zero_infinity", "True") if len(calls) == 1 else None

@@ -1,0 +1,135 @@
+"""Edits to the training loop and to the optimizer's settings."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from whynan.repair import templates
+from whynan.repair.scene import Repair, Scene, Spot
+from whynan.repair.source import Change
+from whynan.repair.templates import number
+from whynan.repair.trial import Trial
+from whynan.repair.usage import calls_named, imported, is_explicit, literal
+from whynan.repair.variables import block_of, is_plain
+from whynan.results.history import OptimizerRecord
+
+ADAPTIVE = ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad")
+
+
+def reset_gradients(scene: Scene) -> Iterator[Repair]:
+    backward = next(filter(None, scene.related("never-reset")), None)
+    for record in _optimizers(scene):
+        stepped = scene.spot(record.stepped)
+        if (
+            not (backward and stepped and record.never_reset)
+            or (optimizer := _stepped_optimizer(stepped)) is None
+        ):
+            continue
+        file, step = stepped.file, stepped.file.statement(stepped.node)
+        reset, block = f"{file.text_of(optimizer)}.zero_grad()", block_of(file, step)
+        passes = [statement for statement in block if calls_named(file, "backward", within=statement)]
+        if passes == [backward.file.statement(backward.node)]:
+            change = file.insert_before(passes[0], reset)
+        else:  # gradients are accumulated on purpose, over several passes
+            change = file.insert_after(step, reset)
+        yield Repair("Reset the gradients once for each update.", [change])
+
+
+def _stepped_optimizer(spot: Spot) -> ast.expr | None:
+    """The `optimizer` of `optimizer.step()` or of `scaler.step(optimizer)`."""
+    match spot.node:
+        case ast.Call(ast.Attribute(owner, "step"), []):
+            return owner if is_plain(owner) else None
+        case ast.Call(ast.Attribute(owner, "step"), [optimizer]) if "scaler" in ast.unparse(owner).lower():
+            return optimizer if is_plain(optimizer) else None
+    return None
+
+
+def lower_rate(scene: Scene) -> Iterator[Repair]:
+    divergence = scene.finding.divergence
+    if scene.finding.cause != "divergence" or divergence is None or divergence.layer is None:
+        return
+    # A rate that is f times too high makes a quadratic loss grow by about f ** 2 per step. Go well below that.
+    first = math.ceil(math.log10(4 * math.sqrt(min(max(divergence.rate, 1), 1e4))))
+    blamed = scene.finding.fix is not None and "learning rate" in scene.finding.fix.text
+    blamed = blamed and not any(record.never_reset for record in _optimizers(scene))
+    made = _constructors(scene)
+    for power in (first, first + 1, first + 2):
+        changes = [_divide_rate(spot, 10**power) for spot in made]
+        if changes and all(changes):
+            advice = f"Lower the learning rate, here by a factor of {10**power:,}."
+            yield Repair(
+                advice,
+                [change for change in changes if change],
+                caveat="Tune it from there.",
+                needs_a_run=not blamed,
+            )
+
+
+def _divide_rate(spot: Spot, factor: int) -> Change | None:
+    use = spot.usage
+    rate = use and use.argument(1, "lr")
+    if rate is None:
+        return None
+    if isinstance(value := literal(rate), int | float):
+        return spot.file.replace(rate, number(value / factor))
+    text = templates.fill(f"{{x}} / {factor}", spot.file, rate, {"x": spot.file.text_of(rate)})
+    return spot.file.replace(rate, text) if text else None
+
+
+def larger_adam_epsilon(scene: Scene) -> Iterator[Repair]:
+    """In float16 the default epsilon of 1e-8 is 0, and so is the square of a small gradient."""
+    step = scene.record.culprit
+    if (
+        scene.finding.phase != "optimizer"
+        or step is None
+        or step.name != "addcdiv"
+        or scene.dtype != torch.float16
+    ):
+        return
+    made = [spot for spot in _constructors(scene) if spot.usage and spot.usage.name in ADAPTIVE]
+    numerators, denominators = (_joined(step.call.get(name)) for name in ("tensor1", "tensor2"))
+    epsilon = 1e-4
+    result = Trial(order=0).compare(
+        torch.div,
+        lambda top, bottom: top / (bottom + epsilon),
+        [numerators, denominators],
+        may_move=denominators < 100 * epsilon,
+    )
+    if made and result:
+        changes = [
+            s.file.set_keyword(s.node, "eps", number(epsilon)) for s in made if isinstance(s.node, ast.Call)
+        ]
+        caveat = (
+            "Weights with small gradients then move more slowly. Float32 weights under autocast avoid that."
+        )
+        yield Repair("Give the optimizer an epsilon that float16 can hold.", changes, result.text, caveat)
+
+
+def _joined(tensors: Tensor | list[Tensor]) -> Tensor:
+    return tensors if isinstance(tensors, Tensor) else torch.cat([each.flatten() for each in tensors])
+
+
+def _optimizers(scene: Scene) -> tuple[OptimizerRecord, ...]:
+    return scene.history.optimizers if scene.history else ()
+
+
+def _constructors(scene: Scene) -> list[Spot]:
+    """Where the optimizers were made: as recorded, or else the only such call in the user's files."""
+    spots = [spot for record in _optimizers(scene) if (spot := scene.spot(record.created))]
+    if not spots:
+        spots = [
+            Spot(file, node)
+            for file in scene.files
+            for node in ast.walk(file.tree)
+            if isinstance(node, ast.Call)
+            and (imported(file, node.func) or "").rpartition(".")[0] == "torch.optim"
+        ]
+        spots = spots if len(spots) == 1 else []
+    unique = {spot.node: spot for spot in spots if isinstance(spot.node, ast.Call) and is_explicit(spot.node)}
+    return list(unique.values())

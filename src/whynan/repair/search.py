@@ -1,0 +1,131 @@
+"""Searching for the edits that cure a script, one fault after another."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from whynan.recording.growth import find_growth
+from whynan.repair.attempts import Attempt
+from whynan.repair.drafts import Drafts, EditError, with_edits
+from whynan.reports.terminal import short_path
+from whynan.results.finding import Finding, Fix, Place
+from whynan.results.history import History
+
+MOST_RUNS = 12
+LEAST_EXTRA_STEPS = 50
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Edits that each removed a fault. They are a cure if no fault remains."""
+
+    drafts: Drafts = field(default_factory=dict)
+    fixes: tuple[Fix, ...] = ()
+    remaining: Finding | None = None
+    steps: int = 0
+
+
+@dataclass
+class Search:
+    run: Callable[[Drafts, int], Attempt]
+    """Runs the script with these drafts, up to so many optimizer steps."""
+    tell: Callable[[str], None]
+    last_step: int | None = None
+    runs_left: int = MOST_RUNS
+
+    def mend(self, so_far: Outcome) -> Outcome:
+        """A cure for the remaining fault and any behind it, or else the furthest that the search got."""
+        finding, furthest = so_far.remaining, so_far
+        assert finding is not None
+        for fix in candidates(finding):
+            if not self.runs_left:
+                self.tell(f"stopping at the limit of {MOST_RUNS} edited runs")
+                break
+            outcome = self._try(so_far, finding, fix)
+            if outcome and outcome.remaining:
+                outcome = self.mend(outcome)
+            if outcome and not outcome.remaining:
+                return outcome
+            if outcome and len(outcome.fixes) > len(furthest.fixes):
+                furthest = outcome
+        return furthest
+
+    def _try(self, so_far: Outcome, finding: Finding, fix: Fix) -> Outcome | None:
+        edit = fix.edits[0]
+        self.tell(f"trying {short_path(edit.file)}:{edit.line}: {fix.text}")
+        try:
+            drafts = with_edits(so_far.drafts, fix.edits)
+        except EditError as error:
+            self.tell(f"  not run: {error}")
+            return None
+        self.runs_left -= 1
+        attempt = self.run(drafts, self.last_step or well_past(finding))
+        after = attempt.report.findings[0] if attempt.report and attempt.report.findings else None
+        if objection := _objection(finding, fix, attempt, after):
+            self.tell(f"  no cure: {objection}")
+            return None
+        self.tell(
+            f"  that fault is gone, and another appears: {describe(after)}" if after else "  no failure"
+        )
+        return Outcome(drafts, (*so_far.fixes, fix), after, attempt.steps)
+
+
+def candidates(finding: Finding) -> list[Fix]:
+    return [fix for fix in (finding.fix, *finding.fix.alternatives) if fix.edits] if finding.fix else []
+
+
+def well_past(finding: Finding) -> int:
+    """The step to run to. A lower rate may only slow a divergence, so that gets longer."""
+    step = finding.step or 0
+    return step + max(LEAST_EXTRA_STEPS, step * (3 if finding.cause == "divergence" else 1))
+
+
+def describe(finding: Finding) -> str:
+    where = [f"{short_path(finding.origin.file)}:{finding.origin.line}"] if finding.origin else []
+    where += [] if finding.step is None else [f"step {finding.step}"]
+    return f"{finding.headline} ({', '.join(where)})" if where else finding.headline
+
+
+def _objection(finding: Finding, fix: Fix, attempt: Attempt, after: Finding | None) -> str | None:
+    if after is not None:
+        if (after.step or 0) < (finding.step or 0):
+            return f"it fails sooner: {describe(after)}"
+        return f"it still fails: {describe(after)}" if _is_same_fault(finding, fix, after) else None
+    if attempt.report is None or attempt.status:
+        return f"the script ended with status {attempt.status}: {attempt.last_error}"
+    if attempt.steps < (finding.step or 0):
+        return f"the script ended after {attempt.steps} steps, before the one that had failed"
+    history = attempt.report.history
+    return history and _still_diverges(history, 2 if finding.cause == "divergence" else 100)
+
+
+def _is_same_fault(before: Finding, fix: Fix, after: Finding) -> bool:
+    old, new = before.origin, after.origin
+    if old is None or new is None or before.cause == after.cause == "divergence":
+        return True
+    added = 0  # lines, by the edits above the new origin
+    for edit in sorted((edit for edit in fix.edits if edit.file == new.file), key=lambda edit: edit.line):
+        first, length = edit.line + added, edit.text.count("\n") + 1
+        if new.line < first:
+            break
+        if new.line < first + length:  # only an expression that the edit left as it was can be another fault
+            return _marked(new) == _marked(old) or _marked(new) not in edit.before
+        added += length - (edit.end_line - edit.line + 1)
+    return (new.file, new.line - added, _marked(new)) == (old.file, old.line, _marked(old))
+
+
+def _marked(place: Place) -> str:
+    after = len(place.source.rpartition("\n")[2]) - (place.end_column or 0) if place.end_column else 0
+    return place.source[place.column or 0 : len(place.source) - after]
+
+
+def _still_diverges(history: History, most_growth: float) -> str | None:
+    for series in history.series:
+        if series.layer is not None or series.quantity not in ("loss", "weight") or len(series.values) < 4:
+            continue
+        start, end = max(map(abs, series.values[:3])), statistics.median(series.values[-5:])
+        if find_growth(series) or (series.quantity == "loss" and not end <= most_growth * max(start, 1)):
+            return f"it stays finite but diverges: {series.name} went from {start:.3g} to {end:.3g}"
+    return None

@@ -1,0 +1,190 @@
+"""A user's source file as a syntax tree, and changes to it that leave the rest of its text alone."""
+
+from __future__ import annotations
+
+import ast
+import bisect
+import itertools
+import linecache
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from whynan.results.finding import Edit, Place
+
+Node = ast.expr | ast.stmt | ast.keyword
+SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+
+
+@dataclass(frozen=True)
+class Change:
+    """New text for the characters `start` to `end` of a file."""
+
+    file: SourceFile
+    start: int
+    end: int
+    text: str
+
+
+def parse(text: str) -> ast.Module | None:
+    with warnings.catch_warnings(action="ignore"):  # Python has warned of this text's escapes already
+        try:
+            return ast.parse(text)
+        except (SyntaxError, ValueError):
+            return None
+
+
+def same_meaning(first: str, second: str) -> bool:
+    one, other = parse(first), parse(second)
+    return one is not None and other is not None and ast.dump(one) == ast.dump(other)
+
+
+class SourceFile:
+    def __init__(self, path: str, text: str, tree: ast.Module) -> None:
+        self.path, self.text, self.tree = path, text, tree
+        self.lines = text.split("\n")
+        self._starts = [0, *itertools.accumulate(len(line) + 1 for line in self.lines)]
+        self.parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+        self.imports = [node for node in self.parents if isinstance(node, ast.Import | ast.ImportFrom)]
+        self.names = set(re.findall(r"\w+", text))
+
+    @classmethod
+    def read(cls, path: str) -> SourceFile | None:
+        """The file as tracebacks show it, which covers notebook cells, coding lines and every line end."""
+        text = "".join(linecache.getlines(path))
+        tree = parse(text) if text else None
+        return None if tree is None else cls(path, text, tree)
+
+    def span(self, node: Node) -> tuple[int, int]:
+        assert node.end_lineno is not None and node.end_col_offset is not None
+        return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno, node.end_col_offset)
+
+    def text_of(self, node: Node) -> str:
+        start, end = self.span(node)
+        return self.text[start:end]
+
+    def text_with(self, node: Node, changes: Iterable[Change]) -> str:
+        """A node's text with changes that lie inside it."""
+        return _splice(self.text_of(node), self.span(node)[0], changes)
+
+    def node_at(self, place: Place) -> ast.expr | ast.stmt | None:
+        """The smallest node that covers a span and ends with it.
+
+        Python starts the span of a method call over several lines at the method's name, so only the end is exact.
+        """
+        last = place.end_line or place.line
+        if place.column is None or place.end_column is None or last > len(self.lines):
+            return None
+        start, end = self._starts[place.line - 1] + place.column, self._starts[last - 1] + place.end_column
+        covering = [
+            node
+            for node in ast.walk(self.tree)
+            if isinstance(node, ast.expr | ast.stmt) and node.end_lineno == last
+            if self.span(node)[0] <= start and self.span(node)[1] == end
+        ]
+        return covering[-1] if covering else None
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self.parents:
+            node = self.parents[node]
+            yield node
+
+    def statement(self, node: ast.AST) -> ast.stmt:
+        return next(outer for outer in (node, *self.ancestors(node)) if isinstance(outer, ast.stmt))
+
+    def scope(self, node: ast.AST) -> ast.AST:
+        return next(outer for outer in self.ancestors(node) if isinstance(outer, SCOPES))
+
+    def replace(self, node: Node, text: str) -> Change:
+        return Change(self, *self.span(node), text)
+
+    def replace_expression(self, node: ast.expr, text: str) -> Change:
+        """Put `text` where `node` is, with parentheses only if its meaning there needs them."""
+        start, end = self.span(node)
+        bracketed = Change(self, start, end, f"({text})")
+        choices = [Change(self, start, end, text)]
+        if self.text[start - 1 : start] == "(" and self.text[end : end + 1] == ")":
+            choices.insert(0, Change(self, start - 1, end + 1, text))
+        meant = self.changed([bracketed])
+        return next((change for change in choices if same_meaning(self.changed([change]), meant)), bracketed)
+
+    def insert_before(self, statement: ast.stmt, text: str) -> Change:
+        start, _ = self.span(statement)
+        margin = self.text[self._starts[statement.lineno - 1] : start]
+        return Change(self, start, start, f"{text}; " if margin.strip() else f"{text}\n{margin}")
+
+    def insert_after(self, statement: ast.stmt, text: str) -> Change:
+        start, end = self.span(statement)
+        margin = self.text[self._starts[statement.lineno - 1] : start]
+        line_end = self._starts[self._line(end)] - 1
+        if margin.strip() or self.text[end:line_end].strip()[:1] not in ("", "#"):
+            return Change(self, end, end, f"; {text}")
+        return Change(self, line_end, line_end, f"\n{margin}{text}")
+
+    def rename(self, attribute: ast.Attribute, name: str) -> Change:
+        _, end = self.span(attribute)
+        return Change(self, end - len(attribute.attr), end, name)
+
+    def set_keyword(self, call: ast.Call, name: str, value: str) -> Change:
+        """Give a call the keyword argument, in the layout that its other arguments have."""
+        for keyword in call.keywords:
+            if keyword.arg == name:
+                return self.replace(keyword.value, value)
+        closing = self.span(call)[1] - 1
+        arguments: list[Node] = [*call.args, *call.keywords]
+        if not arguments:
+            return Change(self, closing, closing, f"{name}={value}")
+        last = max(arguments, key=self.span)
+        start, end = self.span(last)
+        tail = re.sub(r"#.*", lambda comment: " " * len(comment[0]), self.text[end:closing])
+        end += tail.rfind(")") + 1  # past any parentheses round the argument
+        margin = self.text[self._starts[last.lineno - 1] : start]
+        if margin.strip():
+            return Change(self, end, end, f", {name}={value}")
+        line_end = self.text.find("\n", end, closing)
+        if line_end >= 0 and self.text[end:line_end].lstrip().startswith(","):
+            return Change(self, line_end, line_end, f"\n{margin}{name}={value},")
+        return Change(self, end, end, f",\n{margin}{name}={value}")
+
+    def changed(self, changes: Iterable[Change]) -> str:
+        return _splice(self.text, 0, changes)
+
+    def edits(self, changes: Iterable[Change]) -> list[Edit]:
+        """The changes as replacements of whole lines. Changes that share a line share an edit."""
+        groups: list[list[Change]] = []
+        for change in sorted(changes, key=lambda change: (change.start, change.end)):
+            if groups and self._line(change.start) <= self._line(groups[-1][-1].end):
+                groups[-1].append(change)
+            else:
+                groups.append([change])
+        edits = []
+        for group in groups:
+            first, last = self._line(group[0].start), self._line(group[-1].end)
+            before = "\n".join(self.lines[first - 1 : last])
+            text = _splice(before, self._starts[first - 1], group)
+            edits.append(Edit(file=self.path, line=first, end_line=last, text=text, before=before))
+        return edits
+
+    def _line(self, offset: int) -> int:
+        return bisect.bisect_right(self._starts, offset)
+
+    def _offset(self, line: int, utf8_column: int) -> int:
+        return self._starts[line - 1] + len(self.lines[line - 1].encode()[:utf8_column].decode())
+
+
+def _splice(text: str, offset: int, changes: Iterable[Change]) -> str:
+    # Insertions at one place keep their order.
+    for change in reversed(sorted(changes, key=lambda change: (change.start, change.end))):  # noqa: C413
+        text = text[: change.start - offset] + change.text + text[change.end - offset :]
+    return text
+
+
+def edits_for(changes: Iterable[Change]) -> tuple[Edit, ...]:
+    """The edits for changes to any number of files, or none if a file would then not parse."""
+    by_file: dict[SourceFile, list[Change]] = {}
+    for change in changes:
+        by_file.setdefault(change.file, []).append(change)
+    if any(parse(file.changed(own)) is None for file, own in by_file.items()):
+        return ()
+    return tuple(edit for file, own in by_file.items() for edit in file.edits(own))

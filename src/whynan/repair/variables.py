@@ -1,0 +1,157 @@
+"""Following a value through the variables of one function, by reading alone."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Iterator
+
+from whynan.repair.source import Change, SourceFile
+from whynan.repair.usage import usage
+
+LONGEST_REPEATED = 32
+_PLAIN = (ast.Name, ast.Attribute, ast.Constant, ast.Subscript, ast.Slice, ast.Tuple, ast.UnaryOp, ast.BinOp)
+_EVALUATED_ONCE = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return, ast.Expr)
+_EVALUATED_MAYBE = (ast.Lambda, ast.IfExp, ast.BoolOp, ast.comprehension, ast.DictComp, ast.SetComp)
+_LOOPS = (ast.For, ast.While, ast.AsyncFor)
+
+
+def block_of(file: SourceFile, statement: ast.stmt) -> list[ast.stmt]:
+    blocks = (value for _, value in ast.iter_fields(file.parents[statement]) if isinstance(value, list))
+    return next(block for block in blocks if statement in block)
+
+
+def definition(file: SourceFile, name: ast.Name) -> ast.expr | None:
+    """The expression whose value a name certainly has here."""
+    statement, scope = file.statement(name), file.scope(name)
+    if not _runs_once(file, name):
+        return None
+    for outer in (statement, *file.ancestors(statement)):
+        if outer is scope or (isinstance(outer, _LOOPS) and alters(file, outer, name.id)):
+            return None
+        if not isinstance(outer, ast.stmt):
+            continue
+        block = block_of(file, outer)
+        for earlier in reversed(block[: block.index(outer)]):
+            match earlier:
+                case ast.Assign([ast.Name(name.id)], value):
+                    return value
+            if alters(file, earlier, name.id):
+                return None
+    return None
+
+
+def resolve(file: SourceFile, node: ast.expr) -> ast.expr:
+    while isinstance(node, ast.Name) and (value := definition(file, node)):
+        node = value
+    return node
+
+
+def alters(file: SourceFile, statement: ast.AST, name: str) -> bool:
+    """Whether a statement rebinds a variable or visibly writes into it."""
+    for node in ast.walk(statement):
+        target = node if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del) else None
+        if isinstance(node, ast.Call) and (use := usage(file, node)) and use.in_place:
+            target = use.subject
+        while isinstance(target, ast.Subscript | ast.Attribute):
+            target = target.value
+        if isinstance(target, ast.Name) and target.id == name:
+            return True
+    return False
+
+
+def readers(file: SourceFile, value: ast.expr) -> list[ast.Name] | None:
+    """Where the variable that `value` is assigned to is read. None unless every read is certain."""
+    match file.parents[value]:
+        case ast.Assign([ast.Name(name)]) as assignment:
+            pass
+        case _:
+            return None
+    found = []
+    for node in ast.walk(file.scope(assignment)):
+        if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load):
+            source = definition(file, node)
+            if source is value:
+                found.append(node)
+            elif source is None and file.span(node)[0] > file.span(assignment)[1]:
+                return None
+    return found
+
+
+def is_plain(node: ast.expr) -> bool:
+    """Whether an expression calls nothing, so that evaluating it again gives the same value."""
+    return all(isinstance(part, _PLAIN) for part in ast.walk(node) if isinstance(part, ast.expr))
+
+
+class Borrower:
+    """Gives the text for using an expression again, naming it in a new statement where that is needed."""
+
+    def __init__(self, file: SourceFile) -> None:
+        self._file = file
+        self._names: dict[ast.expr, str] = {}
+
+    def text(self, node: ast.expr, hint: str, at: ast.AST | None = None) -> str | None:
+        """What stands for `node` at `at`, which is later in the same function or, by default, in its statement."""
+        file, text = self._file, self._file.text_of(node)
+        operations = sum(isinstance(part, ast.BinOp) for part in ast.walk(node))
+        if (
+            is_plain(node)
+            and len(text) <= LONGEST_REPEATED
+            and operations <= 1
+            and self._holds(node, at or node)
+        ):
+            return text
+        return self.name(node, hint)
+
+    def name(self, node: ast.expr, hint: str) -> str | None:
+        """A new variable for `node`, or None if it cannot be evaluated ahead of its statement."""
+        file = self._file
+        if not isinstance(file.statement(node), _EVALUATED_ONCE) or not _runs_once(file, node):
+            return None
+        if node not in self._names:
+            taken = file.names | set(self._names.values())
+            self._names[node] = next(name for name in _numbered(hint) if name not in taken)
+        return self._names[node]
+
+    def assignments(self) -> list[Change]:
+        """The new statements. Each named expression must also be replaced where it stood."""
+        file, changes = self._file, []
+        for node, name in self._names.items():
+            text = file.text_of(node)
+            value = f"({text})" if "\n" in text else text
+            changes.append(file.insert_before(file.statement(node), f"{name} = {value}"))
+        return changes
+
+    def completed(self, changes: list[Change]) -> list[Change]:
+        """`changes`, with the new statements, and with each named expression that they leave replaced."""
+        file = self._file
+        left = [
+            file.replace(node, name)
+            for node, name in self._names.items()
+            if not any(c.start <= file.span(node)[0] and file.span(node)[1] <= c.end for c in changes)
+        ]
+        return [*self.assignments(), *left, *changes]
+
+    def _holds(self, node: ast.expr, at: ast.AST) -> bool:
+        file = self._file
+        first, last = file.statement(node), file.statement(at)
+        if first is last:
+            return True
+        block = block_of(file, first)
+        holder = next((outer for outer in (last, *file.ancestors(last)) if outer in block), None)
+        if not isinstance(holder, ast.stmt):
+            return False
+        between = block[block.index(first) : block.index(holder) + (holder is not last)]
+        names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+        return not any(alters(file, statement, name) for statement in between for name in names)
+
+
+def _runs_once(file: SourceFile, node: ast.expr) -> bool:
+    """Whether an expression is evaluated exactly once each time its statement is, in the same scope."""
+    inside = itertools.takewhile(lambda outer: not isinstance(outer, ast.stmt), file.ancestors(node))
+    return not any(isinstance(outer, (*_EVALUATED_MAYBE, ast.ListComp, ast.GeneratorExp)) for outer in inside)
+
+
+def _numbered(hint: str) -> Iterator[str]:
+    yield hint
+    yield from (f"{hint}_{number}" for number in itertools.count(2))

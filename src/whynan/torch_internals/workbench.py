@@ -1,0 +1,57 @@
+"""A place to compute and differentiate copies of tensors, whatever state the user's thread is in."""
+
+from __future__ import annotations
+
+import _thread
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def aside(work: Callable[[], T]) -> T:
+    """The result of `work`, run on a thread of its own.
+
+    Dispatch modes, autocast, grad mode and saved-tensor hooks are all per thread, so a new thread has none.
+    It is a bare one, because the tracer follows each `threading.Thread`.
+    """
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            # A device's backward thread may be the one that waits for us.
+            with torch.autograd.set_multithreading_enabled(False):
+                future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    with warnings.catch_warnings(action="ignore"):
+        _thread.start_new_thread(run, ())
+        return future.result()
+
+
+def derivatives(
+    result: Tensor, inputs: Sequence[Tensor], gradient: Tensor | None, order: int
+) -> list[Tensor]:
+    """The gradients of `result`, then those of their sum, and so on up to `order`.
+
+    It calls the engine itself, since whynan watches `torch.autograd.grad` for bad values.
+    """
+    found: list[Tensor] = []
+    outputs = [result]
+    for remaining in reversed(range(order)):
+        outputs = [output for output in outputs if output.requires_grad]
+        if not outputs or not inputs:
+            break
+        seeds = [torch.ones_like(output) if gradient is None else gradient for output in outputs]
+        gradients = torch.autograd.Variable._execution_engine.run_backward(
+            tuple(outputs), tuple(seeds), True, remaining > 0, tuple(inputs), True, False
+        )
+        outputs, gradient = [each for each in gradients if each is not None], None
+        found += outputs
+    return [each.detach() for each in found]

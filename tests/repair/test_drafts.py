@@ -1,0 +1,57 @@
+"""Applying edits to files: every byte outside the edit stays, or nothing is written."""
+
+import codecs
+
+import pytest
+
+from whynan.repair import drafts
+from whynan.results.finding import Edit
+
+
+def edit(path, before="\ty = 'é'"):
+    return Edit(file=str(path), line=3, end_line=3, before=before, text="\tz = 0\n\ty = 'è'")
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("last", ["", "\n"])
+@pytest.mark.parametrize(
+    ("mark", "header", "encoding"),
+    [(b"", "# x\f", "utf-8"), (codecs.BOM_UTF8, "#", "utf-8"), (b"", "# coding: latin-1", "latin-1")],
+)
+def test_encoding_line_ends_and_permissions_are_kept(tmp_path, newline, last, mark, header, encoding):
+    def content(body):
+        return mark + f"{header}\nif 1:\n{body}{last}".replace("\n", newline).encode(encoding)
+
+    path = tmp_path / "my train.py"
+    path.write_bytes(content("\ty = 'é'"))
+    path.chmod(0o750)
+    drafts.write(drafts.with_edits({}, [edit(path)]))
+    assert path.read_bytes() == content("\tz = 0\n\ty = 'è'")
+    assert path.stat().st_mode & 0o777 == 0o750
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_no_file_is_written_if_one_changed_meanwhile(tmp_path):
+    paths = [tmp_path / "a.py", tmp_path / "b.py"]
+    for path in paths:
+        path.write_text("#\nif 1:\n\ty = 'é'\n", "utf-8")
+    edited = drafts.with_edits({}, map(edit, paths))
+    paths[1].write_text("# mine\nif 1:\n\ty = 'é'\n", "utf-8")
+    with pytest.raises(drafts.EditError, match=r"b\.py has changed"):
+        drafts.write(edited)
+    assert not any("z = 0" in path.read_text("utf-8") for path in paths)
+
+
+def test_an_edit_for_other_text_is_refused(tmp_path):
+    path = tmp_path / "a.py"
+    path.write_text("#\nif 1:\n\ty = 2\n")
+    with pytest.raises(drafts.EditError, match="has changed since it was run"):
+        drafts.with_edits({}, [edit(path)])
+
+
+def test_a_link_stays_a_link(tmp_path):
+    real, link = tmp_path / "real.py", tmp_path / "link.py"
+    real.write_text("#\nif 1:\n\ty = 'é'\n", "utf-8")
+    link.symlink_to(real)
+    drafts.write(drafts.with_edits({}, [edit(link)]))
+    assert link.is_symlink() and "z = 0" in real.read_text("utf-8")

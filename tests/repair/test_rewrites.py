@@ -1,0 +1,358 @@
+"""Each kind of fault gets the edit an expert would write, the edit cures it, and a modelling error gets none."""
+
+import pytest
+import torch
+from repair_scripts import findings_of, write_script
+
+from whynan.repair import drafts
+
+TRAIN = """
+model, x = nn.Linear(4, 1), 3 * torch.randn(16, 4)
+optimizer = torch.optim.SGD(model.parameters(), {})
+for step in range({}):
+    loss = (model(x) - 1).square().mean()
+    {}
+    loss.backward()
+    optimizer.step()
+"""
+
+# name: (script, text that the edit must contain)
+CURED = {
+    "log of softmax": (
+        "x = leaf([0.0, 200.0], [1.0, 2.0]); torch.log(F.softmax(x, dim=-1)).sum().backward()",
+        "x.log_softmax(dim=-1).sum()",
+    ),
+    "log of softmax through a variable that hides its input": (
+        """
+        x = leaf([0.0, 200.0], [1.0, 2.0])
+        x = x.softmax(1)
+        x.log().sum().backward()
+        """,
+        "logits.log_softmax(dim=1)",
+    ),
+    "log of a softmax module": (
+        """
+        class Head(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.softmax = nn.Softmax(dim=1)
+            def forward(self, x):
+                return torch.log(self.softmax(x))
+        Head()(leaf([0.0, 200.0], [1.0, 2.0])).sum().backward()
+        """,
+        "return x.log_softmax(dim=1)",
+    ),
+    "cross entropy by hand mends both logarithms": (
+        """
+        z, y = leaf(30.0, 0.5, -1.0), torch.tensor([1.0, 0.0, 1.0])
+        p = torch.sigmoid(z)
+        loss = -(y * torch.log(p)
+                 + (1 - y) * torch.log(1 - p))
+        loss.sum().backward()
+        """,
+        "y * F.logsigmoid(z)\n         + (1 - y) * F.logsigmoid(-z)",
+    ),
+    "probabilities from elsewhere are clamped on both sides": (
+        """
+        def bce(p, y):
+            return -(y * p.log() + (1 - y) * (1 - p).log()).mean()
+        bce(leaf(1.0, 0.5), torch.tensor([1.0, 0.0])).backward()
+        """,
+        "p.clamp(min=1e-12).log() + (1 - y) * (1 - p).clamp(min=1e-12).log()",
+    ),
+    "softplus": (
+        "x = leaf(100.0, 1.0); torch.log(torch.exp(-2 * -x) + 1).sum().backward()",
+        "F.softplus(-2 * -x)",
+    ),
+    "sigmoid": ("x = leaf(-100.0, 1.0); (1 / (1 + torch.exp(-x))).sum().backward()", "x.sigmoid().sum()"),
+    "logsumexp": (
+        "x = leaf([100.0, 1.0], [1.0, 2.0]); x.exp().sum(1, keepdim=True).log().sum().backward()",
+        "x.logsumexp(dim=1, keepdim=True)",
+    ),
+    "softmax over two statements": (
+        """
+        scores = leaf([100.0, 1.0], [1.0, 2.0])
+        weights = torch.exp(scores)
+        weights = weights / weights.sum(-1, keepdim=True)
+        weights[:, 0].sum().backward()
+        """,
+        "weights = scores.softmax(dim=-1)",
+    ),
+    "slogdet": ("torch.logdet(leaf([0.0, 1.0], [1.0, 0.0])).backward()", ".slogdet().logabsdet"),
+    "sum of logarithms": ("p = leaf(*[0.01] * 40); p.prod().log().backward()", "p.log().sum()"),
+    "acos at 1": (
+        "c = leaf(1.0, 0.3); torch.arccos(c).sum().backward()",
+        "arccos(c.clamp(-1 + 1e-6, 1 - 1e-6))",
+    ),
+    "acos a rounding beyond 1": ("c = leaf(1.0000001, 0.3); c.acos().sum().backward()", "c.clamp(-1 + 1e-6"),
+    "acos in bfloat16": (
+        "c = leaf(1.0, 0.3, dtype=torch.bfloat16); c.acos().sum().backward()",
+        "c.clamp(-1 + 0.01, 1 - 0.01)",
+    ),
+    "root as an operator": (
+        "x = leaf(0.0, 2.0); ((x * x) ** 0.5).sum().backward()",
+        "((x * x).clamp(min=1e-12) ** 0.5)",
+    ),
+    "root at the end of a chain over lines": (
+        """
+        x = leaf([0.0, 0.0], [1.0, 2.0])
+        length = (
+            x.square()  # per axis
+            .sum(-1)
+            .sqrt()
+        )
+        length.sum().backward()
+        """,
+        "# per axis\n    .sum(-1).clamp(min=1e-12)\n    .sqrt()",
+    ),
+    "root of a difference that cancels": (
+        """
+        x = torch.full((8,), 100.1, requires_grad=True)
+        (x.square().mean() - x.mean().square() - 1e-3).sqrt().backward()
+        """,
+        ".clamp(min=1e-12).sqrt()",
+    ),
+    "0 / 0": (
+        "x = leaf([0.0, 0.0], [1.0, 3.0]); (x / x.sum(1, True)).sum().backward()",
+        "(x.sum(1, True) + 1e-8)",
+    ),
+    "0 / 0 in place": (
+        "x = torch.tensor([[0.0, 0.0], [1.0, 3.0]]); x /= x.sum(1, True); (x * leaf(1.0)).sum().backward()",
+        "x /= x.sum(1, True) + 1e-8",
+    ),
+    "a quotient by a root is guarded inside the root": (
+        "x = leaf([0.0, 0.0], [1.0, 3.0]); (x / x.square().sum(1, True).sqrt()).sum().backward()",
+        ".sum(1, True).clamp(min=1e-12).sqrt()",
+    ),
+    "a count of 0": (
+        "x = leaf(1.0); keep = x > 5; ((x * keep).sum() / keep.sum()).backward()",
+        "keep.sum().clamp(min=1)",
+    ),
+    "a Python count of 0": ("x = leaf(1.0); n = 0; (x[:n].sum() / n + x).backward()", "max(n, 1)"),
+    "where discards a log": (
+        "x = leaf(-3.0, 0.0, 2.0); torch.where(x > 0, torch.log(x), 0.0).sum().backward()",
+        "torch.log(x.clamp(min=1e-12))",
+    ),
+    "where discards an exp": (
+        "x = leaf(300.0, -2.0); torch.where(x > 0, x, x.exp() - 1).sum().backward()",
+        "x.clamp(max=88).exp()",
+    ),
+    "the mask looks for the infinity": (
+        """
+        total = leaf(0.0, 4.0)
+        inverse = 1 / total
+        inverse = inverse.masked_fill(inverse.isinf(), 0.5)
+        assert inverse.tolist() == [0.5, 0.25]
+        inverse.sum().backward()
+        """,
+        "(1 / total.where(total != 0, 1)).where(total != 0, 0.5)",
+    ),
+    "a mean over nothing": (
+        "x = leaf(1.0, 2.0); x[x > 5].square().mean().backward()",
+        "terms = x[x > 5].square(); (terms.sum() / max(terms.numel(), 1))",
+    ),
+    "every target ignored": (
+        "t = torch.tensor([0, 0]); F.cross_entropy(leaf([1.0, 2.0], [3.0, 1.0]), t, ignore_index=0).backward()",
+        'reduction="sum") / (t != 0).sum().clamp(min=1)',
+    ),
+    "a loss module on nothing": (
+        "criterion, x, t = nn.MSELoss(), leaf(1.0)[:0], torch.ones(0); criterion(x, t).backward()",
+        "(criterion(x, t) if t.numel() else x.sum() * 0)",
+    ),
+    "the deviation of one": ("leaf([1.0, 2.0]).var(0).sum().backward()", ".var(0, correction=0)"),
+    "a CTC module": (
+        """
+        ctc = nn.CTCLoss(blank=0)
+        scores = torch.randn(2, 1, 4, requires_grad=True)
+        ctc(scores.log_softmax(2), torch.tensor([[1, 2, 3]]), [2], [3]).backward()
+        """,
+        "nn.CTCLoss(blank=0, zero_infinity=True)",
+    ),
+    "a row that is all masked": (
+        """
+        x, hidden = leaf([1.0, 2.0], [3.0, 4.0]), torch.tensor([[True, True], [False, True]])
+        x.masked_fill(hidden, -math.inf).softmax(-1)[:, 0].sum().backward()
+        """,
+        "masked_fill(hidden, -1e9)",
+    ),
+    "a named mask value in float16": (
+        """
+        MASKED = float("-inf")
+        x = leaf([1.0, 2.0], dtype=torch.half)
+        x.masked_fill(x > 0, MASKED).softmax(-1)[:, 0].sum().backward()
+        """,
+        "masked_fill(x > 0, -1e4)",
+    ),
+    "attention weights that nobody reads": (
+        """
+        x, padding = torch.randn(3, 2, 4), torch.tensor([[True] * 3, [False] * 3])
+        nn.MultiheadAttention(4, 1)(x, x, x, key_padding_mask=padding)[0].sum().backward()
+        """,
+        "need_weights=False",
+    ),
+    "the second derivative of a norm": (
+        """
+        x = leaf([0.0, 0.0], [1.0, 2.0])
+        (slope,) = torch.autograd.grad(x.norm(dim=1).sum(), x, create_graph=True)
+        slope.sum().backward()
+        """,
+        "x.square().sum(dim=1).clamp(min=1e-12).sqrt()",
+    ),
+    "normalize in float16": (
+        "x = torch.zeros(1, 2).half(); (F.normalize(x, dim=1) * leaf(1.0)).sum().backward()",
+        "eps=1e-4",
+    ),
+    "equal eigenvalues": (
+        "a = torch.eye(3, requires_grad=True); (torch.linalg.eigh(a)[1] * torch.randn(3, 3)).sum().backward()",
+        "torch.linspace(1, 2, a.shape[-1])",
+    ),
+    "float32 for a square that overflows": (
+        "x = leaf(300.0, 1.0, dtype=torch.half); x.pow(2).mean().sqrt().backward()",
+        "x.float().pow(2).mean().sqrt().half()",
+    ),
+    "float64 for a masked sum of exponentials": (
+        """
+        similarity, others = leaf([100.0, 90.0], [1.0, 2.0]), 1 - torch.eye(2)
+        weights = torch.exp(similarity) * others
+        (similarity - torch.log(weights.sum(1, keepdim=True))).mean().backward()
+        """,
+        "torch.exp(similarity.double())",
+    ),
+    "bfloat16 under autocast": (
+        """
+        x = leaf([300.0, 300.0])
+        with torch.autocast("cpu", dtype=torch.float16):
+            y = x @ x.T
+        y.sum().backward()
+        """,
+        "dtype=torch.bfloat16",
+    ),
+    "Adam in float16": (
+        """
+        w = nn.Parameter(torch.ones(2).half())
+        optimizer = torch.optim.Adam([w], lr=1e-3)
+        (w * torch.tensor([0.0, 1.0])).sum().backward()
+        optimizer.step()
+        """,
+        "lr=1e-3, eps=1e-4",
+    ),
+    "augmented assignment": ("y = leaf(1.0).exp()\ny *= 2 + 1\ny.sum().backward()", "y = y * (2 + 1)"),
+    "a chain of in-place methods": (
+        "y = leaf(1.0).exp()\ny.mul_(2).add_(1)\ny.sum().backward()",
+        "y = y.mul(2).add(1)",
+    ),
+    "a recurrence written into one tensor": (
+        """
+        w, states = leaf(0.5), torch.ones(3, 1)
+        for t in range(1, 3):
+            states[t] = w * states[t - 1]
+        states.sum().backward()
+        """,
+        "update = w * states[t - 1]\n    states = states.clone()\n    states[t] = update",
+    ),
+    "an in-place module": (
+        "net = nn.Sequential(nn.Sigmoid(), nn.ReLU(True))\ny = net(leaf(1.0))\ny.sum().backward()",
+        "nn.ReLU(False)",
+    ),
+    "memory never written": (
+        """
+        torch.use_deterministic_algorithms(True)
+        try:
+            (nn.Parameter(torch.empty(2, 3)) + torch.ones(3)).sum().backward()
+        finally:
+            torch.use_deterministic_algorithms(False)
+        """,
+        "nn.Parameter(0.02 * torch.randn(2, 3))",
+    ),
+    "a gap in the data": (
+        "table = np.sqrt(np.arange(-1, 8))\nx = torch.from_numpy(table)\n(x * leaf(1.0)).sum().backward()",
+        "torch.from_numpy(table).nan_to_num(",
+    ),
+    "a rate that is too high": (TRAIN.format("lr=0.5", 60, "optimizer.zero_grad()"), "lr=0.005"),
+    "gradients never reset": (
+        TRAIN.format("0.02, 0.9", 300, ""),
+        "optimizer.zero_grad()\n    loss.backward()",
+    ),
+}
+
+LEFT_ALONE = {
+    "log of a plainly negative number": "x = leaf(-0.5, 2.0); (x + 0.1).log().sum().backward()",
+    "acos far beyond 1": "leaf(1.01, 0.2).acos().sum().backward()",
+    "a small product of the wrong sign": "(leaf(-1e-9, 1.0) * 2).sqrt().sum().backward()",
+    "an exponential that really is that large": "leaf(300.0).exp().sum().backward()",
+    "a number over zero in the loss": "(leaf(1.0, 2.0) / torch.tensor([0.0, 1.0])).sum().backward()",
+    "a target that is masked": (
+        "x = leaf([1.0, 2.0]); F.cross_entropy(x.masked_fill(x > 1, -math.inf), torch.tensor([1])).backward()"
+    ),
+    "NaN in loaded weights": (
+        """
+        model, saved = nn.Linear(8, 1, bias=False), np.sqrt(np.arange(-1, 7))[None]
+        model.load_state_dict({"weight": torch.from_numpy(saved)})
+        model(torch.ones(8)).sum().backward()
+        """
+    ),
+    "a write that the caller relies on": (
+        "def double(y):\n    y *= 2\nz = leaf(1.0).exp()\ndouble(z)\nz.sum().backward()"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CURED)
+def test_the_edit_cures_the_script(name, tmp_path):
+    body, expected = CURED[name]
+    path = write_script(tmp_path, body)
+    finding = findings_of(path)[0]
+    assert finding.fix.edits, finding
+    drafts.write(drafts.with_edits({}, finding.fix.edits))
+    assert expected in path.read_text("utf-8"), finding
+    assert findings_of(path) == []
+
+
+@pytest.mark.parametrize("name", LEFT_ALONE)
+def test_no_edit_hides_a_real_error(name, tmp_path):
+    finding = findings_of(write_script(tmp_path, LEFT_ALONE[name]))[0]
+    assert finding.origin is not None
+    assert finding.fix.text and not finding.fix.edits, finding
+    assert not any("failed" in note for note in finding.notes)
+
+
+def test_the_report_says_what_was_tried_and_what_changes(tmp_path):
+    report = " ".join(
+        str(findings_of(write_script(tmp_path, "leaf(0.0, 1.0, 4.0).sqrt().sum().backward()"))[0]).split()
+    )
+    assert "+ leaf(0.0, 1.0, 4.0).clamp(min=1e-12).sqrt()" in report
+    assert "value and gradient are finite, and 2 healthy elements are unchanged (tolerance 0.0001)" in report
+    assert "passes back no gradient" in report
+
+
+def test_an_edit_that_no_operands_can_test_says_so(tmp_path):
+    fix = findings_of(write_script(tmp_path, CURED["a rate that is too high"][0]))[0].fix
+    assert fix.trial.startswith("Not tried") and "whynan fix" in fix.trial
+
+
+def test_a_margin_that_would_change_healthy_elements_is_narrowed(tmp_path):
+    fix = findings_of(write_script(tmp_path, "leaf(0.0, 1e-20, 1.0).log().sum().backward()"))[0].fix
+    assert "clamp(min=1e-30)" in fix.edits[0].text
+
+
+def test_an_installed_package_is_never_edited(tmp_path):
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    path = write_script(folder, "leaf(0.0).sqrt().backward()")
+    finding = findings_of(path, user_code=["__main__"])[0]
+    assert finding.origin.file == str(path) and not finding.fix.edits
+
+
+def test_finding_an_edit_runs_none_of_the_users_code_and_draws_no_number(tmp_path):
+    body = """
+        def operand():
+            print("called", file=open(__file__ + ".log", "a"))
+            return leaf(0.0, 1.0)
+        state = torch.get_rng_state()
+        operand().sqrt().sum().backward()
+        assert torch.equal(state, torch.get_rng_state())
+    """
+    path = write_script(tmp_path, body.replace("__file__", repr(str(tmp_path / "calls"))))
+    assert findings_of(path, on_failure="warn")[0].fix.edits
+    assert (tmp_path / "calls.log").read_text() == "called\n"
+    assert torch.is_grad_enabled()
