@@ -1,0 +1,212 @@
+"""Cutting the tracer's evidence down to the few ops and rows that reproduce a failure."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from whynan.capsules import arguments, replay
+from whynan.capsules.format import MOST_ORDER, MOST_TENSOR_BYTES, Argument, Derivative, Op, Slice
+from whynan.capsules.tensors import portable
+from whynan.repair.steps import Record, Step
+from whynan.repair.trial import is_float
+from whynan.results.codec import FormatError
+from whynan.results.finding import Finding
+from whynan.torch_internals.operators import find_aten
+from whynan.torch_internals.workbench import aside
+from whynan.tracing.evidence import Evidence
+
+MOST_ROWS = 16
+MOST_PRECURSOR_OPS = 12
+MOST_PRECURSOR_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """A slice that was seen to reproduce the failure from these tensors, or the reason that there is none."""
+
+    slice: Slice | None = None
+    tensors: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    why_no_slice: str = ""
+
+
+def excerpt(finding: Finding, evidence: Evidence | None) -> Excerpt:
+    """It never raises."""
+    try:
+        return aside(lambda: _excerpt(finding, evidence))
+    except Exception as error:
+        return Excerpt(why_no_slice=f"cutting them out failed with {error!r}")
+
+
+def _excerpt(finding: Finding, evidence: Evidence | None) -> Excerpt:
+    if finding.cause in ("bad-input", "uninitialized"):
+        return Excerpt(why_no_slice="no arithmetic made the bad value")
+    if finding.cause == "inplace":
+        return Excerpt(why_no_slice="the fault is in the order of a write, and not in any value")
+    reason = "the operands of the failing op were not kept"
+    if evidence is None:
+        return Excerpt(why_no_slice=reason)
+    for steps, derivative, most_bytes in _plans(finding, Record.of(evidence), evidence.bad):
+        try:
+            whole = _Builder().build(steps, derivative, evidence)
+            for piece, tensors in (*_cuts(*whole, evidence.bad), whole):
+                if sum(tensor.nbytes for tensor in tensors.values()) > most_bytes:
+                    reason = f"the operands exceed the limit of {most_bytes >> 20} MiB"
+                elif _recurs(
+                    piece, copies := {name: portable(t) for name, t in tensors.items()}, piece is whole[0]
+                ):
+                    return Excerpt(piece, copies)
+                else:
+                    reason = "the failing op gave a finite result when it was run again on the CPU"
+        except FormatError as error:
+            reason = str(error)
+    return Excerpt(why_no_slice=reason)
+
+
+@dataclass(frozen=True)
+class _Differentiation:
+    operand: Tensor
+    gradient: Tensor | None
+    order: int
+
+
+def _plans(
+    finding: Finding, record: Record, bad: Tensor
+) -> Iterator[tuple[list[Step], _Differentiation | None, int]]:
+    """The most telling first: from the precursors on, then the user's op alone, then one step of its derivative."""
+    if (last := record.forward) and record.order <= MOST_ORDER:
+        spans = {(r.file, r.line, r.column, r.end_column) for r in finding.related if r.mechanism}
+        precursors = [
+            s for s in last.lineage() if (p := s.place) and (p.file, p.line, p.column, p.end_column) in spans
+        ]
+        chain = last.since(precursors)
+        chains = [(chain, MOST_PRECURSOR_BYTES)] if 1 < len(chain) <= MOST_PRECURSOR_OPS else []
+        chains.append(([last], MOST_TENSOR_BYTES))
+        for (steps, most_bytes), derivative in itertools.product(
+            chains, _derivatives(finding, record, last, bad)
+        ):
+            yield steps, derivative, most_bytes
+    whole = finding.origin and find_aten(f"{finding.origin.op}.default")
+    if (
+        last and whole and whole is not last.operator and not record.order
+    ):  # the recorded call is only the first part of logdet
+        yield [dataclasses.replace(last, operator=whole, shapes=last.shapes[:1])], None, MOST_TENSOR_BYTES
+    if record.culprit and record.culprit is not last:
+        yield [record.culprit], None, MOST_TENSOR_BYTES
+
+
+def _derivatives(
+    finding: Finding, record: Record, last: Step, bad: Tensor
+) -> Iterator[_Differentiation | None]:
+    for operand in filter(is_float, last.call.inputs()):
+        if record.order:
+            yield _Differentiation(operand, record.gradient, record.order)
+        elif finding.cause == "masked-branch":  # the selection passes back 0 for the bad elements
+            yield _Differentiation(operand, (~bad).to(operand.dtype), 1)
+    if not record.order:
+        yield None
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+        self.saved: dict[str, Tensor] = {}
+        self._names: dict[int, str] = {}
+        self._outputs: dict[Step, tuple[str, ...]] = {}
+        self._numbers = itertools.count(1)
+
+    def build(
+        self, steps: list[Step], derivative: _Differentiation | None, evidence: Evidence
+    ) -> tuple[Slice, dict[str, Tensor]]:
+        for step in steps:
+            self._add(step)
+        wanted = None
+        if derivative is not None:
+            gradient = derivative.gradient
+            fits = gradient is not None and gradient.shape == steps[-1].shapes[0]
+            seed = self._save(gradient, "incoming") if gradient is not None and fits else None
+            wanted = Derivative(
+                inputs=(self._names[id(derivative.operand)],), gradient=seed, order=derivative.order
+            )
+        infinite = any(is_float(tensor) and tensor.isinf().any() for tensor in self.saved.values())
+        piece = Slice(
+            ops=tuple(self.ops),
+            output=_failing_output(steps[-1], derivative, evidence),
+            derivative=wanted,
+            expects_nan=infinite and bool(evidence.result.isnan()),
+            complex_tensors=tuple(name for name, tensor in self.saved.items() if tensor.is_complex()),
+        )
+        return piece, self.saved
+
+    def _add(self, step: Step) -> None:
+        source = " ".join(step.place.source.split()) if step.place else ""
+
+        def encode(value: Any) -> Argument:
+            return arguments.encode(value, lambda tensor: self._operand(step, tensor, source))
+
+        args, kwargs = tuple(map(encode, step.call.args)), {k: encode(v) for k, v in step.call.kwargs.items()}
+        self._outputs[step] = tuple(self._fresh(step.name.strip("_")) for _ in step.shapes)
+        self.ops.append(
+            Op(
+                name=step.operator.__name__,
+                args=args,
+                kwargs=kwargs,
+                outputs=self._outputs[step],
+                source=source,
+            )
+        )
+
+    def _operand(self, step: Step, tensor: Tensor, source: str) -> str:
+        maker, output = step.makers.get(id(tensor), (None, 0))
+        if maker not in self._outputs:
+            return self._save(tensor, "x")
+        name = self._outputs[maker][output]
+        if maker.shapes[output] != tensor.shape:
+            args = (Argument(tensor=name), arguments.encode(list(tensor.shape), str))
+            name = self._fresh("reshape")
+            self.ops.append(Op(name="reshape.default", args=args, kwargs={}, outputs=(name,), source=source))
+        self._names[id(tensor)] = name
+        return name
+
+    def _save(self, tensor: Tensor, stem: str) -> str:
+        if id(tensor) not in self._names:
+            self._names[id(tensor)] = self._fresh(stem)
+            self.saved[self._names[id(tensor)]] = tensor
+        return self._names[id(tensor)]
+
+    def _fresh(self, stem: str) -> str:
+        return f"{stem}_{next(self._numbers)}"
+
+
+def _failing_output(step: Step, derivative: _Differentiation | None, evidence: Evidence) -> int:
+    if derivative is None:
+        return min(evidence.output, len(step.shapes) - 1)
+    # The derivative of a spectrum is defined where that of the vectors is not.
+    return {"_linalg_eigh": 1, "linalg_eig": 1, "_linalg_slogdet": 1}.get(step.name, 0)
+
+
+def _cuts(piece: Slice, tensors: dict[str, Tensor], bad: Tensor) -> Iterator[tuple[Slice, dict[str, Tensor]]]:
+    """The tensors with only the guilty rows: first cutting all that have as many rows, then each alone."""
+    if bad.dim() == 0 or not bad.numel():
+        return
+    rows = bad.reshape(len(bad), -1).any(dim=1).nonzero().flatten()[:MOST_ROWS]
+    batched = [name for name, tensor in tensors.items() if tensor.shape[:1] == bad.shape[:1]]
+    if not batched or len(rows) in (0, len(bad)):
+        return
+    for names in [batched, *([name] for name in batched[:3] if len(batched) > 1)]:
+        cut = {name: tensors[name][rows.to(tensors[name].device)] for name in names}
+        yield dataclasses.replace(piece, rows=tuple(rows.tolist())), {**tensors, **cut}
+
+
+def _recurs(piece: Slice, tensors: dict[str, Tensor], is_whole: bool) -> bool:
+    try:
+        return replay.run(piece, tensors).recurs
+    except FormatError:
+        if is_whole:
+            raise
+        return False  # the op does not treat rows apart

@@ -1,0 +1,41 @@
+"""Tensors to and from the bytes of a safetensors file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from whynan.capsules.format import MOST_TENSOR_BYTES, TENSORS, Slice, member
+from whynan.results.codec import FormatError
+
+
+def portable(tensor: Tensor) -> Tensor:
+    """A dense copy on the CPU that shares nothing, as safetensors requires."""
+    dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
+    return dense.resolve_conj().resolve_neg().to("cpu", copy=True).contiguous()
+
+
+def dump(tensors: Mapping[str, Tensor]) -> bytes:
+    copies = {name: portable(tensor) for name, tensor in tensors.items()}
+    real = {name: torch.view_as_real(copy) if copy.is_complex() else copy for name, copy in copies.items()}
+    return safetensors.torch.save(real)
+
+
+def load(folder: Path, piece: Slice) -> dict[str, Tensor]:
+    path = member(folder, TENSORS)
+    try:
+        if path.stat().st_size > MOST_TENSOR_BYTES:
+            raise FormatError(f"{path} is larger than the limit of {MOST_TENSOR_BYTES >> 20} MiB")
+        tensors = safetensors.torch.load(path.read_bytes())
+        for name in piece.complex_tensors:
+            tensors[name] = torch.view_as_complex(tensors[name])
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror}") from None
+    except (safetensors.SafetensorError, KeyError, RuntimeError, TypeError) as error:
+        raise FormatError(f"{path} is cut short or does not belong to this capsule: {error}") from None
+    return tensors

@@ -1,0 +1,171 @@
+"""whynan fix: try the suggested edits by running the script again."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from whynan.cli import FOUND, UsageError
+from whynan.repair import drafts
+from whynan.repair.attempts import Attempt, attempt
+from whynan.repair.search import Outcome, Search, candidates, describe, well_past
+from whynan.reports.terminal import print_finding, short_path
+from whynan.reports.text import say, show
+from whynan.results import report
+from whynan.results.finding import Finding
+
+UNVERIFIED = 1
+INTERRUPTED = 130
+DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--apply", action="store_true", help="write the edits that work into your files")
+    parser.add_argument("--seed", type=int, default=0, help="for Python, NumPy and torch (default 0)")
+    parser.add_argument(
+        "--steps",
+        type=int,
+        metavar="N",
+        help="run each edit for N optimizer steps (default: well past the failure)",
+    )
+    parser.add_argument(
+        "--report",
+        type=Path,
+        metavar="FILE",
+        help="start from the failure in this saved report, which spares a run",
+    )
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="what to run")
+
+
+def execute(options: argparse.Namespace) -> int:
+    words = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if not words:
+        raise UsageError("name a script to mend, as in: whynan fix train.py")
+    if not options.is_module and not Path(words[0]).exists():
+        raise UsageError(f"cannot open {words[0]}: no such file or directory")
+    if not 0 <= options.seed < 2**32:
+        raise UsageError("--seed must be from 0 to 4294967295")
+    if options.steps is not None and options.steps < 1:
+        raise UsageError("--steps must be at least 1")
+    saved = options.report and report.load(options.report)
+    if saved and not saved.findings:
+        raise UsageError(f"{options.report} holds no finding")
+    say(
+        f"{words[0]} will be run several times, and its side effects (files written, logs sent) will happen "
+        "again each time. Its output is not shown."
+    )
+    try:
+        return _Fixer(options, [*(["-m"] if options.is_module else []), "--", *words]).fix(
+            saved and saved.findings[0]
+        )
+    except KeyboardInterrupt:
+        say("interrupted. No file was edited.")
+        return INTERRUPTED
+
+
+class _Fixer:
+    def __init__(self, options: argparse.Namespace, arguments: list[str]) -> None:
+        self._options = options
+        self._arguments = arguments
+
+    def fix(self, finding: Finding | None) -> int:
+        if finding is None:
+            say(f"running it unedited, with seed {self._options.seed}")
+            first = self._run({}, None)
+            if (finding := _failure(first)) is None:
+                return self._no_failure(first)
+        say(f"the failure: {describe(finding)}")
+        if self._options.steps is not None and self._options.steps <= (finding.step or 0):
+            raise UsageError(
+                f"--steps {self._options.steps} would stop before the failure at step {finding.step}"
+            )
+        if not candidates(finding):
+            print_finding(finding)
+            say("no edit is on offer for this failure, so there is nothing to try.")
+            return FOUND
+        say("running it unedited, to see whether the failure recurs")
+        again = _failure(self._run({}, well_past(finding)))
+        recurs = again is not None and again.key == finding.key
+        if again is not None and recurs:
+            say(f"  it recurs, at step {again.step or 0}")
+            finding = again
+        else:
+            say(f"  it did NOT recur{f': this time, {describe(again)}' if again else ''}")
+        return self._conclude(
+            Search(self._run, say, self._options.steps).mend(Outcome(remaining=finding)), recurs
+        )
+
+    def _run(self, edited: drafts.Drafts, last_step: int | None) -> Attempt:
+        live, goal = sys.stderr.isatty(), f" of {last_step:,}" if last_step else ""
+
+        def on_step(step: int) -> None:
+            if live:
+                print(f"\r  step {step:,}{goal}", end="", file=sys.stderr, flush=True)
+
+        try:
+            return attempt(
+                "whynan.cli.fix_child", self._arguments, self._options.seed, edited, last_step, on_step
+            )
+        finally:
+            if live:
+                print("\r" + " " * 40, end="\r", file=sys.stderr, flush=True)
+
+    def _no_failure(self, first: Attempt) -> int:
+        if first.status:
+            say(
+                f"the script ended with status {first.status}, and no NaN or Inf was behind it: {first.last_error}"
+            )
+            return UNVERIFIED
+        say(
+            "it did not fail. If it fails only sometimes, try another --seed, or give a --report of a run that did."
+        )
+        return 0
+
+    def _conclude(self, outcome: Outcome, recurs: bool) -> int:
+        if outcome.remaining:
+            print_finding(outcome.remaining)
+        for draft in outcome.drafts.values():
+            _print_diff(draft)
+        for fix in outcome.fixes:
+            say(f"{fix.text} {fix.caveat}".strip())
+        if outcome.remaining:
+            progress = (
+                "these edits remove a fault, but the one above remains"
+                if outcome.fixes
+                else "no edit cured it"
+            )
+            say(f"{progress}. No file was edited.")
+            return FOUND
+        length = f"for {outcome.steps:,} steps" if outcome.steps > 1 else "to its end"
+        if not recurs:
+            say(
+                f"UNVERIFIED: it ran {length} with this diff, but it did not fail again without. No file was edited."
+            )
+            return UNVERIFIED
+        say(
+            f"cured: with this diff it ran {length}, with no NaN or Inf that matters and no sign of divergence."
+        )
+        if not self._options.apply:
+            say("No file was edited; --apply writes it.")
+            return 0
+        try:
+            drafts.write(outcome.drafts)
+        except drafts.EditError as error:
+            raise UsageError(f"the diff was not applied: {error}") from None
+        say(f"wrote {', '.join(short_path(str(path)) for path in outcome.drafts)}")
+        return 0
+
+
+def _failure(run: Attempt) -> Finding | None:
+    return run.report.findings[0] if run.report and run.report.findings else None
+
+
+def _print_diff(draft: drafts.Draft) -> None:
+    rows = list(draft.diff())
+    if sys.stdout.isatty():
+        show([[(row.expandtabs(4), DIFF_STYLES.get(row[0], ""))] for row in rows], sys.stdout)
+    else:  # byte for byte, for `patch`
+        sys.stdout.buffer.write("".join(f"{row}\n" for row in rows).encode(errors="backslashreplace"))
+        sys.stdout.flush()
