@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--json", type=Path, metavar="FILE", help="write the report here, even for a healthy run"
     )
     parser.add_argument("--html", type=Path, metavar="FILE", help="write it as one self-contained page")
+    parser.add_argument("--capsule", type=Path, metavar="DIR", help="save a reproduction of each failure here")
     parser.add_argument(
         "--on-failure",
         choices=["raise", "warn", "pdb"],
@@ -86,13 +87,24 @@ def _writable(path: Path | None) -> Path | None:
     return path and path.absolute()
 
 
+def _capsules(directory: Path | None) -> Path | None:
+    """`directory`, which is made only when there is a failure to save."""
+    if directory is None:
+        return None
+    nearest = next(folder for folder in (directory.absolute(), *directory.absolute().parents) if os.path.exists(folder))
+    reason = files.why_unwritable(nearest / "capsule.json") if nearest.is_dir() else f"{nearest} is not a folder"
+    if reason:
+        raise UsageError(f"cannot save capsules in {directory}: {reason}")
+    return directory.absolute()
+
+
 def _session(options: argparse.Namespace, program: Program) -> Trace:
     from whynan.session.settings import DEFAULT_EVIDENCE_BUDGET, Settings
     from whynan.session.traces import Trace
 
     own = [program.target.partition(".")[0]] if program.is_module else []
     budget = DEFAULT_EVIDENCE_BUDGET if options.evidence_budget is None else options.evidence_budget << 20
-    return Trace(options.on_failure, Settings([*options.user_code, *own], budget, whole_program=True))
+    return Trace(options.on_failure, Settings([*options.user_code, *own], budget, _capsules(options.capsule), whole_program=True))
 
 
 def _run(session: Trace, program: Program) -> BaseException | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import shlex
 import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
@@ -224,11 +225,13 @@ def _fix(fix: Fix | None) -> Iterator[Line]:
         for sign, style, rows in (("-", "red", before), ("+", "green", after)):
             for row in rows:
                 yield [(margin, ""), (f"{sign} {row[indent:].expandtabs(4)}", style)]
-    yield from _labelled("", fix.trial)
+    yield from _labelled("", f"{fix.trial} {fix.caveat}".strip())
 
 
 def _notes(finding: Finding) -> Iterator[Line]:
     yield from _labelled("Note", *finding.notes)
+    if finding.capsule:
+        yield [("Capsule".ljust(LABEL_WIDTH), "bold"), (f"whynan replay {shlex.quote(short_path(finding.capsule))}", "")]
 
 
 def _labelled(label: str, *paragraphs: str) -> Iterator[Line]:

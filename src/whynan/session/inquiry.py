@@ -18,6 +18,7 @@ from whynan.diagnosis.inplace import explain_overwrite
 from whynan.diagnosis.wording import origin_at
 from whynan.errors import NonFiniteError
 from whynan.results.finding import Finding, SymptomKind
+from whynan.session.remedies import Remedies
 from whynan.session.settings import Settings
 from whynan.tracing import hooks
 from whynan.tracing.alarms import Alarm
@@ -57,6 +58,7 @@ class Inquiry:
         self._history = history
         self._on_findings = on_findings
         self._on_note = on_note
+        self._remedies = Remedies(self.settings.capsule)
         self._stopping: dict[object, Finding] = {}
         self._passing: dict[object, Finding] = {}
         self._diagnosed: dict[tuple[object, bool], Finding] = {}
@@ -69,7 +71,7 @@ class Inquiry:
     def __enter__(self) -> Self:
         settings = self.settings
         options = Options(
-            account_for, settings.evidence_budget, tuple(settings.user_code), settings.whole_program
+            account_for, settings.evidence_budget, tuple(settings.user_code), settings.whole_program, self._remedies.keep
         )
         self._tracer = Tracer(options, self._on_alarm, self.note, self._step, self._known)
         with contextlib.ExitStack() as stack:
@@ -120,7 +122,8 @@ class Inquiry:
 
     def _explain(self, alarm: Alarm) -> list[Finding]:
         if alarm.overwrite:
-            return [replace(explain_overwrite(alarm.overwrite), symptom=symptom_of(alarm))]
+            finding = replace(explain_overwrite(alarm.overwrite), symptom=symptom_of(alarm))
+            return [self._remedies.add(finding, None, None)]
         findings = [self._diagnose(alarm, flow) for flow in alarm.flows]
         return list({finding.key: finding for finding in reversed(findings)}.values())[::-1]
 
@@ -134,8 +137,9 @@ class Inquiry:
         with self._tracer.guarded("work out the cause"):
             account = self._tracer.archive.account(source)
         finding = finding_for(alarm, flow, account)
+        history = None
         if self._history is not None:
             with self._tracer.guarded("look for a divergence"):
-                finding = reconsider(finding, self._history())
-        self._diagnosed[key] = finding
+                finding = reconsider(finding, history := self._history())
+        finding = self._diagnosed[key] = self._remedies.add(finding, source, history)
         return finding

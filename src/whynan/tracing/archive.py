@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from whynan.results.finding import Finding
@@ -17,7 +19,7 @@ from whynan.tracing.evidence import Evidence
 from whynan.tracing.graph import BackwardPass
 from whynan.tracing.ledger import Ledger
 from whynan.tracing.sites import Site
-from whynan.tracing.sources import Source
+from whynan.tracing.sources import Kind, Source
 from whynan.tracing.tape import Tape, storage_id
 from whynan.tracing.values import first_index, floats
 
@@ -25,14 +27,17 @@ if TYPE_CHECKING:
     from whynan.tracing.mode import TracingMode
 
 Explain = Callable[[Source], Finding]
+Keep = Callable[[Source, Finding], object]
+"""Makes a source's keepsake from its evidence and its account."""
 
 
 class Archive:
-    def __init__(self, tape: Tape, ledger: Ledger, budget: int, explain: Explain) -> None:
+    def __init__(self, tape: Tape, ledger: Ledger, budget: int, explain: Explain, keep: Keep | None) -> None:
         self._tape = tape
         self._ledger = ledger
         self._budget = budget
         self._explain = explain
+        self._make_keepsake = keep
         self._kept: list[weakref.ReferenceType[Source]] = []
         self._size = 0
 
@@ -43,9 +48,16 @@ class Archive:
                 source.account = self._explain(source)
         return source.account
 
+    def keepsake(self, source: Source) -> object:
+        """What the tracer's owner wants to outlive the evidence of a computed value, made once."""
+        if self._make_keepsake and source.keepsake is None and source.evidence and source.kind is Kind.COMPUTED:
+            source.keepsake = self._make_keepsake(source, self.account(source))
+        return source.keepsake
+
     def settle(self, source: Source) -> None:
         """Diagnose a source now, so that its evidence can go."""
         self.account(source)
+        self.keepsake(source)
         source.evidence = None
 
     def admit(self, mode: TracingMode, source: Source) -> None:
@@ -64,6 +76,15 @@ class Archive:
         mode.backward.in_node[id(site.node)].append(source)
         # The engine sums gradients after the node's hooks, so for a sum that hook never runs.
         source.evidence.is_gradient_sum = site.op.name == "add"
+
+    def admit_defined(self, source: Source) -> None:
+        """For a NaN that torch writes as its answer, keep the first call of the same op: it has the operands."""
+        self.account(source)
+        first = self._tape.first_part(source.site)
+        if first is not None and source.site.node is None:
+            nan = torch.tensor(math.nan, device="cpu")
+            source.evidence = Evidence(first, 0, nan.isnan(), nan, self._ledger.writes)
+            self._keep(source, source.evidence)
 
     def _node_finisher(self, mode: TracingMode, backward: BackwardPass, forward: Site) -> Callable[..., None]:
         def finish(leaving: tuple[Tensor | None, ...], _: object) -> None:

@@ -86,7 +86,9 @@ def from_number(mode: TracingMode, call: Call) -> Flow | None:
     if returning := _returning(mode, call.site, value):
         return returning
     if value == "NaN" and call.only_moves and _is_torchs_own(call.site):
-        return Flow.start(Source(Kind.COMPUTED, call.site, value, mode.phase(call.site)))
+        source = Source(Kind.COMPUTED, call.site, value, mode.phase(call.site))
+        mode.tracer.archive.admit_defined(source)
+        return Flow.start(source)
     deliberate = value == "-inf" or (call.only_moves and value == "inf") or _is_spelled(call.site)
     kind = Kind.OUTSIDE if not deliberate else Kind.MISSING if value == "NaN" else Kind.MASK
     return Flow.start(Source(kind, call.site, value, mode.phase(call.site)))

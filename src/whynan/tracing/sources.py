@@ -46,6 +46,8 @@ class Source:
     """The diagnosis so far, made before the evidence is let go or leaves the process."""
     passes: dict[tuple[object, ...], tuple[int, int]] = field(default_factory=dict)
     """For each expression that it went through: how often, and the clock of the last time."""
+    keepsake: object = None
+    """Whatever else the tracer's owner made of the evidence before it went."""
     excused: bool = False
     """A GradScaler has dealt with it."""
 

@@ -48,6 +48,17 @@ class Tape:
     def find(self, site: Site) -> Call | None:
         return next((call for call in self._newest_first() if call.site is site), None)
 
+    def first_part(self, site: Site) -> Call | None:
+        """The first of the calls that the running expression has made so far."""
+        parts: dict[object, Call] = {}
+        for call in self._newest_first():
+            if call.site.code is not site.code or call.site.offset != site.offset or call.site.library != site.library:
+                break
+            if call.op is site.op or call.op in parts:
+                break
+            parts[call.op] = call
+        return next(reversed(parts.values()), None)
+
     def within_node(self, node: Site, since: int) -> list[Call]:
         """The calls that the derivative of `node` has made in the pass that began at `since`, in order."""
         return [call for call in tuple(self.calls) if call.site.node is node and call.site.clock > since]

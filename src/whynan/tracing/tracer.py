@@ -17,7 +17,7 @@ from whynan.torch_internals.dispatch import innermost_mode, plain_torch, untrace
 from whynan.torch_internals.tensors import outside_transforms
 from whynan.tracing import births
 from whynan.tracing.alarms import Alarm, Overwrite
-from whynan.tracing.archive import Archive, Explain
+from whynan.tracing.archive import Archive, Explain, Keep
 from whynan.tracing.batches import Batches
 from whynan.tracing.calls import Call, detached
 from whynan.tracing.ledger import Ledger, distinct
@@ -48,6 +48,7 @@ class Options:
     user_code: tuple[str, ...] = ()
     sees_everything: bool = False
     """Whether tracing began before the program made its first tensor."""
+    keep: Keep | None = None
 
 
 @dataclass
@@ -77,7 +78,7 @@ class Tracer:
         self.user_code = UserCode(options.user_code)
         self.ledger: Ledger = outer.tracer.ledger if outer else Ledger()
         self.tape = Tape(options.budget // 2)
-        self.archive = Archive(self.tape, self.ledger, options.budget // 2, options.explain)
+        self.archive = Archive(self.tape, self.ledger, options.budget // 2, options.explain, options.keep)
         self.batches = Batches(self.tape)
         self.names = Names(self.user_code, known or {})
         self.scaling = Scaling()

@@ -112,13 +112,14 @@ class _Sent:
     value: str
     worked: bool
     account: Finding
+    keepsake: object
 
 
 def _send(tracer: Tracer, tensor: Tensor) -> list[_Sent]:
-    values = floats(tensor)
+    values, archive = floats(tensor), tracer.archive
     shares = [] if values is None else tracer.ledger.shares(values, values)
     return [
-        _Sent(tensor, mask, flow.source.kind, flow.value, flow.worked, tracer.archive.account(flow.source))
+        _Sent(tensor, mask, flow.source.kind, flow.value, flow.worked, archive.account(flow.source), archive.keepsake(flow.source))
         for flow, mask in shares
     ]
 
@@ -143,7 +144,7 @@ def _unpack(data: Any, batch: Batch | None, sent: list[_Sent]) -> Any:
         shares: dict[Tensor, list[tuple[Flow, Tensor]]] = {}
         for item in sent:
             site = Site(_IN_WORKER, None, 0, None, False, None, tracer.tick(), tracer.step, None)
-            source = Source(item.kind, site, item.value, "data", account=item.account)
+            source = Source(item.kind, site, item.value, "data", account=item.account, keepsake=item.keepsake)
             shares.setdefault(item.tensor, []).append(
                 (Flow.start(source)._replace(worked=item.worked), item.mask)
             )
