@@ -1,7 +1,6 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-
 from watched_runs import under_guard, under_watch
 
 

@@ -12,9 +12,9 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from watched_runs import assert_identical, batches, line_of, loss_of, make, state_of, step_of
 
 import whynan
-from watched_runs import assert_identical, batches, line_of, loss_of, make, state_of, step_of
 
 
 def failure_of(run, *args, **options):
@@ -65,9 +65,9 @@ def test_a_veto_leaves_weights_buffers_and_optimizer_state_as_they_were(run, opt
 
 def test_the_finding_is_the_one_that_trace_gives(run):
     model, optimizer = make()
-    step = step_of(model, optimizer)
+    step, data = step_of(model, optimizer), batches(5, bad=[3])
     with pytest.raises(whynan.NonFiniteError) as traced, whynan.trace():
-        for batch in batches(5, bad=[3]):
+        for batch in data:
             step(batch)
     model, optimizer = make()
     finding = failure_of(run, step_of(model, optimizer), batches(5, bad=[3]), model, optimizer)

@@ -9,9 +9,9 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
+from watched_runs import assert_identical, batches, line_of, loss_of, make, state_of, step_of
 
 import whynan
-from watched_runs import assert_identical, batches, line_of, loss_of, make, state_of, step_of
 
 
 def accumulating(model, optimizer, every=4):
@@ -29,10 +29,15 @@ def accumulating(model, optimizer, every=4):
 def test_accumulation_replays_the_steps_batches(run, bad):
     model, optimizer = make()
     with pytest.raises(whynan.NonFiniteError) as caught:
-        run(accumulating(model, optimizer), list(enumerate(batches(14, [bad]))), model, optimizer)
-        # A guard cannot know that the loop has ended, and speaks at the update.
-        run(accumulating(model, optimizer), [(3, batches(1)[0])], model, optimizer)
+        run(accumulating(model, optimizer), list(enumerate(batches(16, [bad]))), model, optimizer)
     assert (caught.value.finding.origin.op, caught.value.finding.step) == ("log", bad // 4)
+
+
+def test_gradients_still_accumulating_when_the_loop_ends_are_checked():
+    model, optimizer = make()
+    with pytest.raises(whynan.NonFiniteError, match="log"):
+        for numbered in whynan.watch(list(enumerate(batches(14, [13]))), model, optimizer):
+            accumulating(model, optimizer)(numbered)
 
 
 def test_accumulation_by_enumerate_and_a_skip_drops_the_whole_step():
@@ -287,7 +292,7 @@ def test_a_data_loaders_guilty_sample_is_named_by_its_index(workers, fault):
 def test_weights_spoiled_by_the_last_update_are_found_when_the_loop_ends():
     model = nn.Linear(2, 1)
     optimizer = torch.optim.Adam(model.parameters(), eps=0)
-    with pytest.raises(whynan.NonFiniteError, match="eps is 0"):
+    with pytest.raises(whynan.NonFiniteError, match="a positive eps"):
         for x in whynan.watch([torch.zeros(1, 2)], model, optimizer):
             model(x).sum().backward()
             optimizer.step()

@@ -8,6 +8,7 @@ import math
 import time
 import weakref
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -51,9 +52,11 @@ def outermost_modules() -> list[nn.Module]:
     while unvisited:
         classes.add(kind := unvisited.pop())
         unvisited += type.__subclasses__(kind)
-    # All in C: no other thread runs while its half-built objects are listed, and no proxy is woken.
-    objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
-    found = list(itertools.compress(objects, map(classes.__contains__, map(type, again))))
+    # One call into C: no other thread runs while its half-built objects are listed, and no proxy is woken.
+    heap: list[Any] = []
+    fill, release = map(heap.extend, map(gc.get_objects, [None])), iter(heap.clear, None)
+    pick = itertools.compress(heap, map(classes.__contains__, map(type, heap)))
+    found: list[Any] = list(itertools.chain(fill, pick, release))[1:]
     modules = [module for module in found if "_modules" in vars(module)]  # __init__ may not have run
     inner = {id(child) for module in modules for child in nn.Module.children(module)}
     return [module for module in modules if id(module) not in inner]

@@ -58,6 +58,7 @@ class Hooks:
         # Compiled code must call the same functions in every step, or it compiles again.
         self._before_step = _uncompiled(self._on_step)
         self._after_step = _uncompiled(self._on_stepped)
+        self._ask_uncompiled = _uncompiled(self._ask)
 
     def install(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers, self._thread = optimizers, threading.get_ident()
@@ -132,15 +133,18 @@ class Hooks:
             self._listener.after_update(optimizer)
 
     def _checked(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
-        vetoed_loss: list[Any] = []
+        last_loss: list[Any] = []
+        vetoed = False
 
         def checked_closure() -> Any:
-            if vetoed_loss:  # a line search that goes on after the veto has nothing left to evaluate
-                return vetoed_loss[0]
-            loss = closure()
-            if not _uncompiled(self._ask)(optimizer):
-                vetoed_loss.append(loss)
-            return loss
+            nonlocal vetoed
+            if not vetoed:
+                loss = closure()
+                vetoed = not self._ask_uncompiled(optimizer)
+                # A line search goes on after a veto, and crashes on a NaN: it gets the last good loss.
+                if not (vetoed and last_loss):
+                    last_loss[:] = [loss]
+            return last_loss[0]
 
         return checked_closure
 

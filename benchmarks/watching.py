@@ -1,0 +1,100 @@
+"""What `guard` and `watch` cost a healthy run: time, memory over a long run, and any change in its results.
+
+    python benchmarks/watching.py [time] [memory] [--rounds N] [--steps N] [--device cuda]
+
+The recorder is always on. A round is 16 steps, so that each holds one of the steps sampled in full.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import itertools
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from timing import ratios, timed
+from torch import nn
+from workloads import WORKLOADS, Workload
+
+import whynan
+from whynan.recording.track import EVERY
+
+Step = Callable[[], object]
+
+
+def plain(workload: Workload) -> Step:
+    return lambda: workload.step(workload.batch)
+
+
+def guarded(workload: Workload) -> Step:
+    step = whynan.guard(workload.model, workload.optimizer)(workload.step)
+    return lambda: step(workload.batch)
+
+
+def watched(workload: Workload) -> Step:
+    batches = iter(whynan.watch(itertools.repeat(workload.batch), workload.model, workload.optimizer))
+    return lambda: workload.step(next(batches))
+
+
+WAYS = {"plain": plain, "plain again": plain, "guard": guarded, "watch": watched}
+
+
+def build(make: Callable[[], Workload], device: str) -> Workload:
+    torch.manual_seed(0)
+    workload = make()
+    workload.model.to(device)
+    workload.batch = (workload.batch[0].to(device), workload.batch[1].to(device))
+    return workload
+
+
+def compare_times(rounds: int, device: str) -> None:
+    print(f"{'':<16}" + "".join(f"{name:>13}" for name in list(WAYS)[1:]) + "   weights and buffers")
+    for make in WORKLOADS:
+        workloads = {name: build(make, device) for name in WAYS}
+        steps = {name: WAYS[name](workload) for name, workload in workloads.items()}
+        found = ratios({name: lambda s=step: timed(s, EVERY, device) for name, step in steps.items()}, rounds)
+        expected, *others = (workload.model.state_dict() for workload in workloads.values())
+        same = all(torch.equal(state[key], expected[key]) for state in others for key in expected)
+        figures = "".join(f"{ratio:>13.3f}" for ratio in list(found.values())[1:])
+        print(f"{make.__name__:<16}{figures}   {'bit-identical' if same else 'DIFFERENT'}", flush=True)
+
+
+def resident_mib() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def follow_memory(steps: int) -> None:
+    model = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 4))
+    batch = torch.randn(32, 16), torch.randint(4, (32,))
+    workload = Workload(model, torch.optim.AdamW(model.parameters(), lr=1e-4), batch)
+    step = watched(workload)
+    print(f"{'steps':>9}{'resident MiB':>15}{'Python blocks':>15}{'ms per step':>13}")
+    for part in range(1, 6):
+        seconds = timed(step, steps // 5)
+        gc.collect()
+        figures = f"{resident_mib():>15.1f}{sys.getallocatedblocks():>15,}{1000 * seconds:>13.2f}"
+        print(f"{part * (steps // 5):>9,}{figures}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", metavar="time|memory", default=["time", "memory"])
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--steps", type=int, default=100_000, help="of the long run")
+    parser.add_argument("--device", default="cpu", help="for the timings")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - {"time", "memory"}:
+        parser.error(f"the parts are time and memory, not {unknown.pop()}")
+    torch.set_num_threads(1)
+    if "time" in options.parts:
+        compare_times(options.rounds, options.device)
+    if "memory" in options.parts:
+        follow_memory(options.steps)
+
+
+if __name__ == "__main__":
+    main()
