@@ -2,38 +2,108 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
+import itertools
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from whynan.torch_internals.patching import Function, Patches
 
+Indices = list[Any] | None
+Advance = Callable[[], tuple[Any, Indices]]
+_STARTING = threading.Lock()
 
-def with_indices(start: Callable[[], Iterator[Any]]) -> Iterator[tuple[Any, list[Any] | None]]:
-    """Each batch of the iterator that `start` makes, with its indices if that is a DataLoader's own."""
-    drawn: list[tuple[int, Any]] = []
+
+def with_indices(start: Callable[[], Iterator[Any]]) -> Iterator[tuple[Any, Indices]]:
+    """Each batch of the iterator that `start` makes, with its indices if they come from a DataLoader."""
+    with _drawing() as drawn:
+        batches = source = start()
+        first = []
+        if _is_accelerates(batches):  # it starts the DataLoader at its own first batch
+            first = list(itertools.islice(batches, 1))
+            source = drawn[0][0] if drawn else source
+    pending = _follow(source, drawn)
+    every = itertools.chain(iter(first), batches)  # a spent iterator lets go of its list
+    return ((batch, pending.popleft() if pending else None) for batch in every)
+
+
+def intercept_batches(patches: Patches, fetch: Callable[[Any, Advance], Any]) -> None:
+    """Have every DataLoader's iterator answer `next` with `fetch(iterator, advance)`."""
+    trails: WeakKeyDictionary[Any, deque[Any]] = WeakKeyDictionary()
+
+    def starting(start: Function) -> Function:
+        def wrapper(loader: Any) -> Any:
+            with _drawing() as drawn:
+                iterator = start(loader)
+            if isinstance(iterator, _BaseDataLoaderIter):
+                trails[iterator] = _follow(iterator, drawn)
+            return iterator
+
+        return wrapper
+
+    def advancing(next_batch: Function) -> Function:
+        def wrapper(iterator: Any) -> Any:
+            def advance() -> tuple[Any, Indices]:
+                pending = trails.get(iterator)
+                try:
+                    batch = next_batch(iterator)
+                finally:  # a batch that fails to load uses up its indices too
+                    indices = pending.popleft() if pending else None
+                return batch, indices
+
+            return fetch(iterator, advance)
+
+        return wrapper
+
+    patches.wrap(DataLoader, "__iter__", starting)
+    patches.wrap(_BaseDataLoaderIter, "__next__", advancing)
+
+
+@contextlib.contextmanager
+def _drawing() -> Iterator[list[tuple[Any, Any]]]:
+    """Collect (iterator, indices) while a loader starts, since workers get their first indices at once."""
+    drawn: list[tuple[Any, Any]] = []
 
     def noting(next_index: Function) -> Function:
         def wrapper(iterator: Any) -> Any:
-            drawn.append((id(iterator), next_index(iterator)))
-            return drawn[-1][1]
+            indices = next_index(iterator)
+            drawn.append((iterator, indices))
+            return indices
 
         return wrapper
 
     patches = Patches()
-    patches.wrap(_BaseDataLoaderIter, "_next_index", noting)  # workers get their first indices at once
+    with _STARTING:  # patches are not made for threads
+        patches.wrap(_BaseDataLoaderIter, "_next_index", noting)
     try:
-        batches = start()
+        yield drawn
     finally:
-        patches.undo()
-    if not isinstance(batches, _BaseDataLoaderIter) or not _has_rows_in_order(batches):
-        return ((batch, None) for batch in batches)
-    pending = deque(indices for owner, indices in drawn if owner == id(batches))
-    batches._sampler_iter = _copying(batches._sampler_iter, pending)
-    return ((batch, pending.popleft() if pending else None) for batch in batches)
+        with _STARTING:
+            patches.undo()
+
+
+def _follow(iterator: Any, drawn: list[tuple[Any, Any]]) -> deque[Any]:
+    """A queue that will hold the indices of each batch to come. It stays empty where there are none."""
+    pending: deque[Any] = deque()
+    if isinstance(iterator, _BaseDataLoaderIter) and _has_rows_in_order(iterator):
+        pending.extend(indices for owner, indices in drawn if owner is iterator)
+        iterator._sampler_iter = _copying(iterator._sampler_iter, pending)
+    return pending
+
+
+def _is_accelerates(batches: Any) -> bool:
+    """Whether this is a prepared loader's iterator, and hands on each batch of the DataLoader inside."""
+    if not (inspect.isgenerator(batches) and batches.__qualname__ == "DataLoaderShard.__iter__"):
+        return False
+    unstarted = inspect.getgeneratorstate(batches) == inspect.GEN_CREATED
+    return unstarted and inspect.getgeneratorlocals(batches)["self"].skip_batches == 0
 
 
 def _has_rows_in_order(batches: Any) -> bool:

@@ -87,6 +87,8 @@ class Monitor:
         self.peers: Peers = current_peers()
         self.broken = False
         self.failure: Failure | None = None
+        self.has_trained = False
+        """Whether the latest pass has come to a backward pass or an update."""
         self._hooks = Hooks(self)
         self._pass = contextlib.ExitStack()
         self._vetoes = 0
@@ -111,8 +113,12 @@ class Monitor:
             self.peers = current_peers()
             self.progress.speaks = self.peers.speaks
         self._remember(batch, indices)
-        self._reached_update = False
+        self._reached_update = self.has_trained = False
         self._vetoes = 0
+        self.resume(lenient=lenient)
+
+    def resume(self, *, lenient: bool) -> None:
+        """Go on with a pass that was paused."""
         self._hooks.install(self.parts.optimizers)
         self._pass.callback(self._hooks.remove)
         self._pass.callback(setattr, self.progress, "active", None)
@@ -162,6 +168,11 @@ class Monitor:
         """Take the hooks out, and leave the pass to be ended later."""
         self._pass.close()
 
+    def retract(self, count: int) -> None:
+        """Forget the last `count` passes, which trained nothing and so are no part of a step."""
+        self.pause()
+        self._passes = self._passes[: max(len(self._passes) - count, 0)]
+
     def undo(self) -> None:
         """Put the buffers back as they were before the failed step, and drop its gradients."""
         with untraced():
@@ -172,7 +183,7 @@ class Monitor:
 
     @_contained
     def before_backward(self, losses: list[Tensor], scaler: GradScaler | None) -> None:
-        self._unchecked, self._scaler = True, scaler
+        self._unchecked, self._scaler, self.has_trained = True, scaler, True
         self._losses += [loss.detach().clone() for loss in losses if loss.is_floating_point()]
         self.recorder.before_backward(losses)
 
@@ -185,7 +196,7 @@ class Monitor:
         self._rollback = Rollback(optimizer) if isinstance(optimizer, LBFGS) else None
 
     def allows(self, optimizer: Optimizer, scaler: GradScaler | None) -> bool:
-        self._reached_update, self._scaler = True, scaler
+        self._reached_update, self._scaler, self.has_trained = True, scaler, True
         if self.failure is None:
             self._judge(self._check(optimizer), optimizer)
         self._vetoes += self.failure is not None

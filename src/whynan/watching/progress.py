@@ -27,6 +27,8 @@ class Progress:
             user_code=tuple(policy.settings.user_code),
         )
         self.findings: list[Finding] = []
+        self.shown: set[object] = set()
+        """The keys of the findings that were printed, as opposed to raised."""
         self.skipped = 0
         self.skipped_in_a_row = 0
         self.passes_per_step = (1, 1)

@@ -18,7 +18,7 @@ from whynan.torch_internals.patching import Patches
 from whynan.torch_internals.training import on_compiled_call, save_scaler
 from whynan.tracing.hooks.active import active_mode
 from whynan.tracing.sources import Batch
-from whynan.watching import batches
+from whynan.watching import accumulation, batches
 from whynan.watching.failure import Failure
 from whynan.watching.hooks import Hooks
 from whynan.watching.monitor import Monitor
@@ -95,6 +95,9 @@ class Replay:
         exits.callback(buffers.restore)
         for parameter in self._parts.parameters():
             exits.callback(setattr, parameter, "grad", parameter.grad)
+            # A replay may be cut short between freezing one network and thawing it.
+            exits.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
+        exits.enter_context(accumulation.rewound(len(self._inputs)))
         exits.callback(RandomState(self._parts.accelerators).restore)
         if self._failure.scaler is not None:
             exits.callback(save_scaler(self._failure.scaler))

@@ -179,6 +179,7 @@ class Watcher:
     def report(self, findings: Iterable[Finding]) -> None:
         """Print findings where no exception can be raised."""
         for finding in self._record(findings):
+            self.progress.shown.add(finding.key)
             print_finding(finding)
 
     def _replay_by_calling(self, failure: Failure, run: Run) -> tuple[Replay | None, str | None]:
@@ -214,6 +215,7 @@ class Watcher:
                 debugger.here(self.policy.settings)
 
     def _show(self, finding: Finding) -> None:
+        self.progress.shown.add(finding.key)
         if self.monitor.peers.speaks:
             print_finding(finding)
 
