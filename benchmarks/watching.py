@@ -9,10 +9,9 @@ from __future__ import annotations
 
 import argparse
 import gc
-import itertools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -23,21 +22,25 @@ from workloads import WORKLOADS, Workload
 import whynan
 from whynan.recording.track import EVERY
 
-Step = Callable[[], object]
+
+def plain(workload: Workload, steps: int) -> Callable[[], None]:
+    return _loop(workload.step, [workload.batch] * steps)
 
 
-def plain(workload: Workload) -> Step:
-    return lambda: workload.step(workload.batch)
+def guarded(workload: Workload, steps: int) -> Callable[[], None]:
+    return _loop(whynan.guard(workload.model, workload.optimizer)(workload.step), [workload.batch] * steps)
 
 
-def guarded(workload: Workload) -> Step:
-    step = whynan.guard(workload.model, workload.optimizer)(workload.step)
-    return lambda: step(workload.batch)
+def watched(workload: Workload, steps: int) -> Callable[[], None]:
+    return _loop(workload.step, whynan.watch([workload.batch] * steps, workload.model, workload.optimizer))
 
 
-def watched(workload: Workload) -> Step:
-    batches = iter(whynan.watch(itertools.repeat(workload.batch), workload.model, workload.optimizer))
-    return lambda: workload.step(next(batches))
+def _loop(step: Callable[..., object], batches: Iterable[object]) -> Callable[[], None]:
+    def epoch() -> None:
+        for batch in batches:
+            step(batch)
+
+    return epoch
 
 
 WAYS = {"plain": plain, "plain again": plain, "guard": guarded, "watch": watched}
@@ -55,8 +58,8 @@ def compare_times(rounds: int, device: str) -> None:
     print(f"{'':<16}" + "".join(f"{name:>13}" for name in list(WAYS)[1:]) + "   weights and buffers")
     for make in WORKLOADS:
         workloads = {name: build(make, device) for name in WAYS}
-        steps = {name: WAYS[name](workload) for name, workload in workloads.items()}
-        found = ratios({name: lambda s=step: timed(s, EVERY, device) for name, step in steps.items()}, rounds)
+        epochs = {name: WAYS[name](workload, EVERY) for name, workload in workloads.items()}
+        found = ratios({name: lambda e=epoch: timed(e, 1, device) for name, epoch in epochs.items()}, rounds)
         expected, *others = (workload.model.state_dict() for workload in workloads.values())
         same = all(torch.equal(state[key], expected[key]) for state in others for key in expected)
         figures = "".join(f"{ratio:>13.3f}" for ratio in list(found.values())[1:])
@@ -71,10 +74,10 @@ def follow_memory(steps: int) -> None:
     model = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 4))
     batch = torch.randn(32, 16), torch.randint(4, (32,))
     workload = Workload(model, torch.optim.AdamW(model.parameters(), lr=1e-4), batch)
-    step = watched(workload)
+    epoch = watched(workload, steps // 5)
     print(f"{'steps':>9}{'resident MiB':>15}{'Python blocks':>15}{'ms per step':>13}")
     for part in range(1, 6):
-        seconds = timed(step, steps // 5)
+        seconds = timed(epoch, 1) / (steps // 5)
         gc.collect()
         figures = f"{resident_mib():>15.1f}{sys.getallocatedblocks():>15,}{1000 * seconds:>13.2f}"
         print(f"{part * (steps // 5):>9,}{figures}", flush=True)

@@ -1,4 +1,4 @@
-"""Small training runs with a fault that can be switched on, for the tests of guard, watch and the callbacks."""
+"""Small training runs with a fault that can be switched on, for guard, watch and the callbacks."""
 
 import copy
 import linecache

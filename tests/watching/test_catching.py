@@ -90,7 +90,6 @@ def test_a_bad_gradient_under_a_finite_loss_is_caught_through_clipping(run):
 
 def test_a_bad_loss_with_finite_gradients_is_caught(run):
     model, optimizer = make()
-    step = step_of(model, optimizer)
     seen = []
     optimizer.register_step_pre_hook(lambda *_: seen.append(model.body[0].weight.grad.isfinite().all()))
     original = model.forward

@@ -27,7 +27,8 @@ LONG = 10
 def reconsider(finding: Finding, history: History) -> Finding:
     """The finding as a divergence if it is an overflow that ended a long growth; otherwise as it was.
 
-    A finding with another cause keeps it, and gains a note of the growth.
+    So is a finding of unknown cause, after growth that nothing could survive. One with another
+    cause keeps it, and gains a note of the growth.
     """
     if finding.cause == "divergence":
         return finding
@@ -36,7 +37,11 @@ def reconsider(finding: Finding, history: History) -> Finding:
     if not cases:
         return _with_recent_leap(finding, history) if finding.cause == "overflow" else finding
     case = min(cases, key=lambda case: (case.layer is None, not case.optimizer.never_reset, case.onset))
-    if finding.cause != "overflow":
+    if finding.cause is None and max(growth.peak for growth in case.growths) >= BEYOND_ANY_TARGET:
+        if finding.origin is None:
+            note = f"No line is named, because {finding.headline}."
+            finding = dataclasses.replace(finding, notes=(note, *finding.notes))
+    elif finding.cause != "overflow":
         note = f"The run was already diverging: {_climb(case.growths[0])}."
         return dataclasses.replace(finding, notes=(*finding.notes, note))
     return _as_divergence(finding, case)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,42 +17,37 @@ class Transfer:
     """Each request returns a list, which `complete` fills. Call it with gradients disabled."""
 
     def __init__(self) -> None:
-        self._vectors: list[Tensor] = []
-        self._slots: list[tuple[list[float], list[int]]] = []
+        self._waiting: dict[torch.device, list[tuple[Tensor, list[float], int]]] = defaultdict(list)
 
     def scalars(self, tensors: Sequence[Tensor]) -> list[float]:
-        return self._request([t.reshape(()) if t.ndim else t for t in tensors], as_norms=False)
+        results = [0.0] * len(tensors)
+        for index, tensor in enumerate(tensors):
+            self._waiting[tensor.device].append(
+                (tensor.reshape(()) if tensor.ndim else tensor, results, index)
+            )
+        return results
 
     def norms(self, tensors: Sequence[Tensor]) -> list[float]:
-        return self._request(tensors, as_norms=True)
-
-    def _request(self, tensors: Sequence[Tensor], as_norms: bool) -> list[float]:
-        if not tensors:
-            return []
         results = [0.0] * len(tensors)
         kinds = defaultdict(list)
         for index, tensor in enumerate(tensors):
             kinds[tensor.device, tensor.dtype].append(index)
         for (device, _), indices in kinds.items():
             if device.type != "meta":
-                alike = [tensors[index] for index in indices]
-                self._vectors.append(torch.stack(list(norms(alike)) if as_norms else alike))
-                self._slots.append((results, indices))
+                sizes = norms([tensors[index] for index in indices])
+                self._waiting[device] += zip(sizes, itertools.repeat(results), indices)
         return results
 
     def complete(self) -> None:
-        if not self._vectors:
-            return
-        # Moving a CPU vector to an accelerator would wait for it, so each side is gathered apart.
-        values = {}
-        for on_cpu in {vector.is_cpu for vector in self._vectors}:
-            vectors = [vector for vector in self._vectors if vector.is_cpu == on_cpu]
-            vectors = vectors if on_cpu else [vector.to(vectors[0].device) for vector in vectors]
-            values[on_cpu] = iter(torch.cat(vectors).tolist())
-        for vector, (results, indices) in zip(self._vectors, self._slots, strict=True):
-            source = values[vector.is_cpu]
-            for index in indices:
-                results[index] = float(next(source))
+        # Moving a CPU value to an accelerator would wait for it, so each side is gathered apart.
+        on_cpu = [entries for device, entries in self._waiting.items() if device.type == "cpu"]
+        others = [entries for device, entries in self._waiting.items() if device.type not in ("cpu", "meta")]
+        for side in filter(None, (on_cpu, others)):
+            vectors = [torch.stack([tensor for tensor, _, _ in entries]) for entries in side]
+            first = vectors[0]
+            joined = torch.cat([vector.to(first.device) for vector in vectors]) if vectors[1:] else first
+            for (_, results, index), value in zip(itertools.chain(*side), joined.tolist(), strict=True):
+                results[index] = float(value)
 
 
 def mend_overflows(found: list[float], tensors: Sequence[Tensor]) -> None:

@@ -32,10 +32,14 @@ class _Slot:
             setattr(self.owner, self.name, function)
 
     def is_covered(self) -> bool:
-        return inspect.getattr_static(self.owner, self.name) is not self.installed
+        return _static(self.owner, self.name) is not self.installed
 
 
 _slots: dict[tuple[int, str], _Slot] = {}
+
+
+def _static(owner: Any, name: str) -> Any:
+    return vars(owner).get(name) or inspect.getattr_static(owner, name)  # the latter is slow
 
 
 class Patches:
@@ -52,7 +56,7 @@ class Patches:
         """Replace a function or plain method by `make_wrapper(it)`, which may be called more than once."""
         slot = _slots.get((id(owner), name))
         if slot is None or slot.is_covered():
-            original = inspect.getattr_static(owner, name)
+            original = _static(owner, name)
             slot = _Slot(owner, name, original, name not in vars(owner), original, [])
             _slots[id(owner), name] = slot
         slot.wraps.append(make_wrapper)

@@ -43,20 +43,23 @@ def in_context(finding: Finding, failure: Failure) -> Finding:
                 finding,
                 cause="bad-input",
                 samples=_samples(bad_mask(tensor), indices),
-                explanation="It was there when the step got this tensor, so no line of it is to blame.",
+                explanation="It came in with the batch, so no line of the step is to blame.",
                 fix=Fix("Look at where it is loaded or computed. `whynan run` traces that too."),
             )
-    if " already held " in finding.headline:
-        explanation = "It was there when the replay began, so whynan blames no line of the step."
-        if not finding.headline.startswith(("the weight ", "the buffer ")):
-            explanation += (
-                " If the step writes this tensor, as it would a recurrent state, the failed run may have "
-                "left it there: pass it to a guarded function or make it a buffer, and it is rewound too."
-            )
-        return dataclasses.replace(
-            finding, explanation=explanation, fix=Fix("Run under `whynan run`, which sees it made.")
+    if " already held " not in finding.headline:
+        return finding
+    explanation = "It was there before the step began, so no line of the step is to blame."
+    advice = "Run under `whynan run`, which sees it made."
+    if finding.headline.startswith("the weight "):
+        explanation = "It was there before the first watched step, so training did not make it."
+        advice = f"Look at how the weight is initialised or loaded. {advice}"
+    elif not finding.headline.startswith("the buffer "):
+        explanation = (
+            "It was there when the replay began, so whynan blames no line of the step. If the step writes "
+            "this tensor, as it would a recurrent state, the failed run may have left it there."
         )
-    return finding
+        advice += " A tensor that is a buffer, or an argument of a guarded function, is rewound too."
+    return dataclasses.replace(finding, explanation=explanation, fix=Fix(advice))
 
 
 def _inputs(failure: Failure) -> Iterator[tuple[str, Tensor, list[Any] | None]]:
@@ -112,18 +115,21 @@ def only_compiled(failure: Failure) -> Finding:
 
 
 def not_replayed(failure: Failure, reason: str, history: History) -> Finding:
+    advice = "Put the step in a function under @whynan.guard, or run the script under `whynan run`."
+    if failure.error is None and failure.optimizer is not None:
+        advice += " If the loop breaks on a bad loss, let it go on: the update is vetoed anyway."
     finding = Finding(
         headline="the step failed, and could not be replayed",
         step=failure.step,
         symptom=failure.symptom,
-        explanation=f"{reason}, so the origin is unknown.",
-        fix=Fix("Put the step in a function under @whynan.guard, or run it under whynan.trace()."),
-        notes=tuple(_bad_inputs(failure)),
+        explanation=f"{reason}. So the origin is unknown.",
+        fix=Fix(advice),
+        notes=tuple(bad_inputs(failure)),
     )
     return reconsider(finding, history)
 
 
-def _bad_inputs(failure: Failure) -> Iterator[str]:
+def bad_inputs(failure: Failure) -> Iterator[str]:
     for name, tensor, indices in _inputs(failure):
         if (bad := spoiled_mask(tensor)).any():
             where = f", in {describe_samples(samples)}" if (samples := _samples(bad, indices)) else ""
@@ -167,17 +173,27 @@ def spoiled_weight(failure: Failure, parts: Parts, history: History) -> Finding:
     kind = type(optimizer).__name__
     records = [record for record in history.optimizers if record.kind == kind]
     place = records[0].stepped if len(records) == 1 else None
+    earliest, latest = _when_spoiled(history)
+    when = [f"The update may have been any from step {earliest} to {latest}."] if earliest < latest else []
     finding = dataclasses.replace(
         finding,
         headline=f"{kind} itself wrote {kind_of_bad([weight])} to {name}, from finite gradients",
         cause=cause,
         phase="optimizer",
-        step=max(history.steps - 1, 0),
+        step=latest,
+        notes=(*when, *finding.notes),
         origin=Origin(op=f"{kind}.step", **place.span()) if place else None,
         explanation=explanation,
         fix=Fix(advice),
     )
     return reconsider(finding, history)
+
+
+def _when_spoiled(history: History) -> tuple[int, int]:
+    """The first and last steps whose update can be to blame. A bad weight may lie unused for long."""
+    points = [p for series in history.series if series.quantity == "weight" for p in series.points()]
+    found = min((step for step, size in points if not math.isfinite(size)), default=history.steps)
+    return max((step for step, _ in points if step < found), default=0), max(found - 1, 0)
 
 
 def _optimizer_fault(

@@ -20,6 +20,7 @@ MOST_DEPTH = 8
 """What lies beyond these limits is kept by reference, so that copying can never dominate a step."""
 
 _PLAIN = (int, float, bool, str, bytes, type(None))
+_CONTAINERS = (dict, list, tuple)
 _MACHINERY = (nn.Module, nn.Parameter, Optimizer, DataLoader, Dataset, ModuleType)
 
 
@@ -41,7 +42,11 @@ def labels(count: int) -> list[str]:
 
 def keep(batch: Any) -> Any:
     """A copy of the containers, tensors and arrays in `batch`. All else is shared with it."""
-    return batch if type(batch) in _PLAIN else _Copier().copy(batch, 0)
+    copier = _Copier()
+    if isinstance(batch, Arguments):  # one by one, so that the limits do not count this wrapping
+        kwargs = {name: copier.copy(value, 0) for name, value in batch.kwargs.items()}
+        return Arguments(tuple([copier.copy(value, 0) for value in batch.args]), kwargs, batch.names)
+    return copier.copy(batch, 0)
 
 
 def tensors_in(batch: Any) -> Iterator[tuple[str, Tensor]]:
@@ -86,7 +91,7 @@ def _fields(value: Any) -> dict[str, Any]:
 
 
 def _may_hold_data(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, _CONTAINERS):
         return len(value) <= MOST_ITEMS
     if type(value) in _PLAIN or isinstance(value, (*_MACHINERY, type)):
         return False
@@ -108,10 +113,10 @@ class _Copier:
         return self._copies[id(value)]
 
     def _make(self, value: Any, depth: int) -> Any:
-        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+        if type(value) is Tensor or (isinstance(value, Tensor) and not isinstance(value, nn.Parameter)):
             if not self._afford(value.numel() * value.element_size()):
                 return value
-            return value.detach().clone().requires_grad_(value.requires_grad)
+            return value.detach().clone().requires_grad_() if value.requires_grad else value.clone()
         if isinstance(value, np.ndarray):
             return value.copy(order="K") if self._afford(value.nbytes) else value
         if depth > MOST_DEPTH or len(self._copies) > MOST_ITEMS or not _may_hold_data(value):

@@ -41,5 +41,10 @@ class Failure:
     """Whether another optimizer's update went ahead earlier in the step."""
 
     @property
+    def is_overwrite(self) -> bool:
+        """Whether autograd found a tensor that it had saved changed."""
+        return "modified by an inplace operation" in str(self.error)
+
+    @property
     def can_be_skipped(self) -> bool:
         return not self.past_repair and self.symptom.kind != "scale"

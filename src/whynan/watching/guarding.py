@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack
 
+from whynan.torch_internals.training import passing_through
 from whynan.watching.batches import Arguments
 from whynan.watching.parts import Models, Optimizers, Parts
 from whynan.watching.policy import Options, Policy
@@ -42,6 +43,7 @@ class Guarded(Results, Generic[_P, _T]):
         self._step = step
         self._names = _positional_names(step)
 
+    @passing_through
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         if self._progress.is_busy:  # an enclosing guard or watch has the whole step
             return self._step(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
-from whynan.torch_internals.patching import Function, Patches
+from whynan.torch_internals.patching import Function, Patches, Wrap
+from whynan.torch_internals.training import add_step_hooks, never_compiled, passing_through, remove_step_hooks
 from whynan.watching.parts import parameters_of
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -47,7 +48,6 @@ class Hooks:
         self._listener = listener
         self._optimizers: Sequence[Optimizer] = ()
         self._patches = Patches()
-        self._handles: list[RemovableHandle] = []
         self._thread: int | None = None
         self._in_backward = False
         self._depth = 0  # of `step` calls: the hooks fire again when a subclass calls `super().step()`
@@ -55,33 +55,30 @@ class Hooks:
         self._scaled: tuple[list[Tensor], GradScaler] | None = None
         self._stepping_scaler: GradScaler | None = None
         self._hidden: list[tuple[Tensor, Tensor]] = []
-        # Compiled code must call the same functions in every step, or it compiles again.
-        self._before_step = _uncompiled(self._on_step)
-        self._after_step = _uncompiled(self._on_stepped)
-        self._ask_uncompiled = _uncompiled(self._ask)
+        self._diversions = [
+            (torch.autograd, "backward", _diverting(self._backward)),
+            (GradScaler, "scale", _diverting(self._scale)),
+            (GradScaler, "step", _diverting(self._scaler_step)),
+        ]
 
     def install(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers, self._thread = optimizers, threading.get_ident()
-        self._patches.wrap(torch.autograd, "backward", _diverting(self._backward))
-        self._patches.wrap(GradScaler, "scale", _diverting(self._scale))
-        self._patches.wrap(GradScaler, "step", _diverting(self._scaler_step))
+        for diversion in self._diversions:
+            self._patches.wrap(*diversion)
         for optimizer in optimizers:
-            self._handles.append(optimizer.register_step_pre_hook(self._before_step))
-            self._handles.append(optimizer.register_step_post_hook(self._after_step))
+            add_step_hooks(optimizer, self._on_step, self._on_stepped)
 
     def remove(self) -> None:
-        self._thread = self._scaled = None
-        self._depth = 0
+        for optimizer in self._optimizers:
+            remove_step_hooks(optimizer)
+        self._optimizers, self._thread, self._scaled, self._depth = (), None, None, 0
         self._patches.undo()
-        while self._handles:
-            self._handles.pop().remove()
         self._reveal_gradients()
 
-    def _is_ours(self) -> bool:
-        return threading.get_ident() == self._thread
-
+    @never_compiled
     def _backward(self, backward: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._in_backward or not self._is_ours():  # checkpointing runs a backward inside a backward
+        # Checkpointing runs a backward inside a backward.
+        if self._in_backward or threading.get_ident() != self._thread:
             return backward(tensors, *args, **kwargs)
         (losses, scaler), self._scaled = self._scaled or (_scalars(tensors), None), None
         self._listener.before_backward(losses, scaler)
@@ -93,25 +90,28 @@ class Hooks:
         self._listener.after_backward()
         return result
 
+    @never_compiled
     def _scale(self, scale: Function, scaler: GradScaler, outputs: Any) -> Any:
-        if self._is_ours() and scaler.is_enabled():
+        if threading.get_ident() == self._thread and scaler.is_enabled():
             self._scaled = _scalars(outputs), scaler
         return scale(scaler, outputs)
 
+    @passing_through
     def _scaler_step(
         self, step: Function, scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if not (self._is_ours() and scaler.is_enabled() and optimizer in self._optimizers):
+        if not (scaler.is_enabled() and optimizer in self._optimizers):
             return step(scaler, optimizer, *args, **kwargs)
         self._stepping_scaler, self._asked = scaler, False
         try:
             result = step(scaler, optimizer, *args, **kwargs)
+            if not self._asked:
+                self._ask(optimizer, hide=False)
         finally:
             self._stepping_scaler = None
-        if not self._asked:
-            self._listener.allows(optimizer, scaler)
         return result
 
+    @never_compiled
     def _on_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _Arguments | None:
@@ -126,6 +126,7 @@ class Hooks:
         self._ask(optimizer)
         return None
 
+    @never_compiled
     def _on_stepped(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._depth -= 1
         if self._depth == 0:
@@ -136,11 +137,12 @@ class Hooks:
         last_loss: list[Any] = []
         vetoed = False
 
+        @passing_through
         def checked_closure() -> Any:
             nonlocal vetoed
             if not vetoed:
                 loss = closure()
-                vetoed = not self._ask_uncompiled(optimizer)
+                vetoed = not self._ask(optimizer)
                 # A line search goes on after a veto, and crashes on a NaN: it gets the last good loss.
                 if not (vetoed and last_loss):
                     last_loss[:] = [loss]
@@ -148,11 +150,12 @@ class Hooks:
 
         return checked_closure
 
-    def _ask(self, optimizer: Optimizer) -> bool:
+    @never_compiled
+    def _ask(self, optimizer: Optimizer, *, hide: bool = True) -> bool:
         self._asked = True
         if self._listener.allows(optimizer, self._stepping_scaler):
             return True
-        for parameter in parameters_of(optimizer):
+        for parameter in parameters_of(optimizer) if hide else ():
             if parameter.grad is not None:
                 self._hidden.append((parameter, parameter.grad))
                 parameter.grad = None
@@ -170,16 +173,13 @@ def _scalars(tensors: Any) -> list[Tensor]:
     return [tensor for tensor in listed if isinstance(tensor, Tensor) and tensor.numel() == 1]
 
 
-def _diverting(handler: Function) -> Callable[[Function], Function]:
+def _diverting(handler: Function) -> Wrap:
+    @functools.lru_cache(maxsize=1)  # the hooks go in and out at every step
     def wrap(original: Function) -> Function:
+        @passing_through
         def diverted(*args: Any, **kwargs: Any) -> Any:
             return handler(original, *args, **kwargs)
 
         return diverted
 
     return wrap
-
-
-def _uncompiled(function: Function) -> Function:
-    uncompiled: Function = torch.compiler.disable(function)
-    return uncompiled

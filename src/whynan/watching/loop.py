@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar, Unpack
 from weakref import WeakSet
 
 from whynan.torch_internals.samplers import with_indices
+from whynan.torch_internals.training import inside_compiled_call, never_compiled
 from whynan.watching.failure import Failure
 from whynan.watching.parts import Models, Optimizers, Parts
 from whynan.watching.policy import Options, Policy
@@ -58,13 +59,18 @@ class Loop:
     def _replay(self, failure: Failure) -> Iterator[Any]:
         watcher, stopped = self.watcher, False
 
+        def stop_early() -> None:
+            # On its way out a compiled call would put back the dispatcher's state as of the tracer.
+            if not inside_compiled_call():
+                stop()
+
         def stop() -> None:
             nonlocal stopped
             stopped = True
             replay.__exit__(None, None, None)
             watcher.stop(failure, watcher.conclude(failure, replay))
 
-        replay = watcher.replay(failure, stop)
+        replay = watcher.replay(failure, stop_early)
         try:
             with replay:
                 for batch in replay.batches():
@@ -100,6 +106,7 @@ class Watch(Results, Generic[_T]):
         self._iterators.add(iterator)
         return iterator
 
+    @never_compiled
     def _iterate(self) -> Generator[_T, None, None]:
         if self._progress.is_replaying:  # an inner loop of a step that is being replayed
             yield from self._batches

@@ -16,6 +16,7 @@ from torch.optim import LBFGS, Optimizer
 from whynan.reports.text import say
 from whynan.results.finding import Symptom
 from whynan.torch_internals.dispatch import untraced
+from whynan.torch_internals.training import never_compiled
 from whynan.tracing.alarms import Alarm
 from whynan.tracing.hooks.active import active_mode
 from whynan.tracing.tracer import Tracer
@@ -127,6 +128,7 @@ class Monitor:
         if mode is not None and lenient:
             self._pass.enter_context(_not_stopping(mode.tracer))
 
+    @never_compiled
     def end(self) -> Failure | None:
         """The step's failure, if it has one. Its update was vetoed, and `undo` takes back the rest."""
         self.pause()

@@ -28,7 +28,7 @@ from whynan.watching.snapshot import Buffers, RandomState, Rollback
 class Replay:
     """Entering it rewinds the step and starts the tracer; its owner then runs each of `batches()`.
 
-    It calls `on_end`, which should raise, as soon as there is nothing more to learn: at the first
+    It calls `on_end`, which may raise, as soon as there is nothing more to learn: at the first
     symptom, or else at the update that was vetoed. So what a step does after its update is not repeated.
     That call comes from a hook and never from inside an op, so the tracer can be left there.
     """
@@ -48,8 +48,6 @@ class Replay:
         self._inputs = [batches.keep(each.batch) for each in failure.passes]
         self._in_last_pass = False
         self._exits = contextlib.ExitStack()
-        # An in-place error may be an update's doing, so the updates have to happen for it to recur.
-        self._really_updates = "modified by an inplace operation" in str(failure.error)
 
     def __enter__(self) -> Replay:
         with contextlib.ExitStack() as exits, untraced():
@@ -109,7 +107,8 @@ class Replay:
         self._monitor.undo()
 
     def _must_update(self, optimizer: Optimizer) -> bool:
-        return self._really_updates or isinstance(optimizer, LBFGS)
+        # An in-place error may be an update's doing, so the updates have to happen for it to recur.
+        return self._failure.is_overwrite or isinstance(optimizer, LBFGS)
 
     def _known(self) -> dict[str, Tensor]:
         known = {f"the weight {name}": weight for name, weight in self._parts.weights().items()}

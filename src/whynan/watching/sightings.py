@@ -27,8 +27,10 @@ def of_step(
     if bad_losses := [loss for loss in losses if is_bad(loss)]:
         return Symptom("loss", f"the loss is {kind_of_bad(bad_losses)}")
     if bad:
-        which = "all" if len(bad) == len(gradients) > MOST_NAMES else f"{len(bad)} of"
-        text = f"{kind_of_bad(bad.values())} is in {which} {len(gradients)} gradients ({listing(names)})"
+        which = (
+            "every gradient" if len(bad) == len(gradients) else f"{len(bad)} of {len(gradients)} gradients"
+        )
+        text = f"{kind_of_bad(bad.values())} is in {which} ({listing(names)})"
         if len(bad) == 1:
             text = f"the gradient of {names[0]} holds {kind_of_bad(bad.values())}"
         if scaler is None:

@@ -16,6 +16,7 @@ from whynan.results.finding import Finding
 from whynan.results.history import History
 from whynan.session import debugger
 from whynan.torch_internals.dispatch import untraced
+from whynan.torch_internals.training import never_compiled
 from whynan.tracing.tracer import ABOUT_VALUES
 from whynan.watching import accounts
 from whynan.watching.failure import Failure
@@ -68,6 +69,7 @@ class Watcher:
         self.monitor = Monitor(parts, self.progress)
         self._debugged: Failure | None = None
 
+    @never_compiled
     def begin(self, batch: Any, indices: list[Any] | None = None) -> None:
         if (other := self.progress.active) is not None:  # a loop was left, and its iterator lives on
             other(None, may_raise=False)
@@ -78,11 +80,13 @@ class Watcher:
         within_limit = self.progress.skipped_in_a_row < self.policy.max_skips
         return self.policy.on_failure == "skip" and failure.can_be_skipped and within_limit
 
+    @never_compiled
     def resolve(self, failure: Failure, run: Run) -> None:
         """Replay a failed step, and then skip it or stop."""
         replay, hindrance = self._replay_by_calling(failure, run)
         self._settle(failure, self.conclude(failure, replay, hindrance))
 
+    @never_compiled
     def resolve_exception(self, error: BaseException, run: Run) -> bool:
         """End a pass that raised. True if bad values were behind the exception and the step is skipped."""
         # Other processes would not join a replay, and one that ran out of memory would do so again.
@@ -107,14 +111,14 @@ class Watcher:
             return
         if failure is None:
             return
-        if failure.symptom.kind == "exception" and not (failure.spoiled or ABOUT_VALUES.search(str(error))):
+        concerns_us = failure.spoiled or failure.is_overwrite or ABOUT_VALUES.search(str(error))
+        if failure.symptom.kind == "exception" and not concerns_us:
             return
         if error is None and self.may_skip(failure):
             self.skip(failure)
             return
-        reason = (
-            f"The step ended in {type(error).__name__}" if error else "The loop was left during that step"
-        )
+        ending = f"in {type(error).__name__}" if error else "there, by break or by an exception"
+        reason = f"A replay needs another turn of the loop, and the loop ended {ending}"
         findings = self.account_for(failure, None, reason)
         if may_raise:
             self.stop(failure, findings)
@@ -159,9 +163,12 @@ class Watcher:
         for finding in fresh if not self.progress.is_traced else ():  # a trace has printed its own
             self._show(_noted(finding, note))
         count = self.progress.skipped
-        if (not fresh or count > 1) and count == 10 ** (len(str(count)) - 1) and self.monitor.peers.speaks:
-            so_far = f" That makes {count:,}." if count > 1 else " It will speak again at 10 skipped steps."
-            say(f"skipped step {failure.step}, because {failure.symptom.text}.{so_far}")
+        if not fresh and count == 10 ** (len(str(count)) - 1) and self.monitor.peers.speaks:
+            with untraced():
+                clue = next(accounts.bad_inputs(failure), 'With on_failure="raise" it is explained.')
+            tally = f"Skipped so far: {count:,}; the next message comes at {10 * count:,}."
+            words = [f"skipped step {failure.step}, because {failure.symptom.text}.", tally]
+            say(" ".join(words if self.progress.findings else [words[0], clue, tally]))
 
     def stop(self, failure: Failure, findings: list[Finding]) -> NoReturn:
         if self.policy.on_failure == "skip" and failure.can_be_skipped:
