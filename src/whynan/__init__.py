@@ -31,6 +31,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'whynan' has no attribute {name!r}")
+    if _HOMES[name] in ("whynan.session", "whynan.watching"):
+        import_module("torch")  # this starts `whynan run`, which must not find them half imported
     return getattr(import_module(_HOMES[name]), name)
 
 

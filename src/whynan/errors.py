@@ -17,6 +17,8 @@ class NonFiniteError(RuntimeError):
     """
 
     __module__ = "whynan"
+    was_printed = False
+    """True in a job of several ranks: one has printed the report, and the message only points to it."""
 
     def __init__(self, finding: Finding, *others: Finding, history: History | None = None) -> None:
         self.finding = finding

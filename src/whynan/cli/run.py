@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
-import platform
-import shlex
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from whynan import __version__
 from whynan.cli import FOUND, UsageError
-from whynan.errors import NonFiniteError
+from whynan.cli.supervision import Supervision
 from whynan.reports import html
 from whynan.reports.text import say
 from whynan.results import files, report
-from whynan.runner import Program, ProgramError, exit_status, prepare, run_program, wait_for_threads
-
-if TYPE_CHECKING:
-    from whynan.session.traces import Trace
+from whynan.results.finding import Finding
+from whynan.runner import Program, ProgramError, exit_status, prepare, run_program
+from whynan.runner.handover import Handover
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--json", type=Path, metavar="FILE", help="write the report here, even for a healthy run"
     )
     parser.add_argument("--html", type=Path, metavar="FILE", help="write it as one self-contained page")
-    parser.add_argument("--capsule", type=Path, metavar="DIR", help="save a reproduction of each failure here")
+    parser.add_argument(
+        "--capsule", type=Path, metavar="DIR", help="save a reproduction of each failure here"
+    )
     parser.add_argument(
         "--on-failure",
         choices=["raise", "warn", "pdb"],
@@ -49,33 +49,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="what to run")
+    parser.add_argument("--child-of", type=Path, help=argparse.SUPPRESS)
+    parser.set_defaults(whole_program=True)
 
 
 def execute(options: argparse.Namespace) -> int:
-    words = options.program[1:] if options.program[:1] == ["--"] else options.program
-    if not words:
+    options.program = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if not options.program:
         raise UsageError("name a script to run, as in: whynan run train.py")
+    parent = options.child_of and Handover(options.child_of)
+    if parent:
+        own = {"program": options.program, "is_module": options.is_module, "json": None, "html": None}
+        vars(options).update(parent.options(), **own)
+    else:
+        _check(options)
+    program = Program(options.program[0], options.program[1:], options.is_module)
+    destination, process = _Destination(options.json, options.html), os.getpid()
+    supervision = Supervision(options, parent)
+    try:
+        prepare(program)
+        supervision.run(lambda: run_program(program))
+    except ProgramError as error:
+        raise UsageError(str(error)) from None
+    if os.getpid() != process:  # a child that the program forked has fallen off its end
+        return exit_status(supervision.ending)
+    with contextlib.closing(supervision):
+        status = supervision.conclude()
+        _flush()  # a launcher may end this process once another has failed
+        if parent:
+            supervision.hand_over()
+        elif _finish(supervision, destination):
+            status = FOUND
+    if isinstance(supervision.ending, KeyboardInterrupt):
+        _die_of_interrupt()
+    return status
+
+
+def _check(options: argparse.Namespace) -> None:
+    """Refuse what would fail only after the training, and make each path absolute."""
     if options.evidence_budget is not None and options.evidence_budget < 0:
         raise UsageError("--evidence-budget cannot be negative")
-    program = Program(words[0], words[1:], options.is_module)
     json_path, html_path = _writable(options.json), _writable(options.html)
     if json_path and html_path and json_path.resolve() == html_path.resolve():
         raise UsageError(f"--json and --html both name {options.html}")
-    try:
-        prepare(program)
-    except ProgramError as error:
-        raise UsageError(str(error)) from None
-
-    session, process = _session(options, program), os.getpid()
-    ending = _run(session, program)
-    if os.getpid() != process:  # a child that the program forked has fallen off its end
-        return exit_status(ending)
-    status = _conclude(session, ending)
-    if json_path or html_path:
-        _save(session, shlex.join(words), json_path, html_path)
-    if isinstance(ending, KeyboardInterrupt):
-        _die_of_interrupt()
-    return FOUND if session.findings else status
+    options.json, options.html, options.capsule = json_path, html_path, _capsules(options.capsule)
 
 
 def _writable(path: Path | None) -> Path | None:
@@ -91,64 +108,57 @@ def _capsules(directory: Path | None) -> Path | None:
     """`directory`, which is made only when there is a failure to save."""
     if directory is None:
         return None
-    nearest = next(folder for folder in (directory.absolute(), *directory.absolute().parents) if os.path.exists(folder))
-    reason = files.why_unwritable(nearest / "capsule.json") if nearest.is_dir() else f"{nearest} is not a folder"
+    nearest = next(
+        folder for folder in (directory.absolute(), *directory.absolute().parents) if os.path.exists(folder)
+    )
+    reason = (
+        files.why_unwritable(nearest / "capsule.json") if nearest.is_dir() else f"{nearest} is not a folder"
+    )
     if reason:
         raise UsageError(f"cannot save capsules in {directory}: {reason}")
     return directory.absolute()
 
 
-def _session(options: argparse.Namespace, program: Program) -> Trace:
-    from whynan.session.settings import DEFAULT_EVIDENCE_BUDGET, Settings
-    from whynan.session.traces import Trace
+class _Destination:
+    """The files that the report goes to."""
 
-    own = [program.target.partition(".")[0]] if program.is_module else []
-    budget = DEFAULT_EVIDENCE_BUDGET if options.evidence_budget is None else options.evidence_budget << 20
-    return Trace(options.on_failure, Settings([*options.user_code, *own], budget, _capsules(options.capsule), whole_program=True))
+    def __init__(self, json_path: Path | None, html_path: Path | None) -> None:
+        formats = ((json_path, report.save), (html_path, html.save))
+        self.files = [(path, save) for path, save in formats if path]
+        self._at_first = self._versions()
 
+    def is_untouched(self) -> bool:
+        return self._versions() == self._at_first
 
-def _run(session: Trace, program: Program) -> BaseException | None:
-    """Run the program to its end, and return the exception that ended it."""
-    try:
-        with session:
-            run_program(program)
-            wait_for_threads()
-    except ProgramError as error:
-        raise UsageError(str(error)) from None
-    except BaseException as error:
-        return error
-    return None
-
-
-def _conclude(session: Trace, ending: BaseException | None) -> int:
-    """Print the program's own exception, then the findings that have not been shown."""
-    stopped = isinstance(ending, NonFiniteError)
-    status = exit_status(ending.__cause__ if isinstance(ending, NonFiniteError) else ending)
-    findings = [*(ending.findings if isinstance(ending, NonFiniteError) else ()), *session.findings]
-    if not session.print_new(findings) and stopped and findings[0].symptom:
-        say(f"stopped, because {findings[0].symptom.text}. Its origin is reported above.")
-    return FOUND if stopped else status
-
-
-def _save(session: Trace, command: str, json_path: Path | None, html_path: Path | None) -> None:
-    versions = {
-        "whynan": __version__,
-        "torch": str(sys.modules["torch"].__version__),
-        "python": platform.python_version(),
-    }
-    whole = report.Report(
-        findings=tuple(session.findings),
-        notes=tuple(session.notes),
-        command=command,
-        versions=versions,
-        history=session.history,
-    )
-    for path, save in ((json_path, report.save), (html_path, html.save)):
-        try:
-            if path:
+    def write(self, whole: report.Report) -> None:
+        for path, save in self.files:
+            try:
                 save(whole, path)
-        except OSError as error:
-            say(f"could not write {path}: {error.strerror}")
+            except OSError as error:
+                say(f"could not write {path}: {error.strerror}")
+
+    def _versions(self) -> list[int | None]:
+        return [path.stat().st_mtime_ns if os.path.isfile(path) else None for path, _ in self.files]
+
+
+def _finish(supervision: Supervision, destination: _Destination) -> bool:
+    """Have the report written, by one rank if there are several, and say whether to exit with a finding."""
+    whole = supervision.report()
+    if supervision.session is None:
+        destination.write(whole)
+        return bool(whole.findings)
+    from whynan.distributed.finishing import Outlet, finish
+
+    def write(findings: Sequence[Finding]) -> None:
+        destination.write(replace(whole, findings=tuple(findings)))
+
+    outlet = Outlet(write, destination.is_untouched) if destination.files else None
+    return finish(whole.findings, supervision.ending, outlet)
+
+
+def _flush() -> None:
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stdout.flush()
 
 
 def _die_of_interrupt() -> None:

@@ -48,7 +48,7 @@ def prepare(program: Program) -> None:
 
 
 def run_program(program: Program) -> None:
-    """Run a program in a fresh `__main__`, which stays in place so that its objects can be pickled."""
+    """Run a program in a fresh `__main__`, which stays in place for pickle, and wait for its threads."""
     prepare(program)
     main = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={}, __cached__=None)
@@ -71,10 +71,6 @@ def run_program(program: Program) -> None:
             sys.argv[0] = spec.origin or program.target
     sys.modules["__main__"] = main
     exec(code, vars(main))
-
-
-def wait_for_threads() -> None:
-    """Wait for the program's threads, as python does once the main one ends."""
     threading._shutdown()  # type: ignore[attr-defined]
 
 

@@ -16,12 +16,15 @@ from whynan.diagnosis.divergence import reconsider
 from whynan.diagnosis.findings import finding_for, symptom_of
 from whynan.diagnosis.inplace import explain_overwrite
 from whynan.diagnosis.wording import origin_at
+from whynan.distributed.board import own_rank
+from whynan.distributed.deliveries import Deliveries
 from whynan.errors import NonFiniteError
 from whynan.results.finding import Finding, SymptomKind
 from whynan.session.remedies import Remedies
 from whynan.session.settings import Settings
 from whynan.tracing import hooks
 from whynan.tracing.alarms import Alarm
+from whynan.tracing.calls import Call
 from whynan.tracing.hooks import anomaly
 from whynan.tracing.hooks.weights import check_models, check_suspects
 from whynan.tracing.sources import Flow, Kind
@@ -47,6 +50,7 @@ class Inquiry:
         history: Callable[[], History] | None = None,
         on_findings: Callable[[list[Finding], bool], None] | None = None,
         on_note: Callable[[str], None] | None = None,
+        on_collective: Callable[[], None] | None = None,
     ) -> None:
         self.settings = settings or Settings()
         self.notes: list[str] = []
@@ -58,10 +62,13 @@ class Inquiry:
         self._history = history
         self._on_findings = on_findings
         self._on_note = on_note
+        self._on_collective = on_collective
+        self._deliveries = Deliveries(self._diagnose_sent)
         self._remedies = Remedies(self.settings.capsule)
         self._stopping: dict[object, Finding] = {}
         self._passing: dict[object, Finding] = {}
         self._diagnosed: dict[tuple[object, bool], Finding] = {}
+        self._sent: dict[object, Finding] = {}
 
     @property
     def findings(self) -> list[Finding]:
@@ -71,9 +78,14 @@ class Inquiry:
     def __enter__(self) -> Self:
         settings = self.settings
         options = Options(
-            account_for, settings.evidence_budget, tuple(settings.user_code), settings.whole_program, self._remedies.keep
+            account_for,
+            settings.evidence_budget,
+            tuple(settings.user_code),
+            settings.whole_program,
+            self._remedies.keep,
         )
         self._tracer = Tracer(options, self._on_alarm, self.note, self._step, self._known)
+        self._tracer.on_collective = self._announce
         with contextlib.ExitStack() as stack:
             stack.callback(self._tracer.close)
             stack.enter_context(hooks.installed())
@@ -122,9 +134,13 @@ class Inquiry:
 
     def _explain(self, alarm: Alarm) -> list[Finding]:
         if alarm.overwrite:
-            finding = replace(explain_overwrite(alarm.overwrite), symptom=symptom_of(alarm))
+            finding = replace(explain_overwrite(alarm.overwrite), symptom=symptom_of(alarm), rank=own_rank())
             return [self._remedies.add(finding, None, None)]
-        findings = [self._diagnose(alarm, flow) for flow in alarm.flows]
+        findings = []
+        for flow in alarm.flows:
+            finding, source = self._diagnose(alarm, flow), flow.source
+            is_received = source.kind is Kind.RECEIVED
+            findings += self._deliveries.trace_back(finding, source.site) if is_received else [finding]
         return list({finding.key: finding for finding in reversed(findings)}.values())[::-1]
 
     def _diagnose(self, alarm: Alarm, flow: Flow) -> Finding:
@@ -133,6 +149,12 @@ class Inquiry:
         key = ((source.key, flow.site.key if source.kind is Kind.MASK else None), alarm.stops)
         if key in self._diagnosed:
             return replace(self._diagnosed[key], symptom=symptom_of(alarm))
+        finding, history = self._account_for(alarm, flow)
+        finding = self._diagnosed[key] = self._remedies.add(finding, source, history)
+        return finding
+
+    def _account_for(self, alarm: Alarm, flow: Flow) -> tuple[Finding, History | None]:
+        source = flow.source
         account = Finding(headline=f"{source.value} was made here", origin=origin_at(source.site))
         with self._tracer.guarded("work out the cause"):
             account = self._tracer.archive.account(source)
@@ -141,5 +163,18 @@ class Inquiry:
         if self._history is not None:
             with self._tracer.guarded("look for a divergence"):
                 finding = reconsider(finding, history := self._history())
-        finding = self._diagnosed[key] = self._remedies.add(finding, source, history)
-        return finding
+        return replace(finding, rank=None if source.kind is Kind.RECEIVED else own_rank()), history
+
+    def _announce(self, call: Call, sent: list[Flow]) -> None:
+        if self._on_collective:
+            self._on_collective()
+        self._deliveries.announce(call, sent)
+
+    def _diagnose_sent(self, flow: Flow) -> Finding:
+        """What is sent may be harmless and come at every step, so each origin's remedies are made once."""
+        finding, history = self._account_for(Alarm("escape", "it was sent to other ranks", flow.site), flow)
+        if self._tracer.scaling.active:
+            return finding
+        if (remedied := self._sent.get(finding.key)) is None:
+            remedied = self._sent[finding.key] = self._remedies.add(finding, flow.source, history)
+        return replace(finding, fix=remedied.fix, capsule=remedied.capsule)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Literal, Self
 
+from whynan.distributed.merging import distinct
+from whynan.distributed.stopping import Stop
+from whynan.distributed.telling import is_first_to_tell, say_once, warn_once
 from whynan.errors import NonFiniteError
 from whynan.recording import Recorder, Sink
 from whynan.recording.attached import attached
@@ -28,6 +31,8 @@ class Trace:
     def __init__(self, on_failure: OnFailure, settings: Settings, writer: Sink | None = None) -> None:
         if on_failure not in ("raise", "warn", "pdb"):
             raise ValueError(f"on_failure must be 'raise', 'warn' or 'pdb', not {on_failure!r}")
+        self.may_print: Callable[[Finding], bool] = lambda finding: True
+        """Is asked once about each origin, so that sibling processes need not all print it."""
         self._on_failure = on_failure
         self._settings = settings
         self._inquiry = Inquiry(settings)
@@ -35,12 +40,14 @@ class Trace:
         self._recorder = Recorder(sink=writer)
         self._running = False
         self._printed: set[object] = set()
-        self._debugged: set[object] = set()
+        self._to_debug: set[object] = set()
+        self._agreed: Sequence[Finding] = ()
+        """The findings that all ranks stopped for."""
 
     @property
     def findings(self) -> list[Finding]:
         """One for each distinct origin, those that would stop a run first."""
-        return self._inquiry.findings
+        return distinct([*self._agreed, *self._inquiry.findings])
 
     @property
     def notes(self) -> list[str]:
@@ -55,9 +62,14 @@ class Trace:
     def __enter__(self) -> Self:
         if self._running:
             raise RuntimeError("this trace is already running; call whynan.trace() again for another")
-        self._recorder = Recorder(sink=self._writer, user_code=self._settings.user_code)
+        self._recorder = Recorder(sink=self._writer, on_alert=warn_once, user_code=self._settings.user_code)
+        self._stop, self._agreed = Stop(), ()
         self._inquiry = Inquiry(
-            self._settings, history=self._recorder.history, on_findings=self._respond, on_note=say
+            self._settings,
+            history=self._recorder.history,
+            on_findings=self._respond,
+            on_note=say_once,
+            on_collective=self._stop.enrol,
         )
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._inquiry)
@@ -70,10 +82,19 @@ class Trace:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._running = False
-        self._leave.__exit__(kind, error, traceback)
+        try:
+            self._leave.__exit__(kind, error, traceback)
+            self._respond_to_exception(error, traceback)
+        finally:
+            self._stop.withdraw()
+
+    def _respond_to_exception(self, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if stopped_elsewhere := self._stop.behind(error):
+            self._agreed = stopped_elsewhere.findings
+            raise stopped_elsewhere from None
         if findings := self._inquiry.behind_exception:
             if self._on_failure == "raise":
-                raise NonFiniteError(*findings) from error
+                raise self._error(findings) from error
             self.print_new(findings)
             if self._on_failure == "pdb":
                 debugger.after(traceback, self._settings)
@@ -84,19 +105,33 @@ class Trace:
         for finding in findings:
             if finding.key not in self._printed:
                 self._printed.add(finding.key)
-                new.append(finding)
+                new += [finding] if is_first_to_tell(finding) and self.may_print(finding) else []
         if new:
             print_finding(*new)
+        self._to_debug.update(finding.key for finding in new)
         return bool(new)
+
+    def print_stop(self, findings: Sequence[Finding]) -> None:
+        """Say why the run stops, without repeating a report."""
+        if not self.print_new(findings) and findings[0].symptom:
+            say(f"stopped, because {findings[0].symptom.text}. Its origin is reported above.")
+
+    def _error(self, findings: list[Finding]) -> NonFiniteError:
+        if error := self._stop.agree(findings, self.print_stop):
+            self._agreed = error.findings
+            self._printed.update(finding.key for finding in (*findings, *error.findings))
+            return error
+        return NonFiniteError(*findings, history=self.history if findings[0].divergence else None)
 
     def _respond(self, findings: list[Finding], stops: bool) -> None:
         if stops and self._on_failure == "raise":
-            raise NonFiniteError(*findings, history=self.history if findings[0].divergence else None)
+            raise self._error(findings)
         self.print_new(findings)
-        if stops and self._on_failure == "pdb" and findings[0].key not in self._debugged:
-            self._debugged.add(findings[0].key)
+        # Of several ranks, the one that printed opens the debugger. The others wait in their next collective.
+        if stops and self._on_failure == "pdb" and findings[0].key in self._to_debug:
+            self._to_debug.remove(findings[0].key)
             if not debugger.here(self._settings):
-                raise NonFiniteError(*findings)
+                raise self._error(findings)
 
 
 def trace(

@@ -10,7 +10,7 @@ from torch import Tensor
 from whynan.torch_internals.autograd import next_node_number
 from whynan.torch_internals.dispatch import restore_version_counting
 from whynan.torch_internals.tensors import base_of, readable, version
-from whynan.tracing import births, propagation
+from whynan.tracing import births, collectives, propagation
 from whynan.tracing.calls import Call, detached, leaves, size_of, written_tensors
 from whynan.tracing.evidence import Write
 from whynan.tracing.ops import ACCUMULATES, ALLOCATES, CANNOT_GO_BAD, SCATTERS
@@ -34,6 +34,7 @@ def run(mode: TracingMode, site: Site, args: tuple[Any, ...], kwargs: dict[str, 
             tracer.note_fault(f"follow {op.name}", error)
         if op.per_tensor and not op.name.startswith(("_fused", "_amp")):
             restore_version_counting()
+    sent = collectives.before(mode, Call(site, args, kwargs, None)) if op.schema.is_collective else []
     try:
         result = op.func(*args, **kwargs)
     except Exception:
@@ -48,7 +49,7 @@ def run(mode: TracingMode, site: Site, args: tuple[Any, ...], kwargs: dict[str, 
         elif op.name in ALLOCATES:
             _allocated(mode, site, result)
         elif op.schema.is_collective:
-            _collected(mode, Call(site, args, kwargs, result))
+            collectives.after(mode, Call(site, args, kwargs, result), sent)
         else:
             _computed(mode, Call(site, args, kwargs, result), copies)
     except Exception as error:
@@ -113,22 +114,3 @@ def _allocated(mode: TracingMode, site: Site, result: Any) -> None:
     if values is not None and values.numel():
         phase = "data" if mode.fetching else "forward" if site.node is None else "backward"
         mode.tracer.ledger.label_all(values, [Flow.start(Source(Kind.UNWRITTEN, site, "NaN", phase))])  # type: ignore[arg-type]
-
-
-def _collected(mode: TracingMode, call: Call) -> None:
-    """A collective's result is not ready on return, so it is not read. This rank's own sources stay on it."""
-    if call.op.name in ("wait_tensor", "send", "barrier"):
-        return
-    tracer, ledger = mode.tracer, mode.tracer.ledger
-    own = [flow for tensor in call.inputs() for flow in tracer.known_flows(tensor) if flow.is_computed]
-    targets = call.args[0] if call.op.schema.namespace == "c10d" else call.result
-    for values in map(floats, leaves(targets)):
-        if values is not None:
-            ledger.note_write(values, Write(call.site, None))
-            if own:
-                ledger.label_all(
-                    values, [flow.through(call.site, flow.value, flow.phase, False) for flow in own]
-                )
-            elif covers_storage(values):
-                ledger.forget(values)
-            tracer.bad_results += 1

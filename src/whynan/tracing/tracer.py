@@ -74,6 +74,8 @@ class Tracer:
         self.options = options
         self.on_alarm = on_alarm
         self.on_note = on_note
+        self.on_collective: Callable[[Call, list[Flow]], None] = lambda call, sent: None
+        """Is told of each collective before it is issued, and of the flows that this rank puts into it."""
         self.sees_everything = options.sees_everything
         self.user_code = UserCode(options.user_code)
         self.ledger: Ledger = outer.tracer.ledger if outer else Ledger()

@@ -1,0 +1,169 @@
+"""One process of a program under `whynan run`: the first, or one that the program started."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import os
+import platform
+import shlex
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from whynan import __version__
+from whynan.cli import FOUND
+from whynan.errors import NonFiniteError
+from whynan.reports.text import say
+from whynan.results.report import Report
+from whynan.runner import ProgramError, exit_status
+from whynan.runner.children import Supervisor, supervised
+from whynan.runner.handover import Handover
+from whynan.runner.waiting import once_torch_is_imported
+
+if TYPE_CHECKING:
+    from whynan.session.traces import Trace
+
+
+def new_session(options: argparse.Namespace) -> Trace:
+    from whynan.session.settings import DEFAULT_EVIDENCE_BUDGET, Settings
+    from whynan.session.traces import Trace
+
+    own = [options.program[0].partition(".")[0]] if options.is_module else []
+    budget = DEFAULT_EVIDENCE_BUDGET if options.evidence_budget is None else options.evidence_budget << 20
+    settings = Settings(
+        [*options.user_code, *own], budget, options.capsule, whole_program=options.whole_program
+    )
+    return Trace(options.on_failure, settings)
+
+
+class Supervision:
+    def __init__(self, options: argparse.Namespace, parent: Handover | None = None) -> None:
+        self.session: Trace | None = None
+        """Until the program imports torch, there is none."""
+        self.ending: BaseException | None = None
+        """The exception that ended the program."""
+        self._options = options
+        self._parent = parent
+        self._children: Handover | None = None
+        self._notes: list[str] = []
+
+    def run(self, main: Callable[[], object]) -> None:
+        try:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(supervised(self))
+                with once_torch_is_imported(lambda: self._begin(stack)):
+                    main()
+        except ProgramError:
+            raise
+        except BaseException as error:
+            self.ending = error
+        if not (self.session or self.ending or self._children or self._parent or self._notes):
+            self._note("the program never imported torch, so there was nothing to trace")
+
+    def _begin(self, stack: contextlib.ExitStack) -> None:
+        try:
+            session = new_session(self._options)
+            if self._parent:
+                session.may_print = self._parent.is_first_to_tell
+            self.session = stack.enter_context(session)
+        except Exception as error:
+            self._note(f"could not start ({error!r}), so the program runs untraced")
+
+    def _note(self, message: str) -> None:
+        if message not in self._notes:
+            self._notes.append(message)
+            say(message)
+
+    def conclude(self) -> int:
+        """Print the program's own exception, then the findings not yet shown. Returns the exit status."""
+        ending, session = self.ending, self.session
+        if self._children and getattr(ending, "exit_code", None) == FOUND and self.report().findings:
+            return FOUND  # torch.multiprocessing.spawn has seen a child stop, which has said why
+        if not isinstance(ending, NonFiniteError):
+            status = exit_status(ending)
+            if session:
+                session.print_new(session.findings)
+            return status
+        exit_status(ending.__cause__)
+        if session is None:
+            print(ending, file=sys.stderr)
+        elif not ending.was_printed:
+            session.print_stop([*ending.findings, *session.findings])
+        return FOUND
+
+    def report(self) -> Report:
+        session, stopping = (
+            self.session,
+            self.ending.findings if isinstance(self.ending, NonFiniteError) else (),
+        )
+        findings = list(session.findings if session else ())
+        known = {finding.key for finding in findings}
+        versions = {"whynan": __version__, "torch": getattr(sys.modules.get("torch"), "__version__", "")}
+        own = Report(
+            findings=(*(finding for finding in stopping if finding.key not in known), *findings),
+            notes=(*self._notes, *(session.notes if session else ())),
+            command=shlex.join(self._options.program),
+            versions={**{k: str(v) for k, v in versions.items() if v}, "python": platform.python_version()},
+            history=session.history if session else None,
+        )
+        return self._children.add_to(own) if self._children else own
+
+    def hand_over(self) -> None:
+        """End a child's part, by leaving its report for the first process."""
+        if self._parent and self.session:
+            from whynan.distributed.board import own_rank
+            from whynan.distributed.finishing import finish
+
+            report = self.report()
+            self._parent.leave(report, own_rank(), stopped=isinstance(self.ending, NonFiniteError))
+            finish(report.findings, self.ending, None)
+
+    def close(self) -> None:
+        if self._children:
+            self._children.remove()
+
+    # What `supervised` asks for, as the program starts a process.
+
+    def supervisor(self) -> Supervisor | None:
+        if self.session is not None:
+            from whynan.distributed.board import own_rank
+
+            if own_rank() is not None:  # a rank's helper would be taken for the rank itself
+                return None
+        elif "TORCHELASTIC_RUN_ID" in os.environ:
+            return None
+        handover = self._handover()
+        return functools.partial(_supervise_child, handover, vars(self._options)) if handover else None
+
+    def command(self) -> list[str]:
+        handover = self._handover()
+        return ["-m", "whynan", "run", "--child-of", str(handover.folder)] if handover else []
+
+    def note_untraced(self, command: str) -> None:
+        self._note(
+            f"cannot trace the ranks that `{command[:80]}` starts. "
+            "Put whynan inside the launcher, as in: torchrun --nproc-per-node 2 -m whynan run train.py"
+        )
+
+    def _handover(self) -> Handover | None:
+        if self._parent is None and self._children is None:
+            try:
+                self._children = Handover.create(vars(self._options))
+            except OSError as error:
+                self._note(f"cannot trace the processes that the program starts: {error}")
+        return self._parent or self._children
+
+
+def _supervise_child(parent: Handover, options: dict[str, object], main: Callable[[], object]) -> None:
+    """Ends as the child would have, unless it is stopped: a failing status has its siblings killed."""
+    # It has its parent's tensors, or has imported the script anew.
+    child = Supervision(argparse.Namespace(**{**options, "whole_program": False}), parent)
+    child.run(main)
+    is_stopped = isinstance(child.ending, NonFiniteError)
+    if is_stopped:
+        child.conclude()
+    child.hand_over()
+    if child.ending is not None:
+        raise SystemExit(FOUND) if is_stopped else child.ending

@@ -1,0 +1,81 @@
+"""The end of a job: which rank writes the report, and which may exit with a failing status."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from whynan.distributed.board import Board, Unreachable, current_board, own_rank, wait_until
+from whynan.distributed.stopping import SPEAKER, STRAGGLERS, is_lost_connection
+from whynan.distributed.telling import record, recorded
+from whynan.errors import NonFiniteError
+from whynan.results.finding import Finding
+
+
+@dataclass(frozen=True)
+class Outlet:
+    """Where the report goes."""
+
+    write: Callable[[Sequence[Finding]], None]
+    is_untouched: Callable[[], bool]
+    """Whether no other process has written it since this one began."""
+
+
+def finish(findings: Sequence[Finding], ending: BaseException | None, outlet: Outlet | None) -> bool:
+    """See that the report is written, and say whether this process's exit status should tell of a finding.
+
+    torchrun ends every rank as soon as one fails. So of the ranks whose program ran to its end,
+    only the last may fail for a finding, and a rank that has crashed waits until the report is out.
+    """
+    with contextlib.suppress(Unreachable):
+        if board := current_board():
+            return _finish_together(board, findings, ending, outlet)
+    if outlet and _writes_unadvised(findings, ending, outlet):
+        outlet.write(findings)
+    return bool(findings)
+
+
+def _finish_together(
+    board: Board, findings: Sequence[Finding], ending: BaseException | None, outlet: Outlet | None
+) -> bool:
+    crashed = ending is not None and not (isinstance(ending, SystemExit) and not ending.code)
+    record(board, findings, stopped=isinstance(ending, NonFiniteError))
+    board.count("finished", 1)
+    if outlet and board.rank == 0:  # its history is the one that compares from run to run
+        if not crashed:
+            wait_until(lambda: board.count("finished") >= board.size, STRAGGLERS)
+        board.post("report/begun")
+    if outlet and (crashed or board.read("report/begun")):
+        _write_once(board, outlet)
+    is_last = board.count("left", 1) >= board.size
+    may_fail = crashed or is_last or not dist.is_torchelastic_launched()
+    return may_fail and bool(findings or recorded(board))
+
+
+def _write_once(board: Board, outlet: Outlet) -> None:
+    """Write the report, unless it is up to date. One that is late with a new finding writes it again."""
+    findings = recorded(board)
+    edition = f"report/{len(findings)}"
+    if board.rank != 0:
+        board.read(f"{edition}/written", 0.5)
+    if not board.claim(edition):
+        board.read(f"{edition}/written", SPEAKER)
+        return
+    outlet.write(findings)
+    board.post(f"{edition}/written")
+    if len(recorded(board)) > len(findings):  # that edition may have been out before this one
+        outlet.write(recorded(board))
+
+
+def _writes_unadvised(findings: Sequence[Finding], ending: BaseException | None, outlet: Outlet) -> bool:
+    """For a process that is alone, or whose store has gone with the process group."""
+    rank = own_rank()
+    if rank is None:
+        return True
+    if rank == 0:
+        return bool(findings) or (outlet.is_untouched() and not is_lost_connection(ending))
+    known_to_all = isinstance(ending, NonFiniteError) and ending.was_printed
+    return bool(findings) and not known_to_all

@@ -1,0 +1,55 @@
+"""Process groups: their store, the number of each collective, and breaking their connections."""
+
+from __future__ import annotations
+
+import contextlib
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def connect(address: str, port: int) -> Any:
+    return torch._C._distributed_c10d.TCPStore(address, port, is_master=False, timeout=timedelta(seconds=30))
+
+
+def prefixed(prefix: str, store: Any) -> Any:
+    return torch._C._distributed_c10d.PrefixStore(prefix, store)
+
+
+def group_in(arguments: dict[str, Any]) -> Any:
+    """The process group of a collective op, given its arguments by name. None for a helper op."""
+    group = arguments.get("process_group", arguments.get("group_name"))
+    if isinstance(group, str):
+        return dist.distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined, arg-type]
+    return dist.ProcessGroup.unbox(group) if isinstance(group, torch.ScriptObject) else group
+
+
+def label_of(group: Any) -> str:
+    """The same on a group's members. Its name alone will not do: the rows of a mesh can share one."""
+    return f"{group.group_name}/{dist.get_global_rank(group, 0)}"
+
+
+def operations_issued(group: Any) -> int:
+    """How many collectives this rank has issued on `group`. Gloo counts sends and receives too."""
+    count: int = group._get_sequence_number_for_group()
+    return count
+
+
+def disconnect() -> None:
+    """Break this rank's connections, so that collectives which wait for it raise and do not hang."""
+    for group in list(dist.distributed_c10d._world.pg_map):
+        # Gloo's abort does nothing, but it closes every connection when a receive times out.
+        if group.size() > 1 and "gloo" in dist.get_backend_config(group):
+            with contextlib.suppress(RuntimeError):
+                never = group.recv(
+                    [torch.zeros(1, device="cpu")], (group.rank() + 1) % group.size(), 2**31 - 1
+                )
+                never.wait(timedelta(milliseconds=1))
+        with contextlib.suppress(RuntimeError):
+            group.abort()
