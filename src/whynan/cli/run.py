@@ -29,10 +29,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--capsule", type=Path, metavar="DIR", help="save a reproduction of each failure here"
     )
     parser.add_argument(
+        "--watch",
+        action="store_true",
+        help="check each step of a Trainer, Lightning or DataLoader loop, and trace only the one that fails",
+    )
+    parser.add_argument(
         "--on-failure",
-        choices=["raise", "warn", "pdb"],
+        choices=["raise", "warn", "skip", "pdb"],
         default="raise",
-        help="stop the run (the default), report each origin once and go on, or open the debugger",
+        help="stop the run (the default), report each origin once and go on, drop the step (with --watch), "
+        "or open the debugger",
     )
     parser.add_argument(
         "--user-code",
@@ -89,6 +95,10 @@ def _check(options: argparse.Namespace) -> None:
     """Refuse what would fail only after the training, and make each path absolute."""
     if options.evidence_budget is not None and options.evidence_budget < 0:
         raise UsageError("--evidence-budget cannot be negative")
+    if options.on_failure == "skip" and not options.watch:
+        raise UsageError("--on-failure skip needs --watch; without it, use --on-failure warn")
+    if options.on_failure == "warn" and options.watch:
+        raise UsageError("--watch lets no bad step go ahead; use --on-failure skip to drop it and train on")
     json_path, html_path = _writable(options.json), _writable(options.html)
     if json_path and html_path and json_path.resolve() == html_path.resolve():
         raise UsageError(f"--json and --html both name {options.html}")

@@ -23,10 +23,11 @@ from whynan.runner.handover import Handover
 from whynan.runner.waiting import once_torch_is_imported
 
 if TYPE_CHECKING:
+    from whynan.integrations.attaching import Attachment
     from whynan.session.traces import Trace
 
 
-def new_session(options: argparse.Namespace) -> Trace:
+def new_session(options: argparse.Namespace, others_train: Callable[[], bool]) -> Trace | Attachment:
     from whynan.session.settings import DEFAULT_EVIDENCE_BUDGET, Settings
     from whynan.session.traces import Trace
 
@@ -35,12 +36,16 @@ def new_session(options: argparse.Namespace) -> Trace:
     settings = Settings(
         [*options.user_code, *own], budget, options.capsule, whole_program=options.whole_program
     )
+    if options.watch:
+        from whynan.integrations.attaching import Attachment
+
+        return Attachment(options.on_failure, settings, others_train)
     return Trace(options.on_failure, settings)
 
 
 class Supervision:
     def __init__(self, options: argparse.Namespace, parent: Handover | None = None) -> None:
-        self.session: Trace | None = None
+        self.session: Trace | Attachment | None = None
         """Until the program imports torch, there is none."""
         self.ending: BaseException | None = None
         """The exception that ended the program."""
@@ -64,12 +69,19 @@ class Supervision:
 
     def _begin(self, stack: contextlib.ExitStack) -> None:
         try:
-            session = new_session(self._options)
+            session = new_session(self._options, self._others_train)
             if self._parent:
                 session.may_print = self._parent.is_first_to_tell
             self.session = stack.enter_context(session)
         except Exception as error:
             self._note(f"could not start ({error!r}), so the program runs untraced")
+
+    def _others_train(self) -> bool:
+        """Whether the training may be the business of another of the program's processes."""
+        if self._children is None:
+            return self._parent is not None
+        left = self._children.add_to(Report())
+        return bool(left.findings or left.notes or (left.history and left.history.steps))
 
     def _note(self, message: str) -> None:
         if message not in self._notes:

@@ -100,7 +100,7 @@ def _follow(iterator: Any, drawn: list[tuple[Any, Any]]) -> deque[Any]:
 
 def _is_accelerates(batches: Any) -> bool:
     """Whether this is a prepared loader's iterator, and hands on each batch of the DataLoader inside."""
-    if not (inspect.isgenerator(batches) and batches.__qualname__ == "DataLoaderShard.__iter__"):
+    if not (inspect.isgenerator(batches) and batches.gi_code.co_qualname == "DataLoaderShard.__iter__"):
         return False
     unstarted = inspect.getgeneratorstate(batches) == inspect.GEN_CREATED
     return unstarted and inspect.getgeneratorlocals(batches)["self"].skip_batches == 0

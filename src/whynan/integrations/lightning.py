@@ -1,0 +1,171 @@
+"""`whynan.watch` for Lightning, imported as `lightning` or as `pytorch_lightning`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sized
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from whynan.integrations.callbacks import Callback, Fit, shadowed
+from whynan.reports.text import say
+from whynan.torch_internals.patching import Patches
+from whynan.torch_internals.samplers import Advance, Indices, intercept_batches
+
+__all__ = ["WatchCallback"]
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
+def _package() -> Any:
+    """The two are copies of each other, and each Trainer accepts the other's callbacks."""
+    imported = [name for name in _PACKAGES if name in sys.modules]
+    installed = [name for name in _PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
+    if not installed:
+        raise ImportError("this callback needs `pip install 'whynan[lightning]'`")
+    return importlib.import_module((imported or installed)[0])
+
+
+_lightning = _package()
+
+
+class WatchCallback(Callback, _lightning.Callback):  # type: ignore[misc, name-defined]
+    """Vetoes a step with a NaN or Inf in it, replays it under the tracer and explains it.
+
+    Use it as `Trainer(callbacks=[WatchCallback()])`. It takes the options of `whynan.guard`,
+    and `log=False` keeps the history out of the Trainer's loggers.
+    """
+
+    _indices: Indices = None
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        self._detach()
+        self._until_detached(self._following_indices())  # the loader starts before the training does
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        if reason := _why_unwatchable(trainer):
+            say(f"is not watching this training, because {reason}")
+            self._detach()
+            return
+        fit = self._start(module, trainer.optimizers, trainer.global_step)
+        epochs = trainer.fit_loop.epoch_loop
+        for loop in (epochs.automatic_optimization, epochs.manual_optimization):
+            run = functools.partial(self._run_batch, trainer, fit, loop.run)
+            self._until_detached(shadowed(loop, "run", run))
+
+    def on_train_batch_end(self, trainer: Any, module: Any, *args: Any) -> None:
+        is_due = trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate()
+        if self._fit is not None and self._log and is_due:
+            for step, scalars in self._fit.take_scalars(max(trainer.global_step - 1, 0)):
+                for logger in trainer.loggers:
+                    logger.log_metrics(dict(scalars), step=step)
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        if self._fit is not None:
+            self._fit.finish()
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
+        self._detach()
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self._detach()
+
+    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+        self._detach()  # all that is called where the Tuner ends a fit
+
+    @contextlib.contextmanager
+    def _following_indices(self) -> Iterator[None]:
+        def fetch(iterator: Any, advance: Advance) -> Any:
+            batch, self._indices = advance()
+            return batch
+
+        patches = Patches()
+        intercept_batches(patches, fetch)
+        try:
+            yield
+        finally:
+            patches.undo()
+
+    def _run_batch(self, trainer: Any, fit: Fit, run: Callable[..., Any], *args: Any) -> Any:
+        """Stands in for the optimization loop's `run`, whose last argument is those of `training_step`."""
+        *position, inputs = args
+        module, step = trainer.lightning_module, trainer.global_step
+        accumulates = trainer.fit_loop._should_accumulate()
+        if "any" in inputs:
+            fit.hindrance = "Here training_step draws its own batches from dataloader_iter"
+
+        def again(**inputs: Any) -> None:
+            with _replaying(trainer, step, accumulates), _thawing(module):
+                run(*position, OrderedDict(inputs))
+
+        def first_time() -> Any:
+            with _thawing(module):
+                return run(*args)
+
+        fit.begin(
+            {} if fit.hindrance else inputs,
+            again,
+            indices=self._indices if _fetches_on_demand(trainer.train_dataloader) else None,
+            step=step,
+            passes_per_step=trainer.accumulate_grad_batches if module.automatic_optimization else None,
+        )
+        if (result := fit.attempt(first_time)) is None:
+            return {}
+        fit.end()
+        return result
+
+
+def _why_unwatchable(trainer: Any) -> str | None:
+    if not trainer.optimizers or not trainer.optimizers[0].param_groups:
+        return "it has no optimizer"
+    if not all(isinstance(optimizer, Optimizer) for optimizer in trainer.optimizers):
+        return "its optimizer is no torch optimizer"
+    if trainer.strategy.handles_gradient_accumulation:
+        return f"{type(trainer.strategy).__name__} updates the weights itself, where no update can be vetoed"
+    return None
+
+
+def _fetches_on_demand(loader: Any) -> bool:
+    """Whether the batch in training is the last fetched. Lightning reads ahead in a loader of no length."""
+    return isinstance(loader, DataLoader) and isinstance(loader.batch_sampler, Sized)
+
+
+@contextlib.contextmanager
+def _thawing(module: Any) -> Iterator[None]:
+    """Undo a `toggle_optimizer` that an exception, or the end of a replay, leaves in force."""
+    try:
+        yield
+    except BaseException:
+        for parameter, requires_grad in module._param_requires_grad_state.items():
+            parameter.requires_grad = requires_grad
+        module._param_requires_grad_state = {}
+        raise
+
+
+@contextlib.contextmanager
+def _replaying(trainer: Any, step: int, accumulates: bool) -> Iterator[None]:
+    """Show a batch the Trainer as it first saw it, and keep it out of the counts, logs and profile."""
+    module, epochs = trainer.lightning_module, trainer.fit_loop.epoch_loop
+    if module.automatic_optimization:
+        progress = epochs.automatic_optimization.optim_progress
+        steps = progress.optimizer.step
+    else:
+        progress = steps = epochs.manual_optimization.optim_step_progress
+    with contextlib.ExitStack() as exits:
+        exits.callback(progress.load_state_dict, progress.state_dict())
+        steps.total.completed = step
+        for owner, name, value in (
+            (trainer.fit_loop, "_should_accumulate", lambda: accumulates),
+            (trainer, "profiler", _lightning.profilers.PassThroughProfiler()),
+            (module, "log", lambda *args, **kwargs: None),
+            (module, "_current_fx_name", module._current_fx_name),
+        ):
+            exits.enter_context(shadowed(owner, name, value))
+        yield

@@ -1,0 +1,178 @@
+"""`whynan.watch` for the Hugging Face Trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from whynan.integrations.callbacks import Callback, Fit, shadowed
+from whynan.reports.text import say
+from whynan.torch_internals.samplers import Indices, with_indices
+
+try:
+    from transformers import Trainer, TrainerCallback
+    from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
+except ImportError as error:
+    raise ImportError(f"this callback needs `pip install 'whynan[transformers]'`: {error}") from error
+
+__all__ = ["WatchCallback"]
+
+
+class WatchCallback(Callback, TrainerCallback):
+    """Vetoes a step with a NaN or Inf in it, replays it under the tracer and explains it.
+
+    Use it as `Trainer(..., callbacks=[WatchCallback()])`. It takes the options of `whynan.guard`,
+    and `log=False` keeps the history out of the loggers named in `report_to`.
+    """
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._detach()  # Trainer tells no callback of an exception that ends an earlier call
+        trainer = _calling_trainer()
+        if trainer is None or (reason := _why_unwatchable(trainer)):
+            say(f"is not watching this training, because {reason if trainer else 'no Trainer called it'}")
+            return
+        optimizer = trainer.optimizer
+        steps = _Steps(trainer, self._start(trainer.model, [optimizer], state.global_step), self._detach)
+        self._loggers: list[Any] = [
+            each
+            for each in trainer.callback_handler.callbacks
+            if isinstance(each, tuple(INTEGRATION_TO_CALLBACK.values()))
+        ]
+        for owner, name, replacement in (
+            (trainer, "get_batch_samples", steps.fetch),
+            (trainer, "training_step", steps.train),
+            (optimizer, "step", steps.update),
+        ):
+            self._until_detached(shadowed(owner, name, steps.around(getattr(owner, name), replacement)))
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._fit is not None:
+            try:
+                self._fit.finish()
+            except BaseException:
+                self._detach()
+                raise
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Hand the history to the reporting callbacks alone: in `logs` it would flood the console."""
+        if self._fit is None or not self._log or "loss" not in kwargs.pop("logs", {}):
+            return
+        for step, scalars in self._fit.take_scalars(state.global_step - 1):
+            then = copy.copy(state)
+            then.global_step = step + 1  # Trainer files a step under the count that includes it
+            for logger in self._loggers:
+                logger.on_log(args, then, control, logs=dict(scalars), **kwargs)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._detach()
+
+    def _detach(self) -> None:
+        super()._detach()
+        self._loggers = []
+
+
+def _calling_trainer() -> Any:
+    """Trainer hands its callbacks neither itself nor the batch, and a replay needs both."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), Trainer):
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+def _why_unwatchable(trainer: Trainer) -> str | None:
+    optimizer = str(trainer.args.optim).lower()
+    if trainer.is_deepspeed_enabled:
+        return "DeepSpeed updates the weights itself, where no update can be vetoed"
+    if not isinstance(trainer.optimizer, Optimizer):
+        return f"its {type(trainer.optimizer).__name__} is no torch optimizer"
+    if "lomo" in optimizer or "layerwise" in optimizer:
+        return "its optimizer updates the weights during the backward pass, where no update can be vetoed"
+    return None
+
+
+class _Steps:
+    """Stands in for three of a Trainer's methods. No hook stays in torch while none of them runs."""
+
+    def __init__(self, trainer: Any, fit: Fit, detach: Callable[[], None]) -> None:
+        self._trainer, self._fit, self._detach = trainer, fit, detach
+        self._epoch: Iterator[Any] | None = None
+        self._indexed: Iterator[tuple[Any, Indices]] = iter(())
+        self._indices: deque[Indices] = deque()
+        self._dropping = False
+        """Whether an exception has ended the current step, and it is being skipped."""
+
+    def around(self, original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)  # a scheduler looks for its own mark on `optimizer.step`
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self._fit.progress.is_replaying:
+                return original(*args, **kwargs)
+            try:
+                return replacement(original, *args, **kwargs)
+            except BaseException:
+                self._detach()
+                raise
+
+        return call
+
+    def fetch(self, fetch: Callable[..., Any], epoch: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        if epoch is not self._epoch:
+            self._epoch, self._indexed = epoch, with_indices(lambda: epoch)
+        self._indices.clear()
+        return fetch(self._noting_indices(), *args, **kwargs)
+
+    def _noting_indices(self) -> Iterator[Any]:
+        for batch, indices in self._indexed:
+            self._indices.append(indices)
+            yield batch
+
+    def train(
+        self, train: Callable[..., Tensor], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        trainer, fit = self._trainer, self._fit
+        is_last = trainer.accelerator.sync_gradients
+
+        def again(inputs: Any) -> None:
+            with contextlib.nullcontext() if is_last else trainer.accelerator.no_sync(model):
+                train(model, inputs, *args, **kwargs)
+
+        if not self._dropping:
+            fit.begin(
+                {"inputs": inputs},
+                again,
+                indices=self._indices.popleft() if self._indices else None,
+                step=trainer.state.global_step,
+                passes_per_step=trainer.args.gradient_accumulation_steps,
+            )
+            if (loss := fit.attempt(lambda: train(model, inputs, *args, **kwargs))) is not None:
+                if is_last:
+                    fit.watcher.monitor.pause()
+                else:
+                    fit.end()
+                return loss
+        self._dropping = True
+        loss = torch.tensor(torch.nan, device=trainer.args.device)  # Trainer leaves it out of its mean
+        scaler = trainer.accelerator.scaler
+        return loss if scaler is None else cast(Tensor, scaler.scale(loss))  # its first use sets it up
+
+    def update(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        fit = self._fit
+        if self._dropping:
+            self._dropping = False
+            if (scaler := self._trainer.accelerator.scaler) is not None:
+                scaler.update(scaler.get_scale())  # it has unscaled, and would refuse to do so again
+            return None
+        fit.watcher.monitor.resume(lenient=fit.watcher.policy.on_failure == "skip")
+        result = fit.attempt(lambda: update(*args, **kwargs))
+        fit.end()
+        return result
