@@ -72,7 +72,8 @@ class Supervision:
             session = new_session(self._options, self._others_train)
             if self._parent:
                 session.may_print = self._parent.is_first_to_tell
-            self.session = stack.enter_context(session)
+            stack.enter_context(session)
+            self.session = session
         except Exception as error:
             self._note(f"could not start ({error!r}), so the program runs untraced")
 
@@ -80,7 +81,7 @@ class Supervision:
         """Whether the training may be the business of another of the program's processes."""
         if self._children is None:
             return self._parent is not None
-        left = self._children.add_to(Report())
+        left = self._children.add_to(Report(findings=()))
         return bool(left.findings or left.notes or (left.history and left.history.steps))
 
     def _note(self, message: str) -> None:
