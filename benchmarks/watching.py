@@ -1,6 +1,6 @@
 """What `guard` and `watch` cost a healthy run: time, memory over a long run, and any change in its results.
 
-    python benchmarks/watching.py [time] [memory] [--rounds N] [--steps N] [--device cuda]
+    python benchmarks/watching.py [WORKLOAD or memory ...] [--rounds N] [--steps N] [--device cuda]
 
 The recorder is always on. A round is 16 steps, so that each holds one of the steps sampled in full.
 """
@@ -54,9 +54,9 @@ def build(make: Callable[[], Workload], device: str) -> Workload:
     return workload
 
 
-def compare_times(rounds: int, device: str) -> None:
+def compare_times(makers: list[Callable[[], Workload]], rounds: int, device: str) -> None:
     print(f"{'':<16}" + "".join(f"{name:>13}" for name in list(WAYS)[1:]) + "   weights and buffers")
-    for make in WORKLOADS:
+    for make in makers:
         workloads = {name: build(make, device) for name in WAYS}
         epochs = {name: WAYS[name](workload, EVERY) for name, workload in workloads.items()}
         found = ratios({name: lambda e=epoch: timed(e, 1, device) for name, epoch in epochs.items()}, rounds)
@@ -85,16 +85,17 @@ def follow_memory(steps: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", metavar="time|memory", default=["time", "memory"])
+    parts = [*(make.__name__ for make in WORKLOADS), "memory"]
+    parser.add_argument("parts", nargs="*", metavar="|".join(parts), default=parts)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--steps", type=int, default=100_000, help="of the long run")
     parser.add_argument("--device", default="cpu", help="for the timings")
     options = parser.parse_args()
-    if unknown := set(options.parts) - {"time", "memory"}:
-        parser.error(f"the parts are time and memory, not {unknown.pop()}")
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"the parts are {', '.join(parts)}, not {unknown.pop()}")
     torch.set_num_threads(1)
-    if "time" in options.parts:
-        compare_times(options.rounds, options.device)
+    if makers := [make for make in WORKLOADS if make.__name__ in options.parts]:
+        compare_times(makers, options.rounds, options.device)
     if "memory" in options.parts:
         follow_memory(options.steps)
 

@@ -101,3 +101,78 @@ def test_a_healthy_run_writes_its_history(tmp_path):
     history = json.loads((tmp_path / "report.json").read_text())["history"]
     assert history["series"][0]["values"] == [0.25] * 3
     assert history["optimizers"][0]["never_reset"] == ["0"]
+
+
+def diverged(train):
+    torch.manual_seed(0)
+    with pytest.raises(whynan.NonFiniteError) as caught, whynan.trace():
+        train()
+    assert caught.value.finding.cause == "divergence"
+    return caught.value.finding
+
+
+@pytest.mark.parametrize("reset", [True, False])
+def test_weights_updated_by_hand_are_recorded_too(reset):
+    def train():
+        model = Regressor()
+        for _ in range(2000):
+            model(torch.randn(16, 8)).square().sum().backward()
+            for weight in model.parameters():
+                weight.data -= (0.5 if reset else 0.02) * weight.grad
+            if reset:
+                model.zero_grad()
+
+    finding = diverged(train)
+    assert finding.step > 2 and finding.divergence.layer in ("body", "last")
+    assert ("never reset" in finding.headline) != reset
+
+
+def test_backward_passes_that_train_nothing_are_no_steps():
+    model = Regressor()
+    with whynan.trace() as trace:
+        for _ in range(3):
+            regression(model).backward()
+    assert (trace.history.steps, trace.history.series) == (0, ())
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "rate"),
+    [(2e5, torch.float32, 0.01), (3e3, torch.float32, 0.01), (1, torch.float16, 1.1)],
+)
+def test_a_divergence_that_soon_runs_out_of_range(size, dtype, rate):
+    def train():
+        model = torch.nn.Linear(8, 1, dtype=dtype)
+        optimizer = torch.optim.SGD(model.parameters(), rate)
+        for _ in range(300):
+            x = size * torch.randn(32, 8, dtype=dtype)
+            optimizer.zero_grad()
+            F.mse_loss(model(x), 4 * x[:, :1]).backward()
+            optimizer.step()
+
+    assert diverged(train).step < 30
+
+
+def test_activations_that_grew_while_the_model_learned_are_not_the_onset():
+    def train():
+        model = Regressor()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+        for step in range(1000):
+            optimizer.param_groups[0]["lr"] = 0.01 * 2 ** (step // 20)
+            x = torch.randn(32, 8)
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), x[:, :2].argmax(1)).backward()
+            optimizer.step()
+
+    assert diverged(train).divergence.onset > 100
+
+
+def test_momentum_that_never_fades():
+    def train():
+        model = Regressor()
+        optimizer = torch.optim.SGD(model.parameters(), 0.001, momentum=1.5)
+        for _ in range(1000):
+            optimizer.zero_grad()
+            regression(model).backward()
+            optimizer.step()
+
+    assert "momentum below 1" in diverged(train).fix.text

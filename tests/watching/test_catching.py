@@ -117,7 +117,9 @@ def test_large_finite_gradients_are_never_vetoed(run, dtype, size):
     assert weight.tolist() == pytest.approx([-3] * 1000, rel=0.01)
 
 
-@pytest.mark.parametrize("draw", [lambda: torch.rand(()).item(), np.random.rand, random.random])
+@pytest.mark.parametrize(
+    "draw", [lambda: torch.rand(()).item(), np.random.rand, random.random, lambda: np.random.randn() + 2]
+)
 def test_the_replay_draws_the_same_random_numbers(run, draw):
     model, optimizer = make()
 

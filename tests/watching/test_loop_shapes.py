@@ -345,6 +345,33 @@ def test_as_a_context_manager_it_says_what_it_saw_and_keeps_the_users_exception(
     assert capfd.readouterr().err == ""
 
 
+def test_as_a_context_manager_it_points_to_guard_for_an_in_place_error(capfd):
+    model, optimizer = make()
+    with pytest.raises(RuntimeError, match="inplace"), whynan.watch(batches(1), model, optimizer) as watched:
+        for batch in watched:
+            model(*batch).exp().add_(1).sum().backward()
+    assert "@whynan.guard" in capfd.readouterr().err
+
+
+def test_a_divergence_is_diagnosed_even_if_the_loop_breaks(capfd):
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=3)
+    for _ in (watched := whynan.watch(range(500), model, optimizer)):
+        if not step_of(model, optimizer)([torch.randn(64, 4)]).isfinite():
+            break
+    assert [(finding.cause, finding.origin) for finding in watched.findings] == [("divergence", None)]
+    assert "No line is named" in capfd.readouterr().err
+
+
+def test_a_skip_names_a_bad_batch_without_a_replay(capfd):
+    model, optimizer = make()
+    data = batches(3)
+    data[1][0][3, 0] = torch.nan
+    for batch in whynan.watch(data, model, optimizer, on_failure="skip"):
+        step_of(model, optimizer)(batch)
+    assert "batch[0] already held NaN, in row 3" in capfd.readouterr().err
+
+
 def test_an_iterator_that_outlives_its_loop_leaves_no_tracer_and_yields_to_the_next_watch():
     model, optimizer = make()
     abandoned = iter(whynan.watch(batches(5), model, optimizer))

@@ -8,11 +8,19 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
-from whynan.recording.growth import BEYOND_ANY_TARGET, Growth, find_growth, is_learning, leader, weight_growth
+from whynan.recording.growth import (
+    BEYOND_ANY_TARGET,
+    Growth,
+    after_learning,
+    find_growth,
+    is_learning,
+    leader,
+    weight_growth,
+)
 from whynan.reports.figures import figure
 from whynan.reports.terminal import short_path
 from whynan.results.finding import Divergence, Finding, Fix, Place, Related
-from whynan.results.history import History, OptimizerRecord, Quantity, Series
+from whynan.results.history import History, OptimizerRecord, Quantity, Series, spoken
 
 GROWING: tuple[Quantity, ...] = ("loss", "activation", "gradient", "weight")
 EXPONENTIALS = ("exp", "expm1", "exp2", "cosh", "sinh")
@@ -32,6 +40,10 @@ def reconsider(finding: Finding, history: History) -> Finding:
     """
     if finding.cause == "divergence":
         return finding
+    if finding.step == 0 and any(optimizer.by_hand for optimizer in history.optimizers):
+        # The tracer counts optimizers' steps, and there were none.
+        counted = reconsider(dataclasses.replace(finding, step=history.steps), history)
+        return counted if counted.divergence else finding
     history = _until(history, finding.step)
     cases = [case for index in range(len(history.optimizers)) if (case := _examine(history, index, finding))]
     if not cases:
@@ -59,6 +71,16 @@ def _with_recent_leap(finding: Finding, history: History) -> Finding:
                 note = (
                     f"The loss had leapt from {figure(before)} to {figure(after)} at step {step}. "
                     "The trouble began there or before: look at that step's batch, and at the learning rate."
+                )
+                return dataclasses.replace(finding, notes=(*finding.notes, note))
+    for index in range(len(history.optimizers)):
+        updates, weights = history.whole("update", index), history.whole("weight", index)
+        sizes = dict(weights.points()) if weights else {}
+        for step, size in updates.points() if updates else ():
+            if step >= now - 3 and 0 < sizes.get(step, 0) < size < math.inf:
+                note = (
+                    f"The update of step {step} was {_times(size / sizes[step])} as large as the weights, "
+                    "so the learning rate may be too high."
                 )
                 return dataclasses.replace(finding, notes=(*finding.notes, note))
     return finding
@@ -103,19 +125,19 @@ def _examine(history: History, index: int, finding: Finding) -> _Case | None:
     now = history.steps if finding.step is None else finding.step
     if not wholes or max(series.steps[-1] for series in wholes) < now - 32:
         return None  # an optimizer of some earlier run
+    # exp overflows at 89 (at 11 in float16), which a modest change of the weights can reach.
+    exponential = finding.origin is not None and finding.origin.op.rstrip("_") in EXPONENTIALS
+    in_half = finding.elements is not None and finding.elements.dtype == "float16"
     # What starts near zero may rise a thousandfold in good health.
     growths = [growth for series in wholes if (growth := find_growth(series)) and growth.peak > 1000]
+    if not growths and not exponential:
+        growths = _brief_growths(wholes, in_half)
     if not growths:
         return None
-    # A classifier's loss can hold still for a while as its logits run away.
-    if (
-        len(growths) > 1
-        and growths[1].series.quantity == "activation"
-        and growths[1].steps[1] < growths[0].onset
-    ):
+    growths = [after_learning(growth, history.whole("loss", index)) for growth in growths]
+    if len(growths) > 1 and _ran_ahead(growths[1], growths[0]):
         growths[:2] = growths[1], growths[0]
     onset = growths[0].onset
-    in_half = finding.elements is not None and finding.elements.dtype == "float16"
     if (
         is_learning(history.whole("loss", index), onset)
         and not in_half
@@ -123,8 +145,6 @@ def _examine(history: History, index: int, finding: Finding) -> _Case | None:
     ):
         return None
     multiples = weight_growth(history.by_layer("weight", index), onset)
-    # exp overflows at 89 (at 11 in float16), which a modest change of the weights can reach.
-    exponential = finding.origin is not None and finding.origin.op.rstrip("_") in EXPONENTIALS
     if leader(multiples, 10.0 if exponential else 2.0):
         return _Case(history, index, growths, onset, leader(multiples, 2.0))
     if not exponential and max(growth.rises for growth in growths) >= LONG:
@@ -132,8 +152,24 @@ def _examine(history: History, index: int, finding: Finding) -> _Case | None:
     return None
 
 
+def _brief_growths(wholes: list[Series], in_half: bool) -> list[Growth]:
+    """Those that ran out of range too soon to become long."""
+    if in_half:
+        growths = [find_growth(series, least_factor=30) for series in wholes if series.quantity == "loss"]
+        return [growth for growth in growths if growth and growth.peak > 100]
+    # Unscaled data can take a loss from its start to the end of float32 in two steps.
+    growths = [find_growth(series, least_rises=1) for series in wholes]
+    return [growth for growth in growths if growth and growth.peak > BEYOND_ANY_TARGET]
+
+
+def _ran_ahead(growth: Growth, loss: Growth) -> bool:
+    """A classifier's loss can hold still for a while as its logits run away. Long before, they just learn."""
+    lead = loss.onset - growth.steps[1]
+    return growth.series.quantity == "activation" and 0 < lead <= max(loss.steps[-1] - loss.onset, 16)
+
+
 def _as_divergence(finding: Finding, case: _Case) -> Finding:
-    for question in (_weights, _resets, _bound, _leap, _updates, _schedule, _clipping, _inputs):
+    for question in (_weights, _resets, _momentum, _bound, _leap, _updates, _schedule, _clipping, _inputs):
         question(case)
     growth, optimizer = case.growths[0], case.optimizer
     related = []
@@ -204,7 +240,7 @@ def _weights(case: _Case) -> None:
         return
     points = multiples[case.layer]
     step, multiple = next(point for point in points if point[1] >= 2)
-    lead = f"Layer {case.layer} led: its weights" if len(multiples) > 1 else f"The weights of {case.layer}"
+    lead = f"The weights of {spoken(case.layer)}{' led: they' * (len(multiples) > 1)}"
     later = f", and {_times(points[-1][1])} by step {points[-1][0]}" if points[-1][1] > 2 * multiple else ""
     case.evidence.append(f"{lead} had grown {_times(multiple)} by step {step}{later}.")
 
@@ -216,11 +252,18 @@ def _resets(case: _Case) -> None:
             case.ruled_out.append("A missing zero_grad: the gradients were reset.")
         return
     everywhere = len(stale) >= len(case.history.by_layer("gradient", case.index))
-    which = "" if everywhere else f" of {', '.join(stale[:3])}{' and others' * (len(stale) > 3)}"
+    which = "" if everywhere else f" of {', '.join(map(spoken, stale[:3]))}{' and others' * (len(stale) > 3)}"
     case.evidence.append(
         f"In all {checks} steps checked, the last step's gradients{which} were still there at backward."
     )
-    case.advice.append("Call the optimizer's zero_grad() before the first backward pass of each step.")
+    reset = "Set the gradients to None" if case.optimizer.by_hand else "Call the optimizer's zero_grad()"
+    case.advice.append(f"{reset} before the first backward pass of each step.")
+
+
+def _momentum(case: _Case) -> None:
+    if case.layer is not None and (momentum := case.optimizer.momentum or 0) >= 1:
+        case.evidence.append(f"With momentum {momentum:g}, old gradients never fade.")
+        case.advice.append(f"Keep the momentum below 1{_at(case.optimizer.created)}; 0.9 is usual.")
 
 
 def _bound(case: _Case) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from whynan.recording.by_hand import ByHand
 from whynan.recording.recorder import Recorder
 from whynan.torch_internals.autograd import wrap_engine
 from whynan.torch_internals.patching import Function, Patches
@@ -42,11 +43,13 @@ class _Hooks:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._scale: float | None = None
+        self._by_hand: ByHand | None = ByHand(recorder.understudy())
 
     def create(
         self, mode: TracingMode, create: Function, optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> None:
         create(optimizer, *args, **kwargs)
+        self._by_hand = None
         with mode.tracer.guarded(_TASK):
             self._recorder.note_creation(optimizer)
 
@@ -62,12 +65,18 @@ class _Hooks:
         return update(*args, **kwargs)
 
     def backward(self, mode: TracingMode, run: Function, roots: Any, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("accumulate_grad", True) and mode.backward is None:
+        if not kwargs.get("accumulate_grad", True) or mode.backward is not None:
+            return run(roots, *args, **kwargs)
+        losses, by_hand = [root for root in roots if isinstance(root, Tensor)], self._by_hand
+        with mode.tracer.guarded(_TASK):
+            self._recorder.before_backward(losses, self._scale)
+            if by_hand:
+                by_hand.before_backward(losses)
+        result = run(roots, *args, **kwargs)
+        if by_hand:
             with mode.tracer.guarded(_TASK):
-                self._recorder.before_backward(
-                    [root for root in roots if isinstance(root, Tensor)], self._scale
-                )
-        return run(roots, *args, **kwargs)
+                by_hand.after_backward()
+        return result
 
     def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not _has_closure(args, kwargs):
@@ -80,6 +89,7 @@ class _Hooks:
     def _record(self, optimizer: Optimizer) -> None:
         if (mode := active_mode()) is None or optimizer_depth() > 1:
             return
+        self._by_hand = None
         with mode.tracer.guarded(_TASK):
             if not self._recorder.read(optimizer).gradients_finite and self._scale is not None:
                 self._recorder.forget()  # a fused optimizer is about to skip this step

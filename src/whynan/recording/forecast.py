@@ -8,6 +8,7 @@ from whynan.recording.growth import (
     BEYOND_ANY_TARGET,
     LEAST_FACTOR,
     Growth,
+    after_learning,
     find_growth,
     is_learning,
     leader,
@@ -15,7 +16,7 @@ from whynan.recording.growth import (
 )
 from whynan.recording.log import Key, Log, Row
 from whynan.reports.figures import figure
-from whynan.results.history import Alert, Quantity
+from whynan.results.history import Alert, Quantity, spoken
 
 HALF_MAX = 65504.0
 SHORT_HEADROOM = 4.0
@@ -33,7 +34,9 @@ class Forecaster:
         growths = [growth for key in WATCHED if (growth := self._growth(log, key))]
         if not growths:
             return None
-        growth, everything = growths[0], log.series(0)
+        everything = log.series(0)
+        growths = [after_learning(each, everything.get(("loss", None))) for each in growths]
+        growth = growths[0]
         if is_learning(everything.get(("loss", None)), growth.onset) and growth.peak < BEYOND_ANY_TARGET:
             return None
         # Growth that the weights take no part in comes from the data, and the run may well come through.
@@ -44,15 +47,16 @@ class Forecaster:
         racing = {limits[each.series.quantity]: each for each in reversed(growths)}
         left = min(each.steps_until(limit) for limit, each in racing.items())
         left = int(float(f"{left:.2g}"))
+        signed = dict(growth.series.points())
         advice = (
             "The gradients are never reset: call zero_grad() before backward()."
             if never_reset
             else "A lower learning rate is the usual cure."
         )
         text = (
-            f"training is diverging at step {row.step}: {growth.series.name} has grown from "
-            f"{figure(growth.values[0])} to {figure(growth.peak)} since step {growth.onset}, led by "
-            f"layer {layer}. If this goes on, it overflows in about {left:,} "
+            f"training is diverging at step {row.step}: {growth.series.name} has gone from "
+            f"{figure(signed[growth.onset])} to {figure(signed[row.step])} since step {growth.onset}, "
+            f"and the weights of {spoken(layer)} grew first. At this rate it overflows in about {left:,} "
             f"step{'s' * (left != 1)}. {advice}"
         )
         return Alert(kind="divergence", step=row.step, text=text, steps_left=left)
@@ -76,7 +80,7 @@ def headroom(row: Row, half: dict[Key, float]) -> Alert | None:
     if not close:
         return None
     value, (quantity, layer) = max(close, key=lambda pair: pair[0])
-    subject = f"the {quantity}" if layer is None else f"the {quantity} of {layer}"
+    subject = f"the {quantity}" if layer is None else f"the {quantity} of {spoken(layer)}"
     text = (
         f"float16 headroom is short at step {row.step}: {subject} has reached {figure(value)}, and "
         f"float16 ends at 65,504. Compute it in bfloat16 or float32, or scale it down."

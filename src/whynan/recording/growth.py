@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import statistics
 from dataclasses import dataclass
@@ -55,10 +56,12 @@ class Growth:
         return max(math.ceil(left / slope), 1)
 
 
-def find_growth(series: Series) -> Growth | None:
+def find_growth(
+    series: Series, least_rises: int = LEAST_RISES, least_factor: float = LEAST_FACTOR
+) -> Growth | None:
     """The growth that `series` ends in. One that it has come back from does not count."""
     points = [(step, abs(value)) for step, value in series.points() if 0 < abs(value) < math.inf]
-    if len(points) <= LEAST_RISES:
+    if len(points) <= least_rises:
         return None
     values = [value for _, value in points]
     start, usual = _last_usual(values)
@@ -68,7 +71,7 @@ def find_growth(series: Series) -> Growth | None:
         if value > RISE * mark:
             rises, mark = rises + 1, value
     halfway = math.sqrt(values[end]) * math.sqrt(usual)
-    if rises < LEAST_RISES or values[end] < LEAST_FACTOR * usual or max(values[-3:]) < halfway:
+    if rises < least_rises or values[end] < least_factor * usual or max(values[-3:]) < halfway:
         return None
     steps = tuple(step for step, _ in points[start : end + 1])
     return Growth(series, usual, steps, tuple(values[start : end + 1]), rises)
@@ -97,6 +100,18 @@ def is_learning(loss: Series | None, since: int) -> bool:
     """Whether the loss is no larger than at step `since`. Activations may then grow to fit large targets."""
     values = [abs(value) for step, value in (loss.points() if loss else ()) if step >= since]
     return len(values) >= 2 and values[-1] <= max(values[:3])
+
+
+def after_learning(growth: Growth, loss: Series | None) -> Growth:
+    """`growth` without a long first stretch in which the loss did well: activations grow in health too."""
+    losses = [(step, abs(value)) for step, value in (loss.points() if loss else ()) if step >= growth.onset]
+    level = max((value for _, value in losses[:3]), default=0)
+    worse = next((step for step, value in losses if value > 10 * level), growth.onset)
+    calm = max((step for step, value in losses if step < worse and value <= level), default=growth.onset)
+    first = sum(step <= calm for step in growth.steps) - 1
+    if calm - growth.onset <= 64 or len(growth.steps) - first <= LEAST_RISES:
+        return growth
+    return dataclasses.replace(growth, steps=growth.steps[first:], values=growth.values[first:])
 
 
 def weight_growth(weights: list[Series], since: int) -> dict[str, list[tuple[int, float]]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import math
+import sys
 import time
 import weakref
 from collections.abc import Iterable, Sequence
@@ -33,7 +34,8 @@ class LayerNames:
         if unowned and not self._given and time.monotonic() >= self._next_search:
             paths = _paths(self._search(), wanted)
         for index, parameter in enumerate(parameters):
-            paths.setdefault(id(parameter), (f"parameter {index}",))
+            if id(parameter) not in paths:
+                paths[id(parameter)] = (_variable(parameter) or f"parameter {index}",)
         return _group(paths)
 
     def _search(self) -> list[nn.Module]:
@@ -54,12 +56,22 @@ def outermost_modules() -> list[nn.Module]:
         unvisited += type.__subclasses__(kind)
     # One call into C: no other thread runs while its half-built objects are listed, and no proxy is woken.
     heap: list[Any] = []
-    fill, release = map(heap.extend, map(gc.get_objects, [None])), iter(heap.clear, None)
+    fill, release = map(heap.extend, map(gc.get_objects, [None])), map(list.clear, [heap])
     pick = itertools.compress(heap, map(classes.__contains__, map(type, heap)))
-    found: list[Any] = list(itertools.chain(fill, pick, release))[1:]
+    found: list[Any] = list(itertools.chain(fill, pick, release))[1:-1]
     modules = [module for module in found if "_modules" in vars(module)]  # __init__ may not have run
     inner = {id(child) for module in modules for child in nn.Module.children(module)}
     return [module for module in modules if id(module) not in inner]
+
+
+def _variable(value: object) -> str | None:
+    """The script's or the notebook's own name for `value`, if it is a global there."""
+    variables = list(getattr(sys.modules.get("__main__"), "__dict__", {}).items())
+    return next((name for name, held in variables if held is value and name[:1] != "_"), None)
+
+
+def _name(model: nn.Module) -> str:
+    return _variable(model) or type(model).__name__
 
 
 def _paths(models: list[nn.Module], wanted: set[int]) -> dict[int, tuple[str, ...]]:
@@ -73,7 +85,7 @@ def _paths(models: list[nn.Module], wanted: set[int]) -> dict[int, tuple[str, ..
     if len(owners) == 1:
         return owners[0][1]
     result: dict[int, tuple[str, ...]] = {}
-    kinds = [type(model).__name__ for model, _ in owners]
+    kinds = [_name(model) for model, _ in owners]
     for index, (kind, (_, paths)) in enumerate(zip(kinds, owners, strict=True)):
         prefix = kind if kinds.count(kind) == 1 else f"{kind}#{kinds[: index + 1].count(kind)}"
         for key, path in paths.items():
@@ -88,7 +100,7 @@ def _own_paths(model: nn.Module, wanted: set[int]) -> dict[int, tuple[str, ...]]
         if id(parameter) in wanted:
             parts = tuple(plain_path(name).split("."))
             is_layer = is_leaf and parts[-1] in ("weight", "bias")
-            paths[id(parameter)] = parts[:-1] or ((type(model).__name__,) if is_layer else parts)
+            paths[id(parameter)] = parts[:-1] or ((_name(model),) if is_layer else parts)
     return paths
 
 

@@ -93,6 +93,13 @@ class Recorder:
         self._backward: Place | None = None
         self._new_step = True
         self._unkept: list[tuple[Track, dict[Key, float], Sample]] = []
+        self._understudy: Recorder | None = None
+
+    def understudy(self) -> Recorder:
+        """A second recorder, whose history is given in place of this one's until an optimizer steps."""
+        self._understudy = Recorder(sink=self._sink, on_alert=self._on_alert)
+        self._understudy._user_code = self._user_code
+        return self._understudy
 
     def note_creation(self, optimizer: Optimizer) -> None:
         """Call this while an optimizer is being constructed, to record where and with what rate."""
@@ -100,29 +107,38 @@ class Recorder:
         initial = float(max(rates)) if rates else None
         self._births[optimizer] = {"created": self._here(), "initial_lr": initial}
 
-    def before_backward(self, losses: Sequence[Tensor], scale: Tensor | float | None = None) -> None:
-        """Note the tensors about to be differentiated, and the GradScaler's scale that is in them."""
-        with untraced(), torch.no_grad():
-            for loss in losses:
-                if loss.numel() == 1 and loss.is_floating_point() and (local := local_values(loss)).numel():
-                    self._note_loss(local, scale)
-            if self._recording:
+    def before_backward(self, losses: Sequence[Tensor], scale: Tensor | float | None = None) -> list[Tensor]:
+        """Note the tensors about to be differentiated, and the GradScaler's scale that is in them.
+
+        Returns copies of those that are scalars, without the scale.
+        """
+        with untraced():
+            scalars = [
+                local_values(loss) for loss in losses if loss.numel() == 1 and loss.is_floating_point()
+            ]
+            copies = [self._note_loss(scalar.detach(), scale) for scalar in scalars if scalar.numel()]
+            if self._recording and (not self._tracks or any(track.due for track in self._tracks)):
                 try:
-                    self._sample_graph(losses)
+                    with torch.no_grad():
+                        self._sample_graph(losses)
                 except Exception as error:
                     self._give_up(error)
+            elif self._new_step:
+                self._activations = self._backward = None
         self._new_step = False
+        return copies
 
-    def _note_loss(self, loss: Tensor, scale: Tensor | float | None) -> None:
+    def _note_loss(self, loss: Tensor, scale: Tensor | float | None) -> Tensor:
         self._loss_dtype = loss.dtype
         loss = loss.reshape(()) if loss.ndim else loss
         if isinstance(scale, Tensor):
             scale = scale.to(loss.device, non_blocking=not loss.is_cpu).reshape(())
         # Always a copy: scripts go on to add to their loss in place.
-        self._losses.append(loss.clone() if scale is None else loss / scale)
+        self._losses.append(copy := loss.clone() if scale is None else loss / scale)
         if len(self._losses) > MOST_PENDING_LOSSES:
             shares = [each.to(loss.device) / len(self._losses) for each in self._losses]
             self._losses = [torch.stack(shares).sum()]
+        return copy
 
     def _sample_graph(self, losses: Sequence[Tensor]) -> None:
         wanted: set[int] = set()
@@ -187,7 +203,7 @@ class Recorder:
             record = OptimizerRecord(
                 kind=type(optimizer).__name__,
                 momentum=float(momentum) if isinstance(momentum, int | float) else None,
-                stepped=self._here(),
+                stepped=self._here() if isinstance(optimizer, Optimizer) else None,
                 **self._births.pop(optimizer, {}),
             )
             self._tracks.append(track := Track(optimizer, record))
@@ -265,6 +281,8 @@ class Recorder:
         say(f"the history ends at step {self.step}, after a fault in whynan's recorder: {error!r}")
 
     def history(self) -> History:
+        if self._understudy is not None and self._understudy.step and not self._tracks:
+            return self._understudy.history()
         tracks = [track for track in self._tracks if track.log.rows]
         return History(
             steps=self.step,

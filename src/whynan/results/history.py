@@ -25,6 +25,11 @@ APART = 2.0
 """Values beyond this factor count as apart."""
 
 
+def spoken(layer: str) -> str:
+    """A layer's name as a sentence would have it: "head", but "layer 2"."""
+    return f"layer {layer}" if layer[:1].isdigit() else layer
+
+
 @dataclass(frozen=True, kw_only=True)
 class Series:
     """One magnitude over time. Steps ascend, with gaps: the oldest and newest are the densest."""
@@ -47,7 +52,7 @@ class Series:
         noun = "learning rate" if self.quantity == "lr" else self.quantity
         if self.layer is None:
             return "the largest activation" if noun == "activation" else f"the {noun}"
-        return f"the {noun} of {'layer ' * self.layer[:1].isdigit()}{self.layer}"
+        return f"the {noun} of {spoken(self.layer)}"
 
     def points(self) -> Iterator[tuple[int, float]]:
         return zip(self.steps, self.values, strict=True)
@@ -58,6 +63,7 @@ class OptimizerRecord:
     """An optimizer, and the lines of the user's code that drive it, where those were seen."""
 
     kind: str
+    """Its class's name, or "ByHand" where the program has no optimizer and writes to its weights itself."""
     momentum: float | None = None
     created: Place | None = None
     """The call that constructed it. None where it was made before recording began."""
@@ -69,6 +75,10 @@ class OptimizerRecord:
     """In how many steps the recorder looked whether the previous step's gradients were still there."""
     never_reset: tuple[str, ...] = ()
     """The layers where they were, every time."""
+
+    @property
+    def by_hand(self) -> bool:
+        return self.kind == "ByHand"
 
 
 @dataclass(frozen=True, kw_only=True)

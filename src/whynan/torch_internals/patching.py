@@ -24,7 +24,9 @@ class _Slot:
     def rebuild(self) -> None:
         function = self.original
         for wrap in self.wraps:
-            function = functools.wraps(self.original)(wrap(function))
+            function = wrap(function)
+            if getattr(function, "__wrapped__", None) is not self.original:  # a wrapper may be a reused one
+                functools.update_wrapper(function, self.original)
         self.installed = function
         if self.inherited and not self.wraps:
             delattr(self.owner, self.name)

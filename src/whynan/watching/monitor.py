@@ -186,16 +186,18 @@ class Monitor:
     @_contained
     def before_backward(self, losses: list[Tensor], scaler: GradScaler | None) -> None:
         self._unchecked, self._scaler, self.has_trained = True, scaler, True
-        self._losses += [loss.detach().clone() for loss in losses if loss.is_floating_point()]
-        self.recorder.before_backward(losses)
+        self._losses += self.recorder.before_backward(losses)
 
     def after_backward(self) -> None:
         pass
 
-    @_contained
     def before_update(self, optimizer: Optimizer) -> None:
         # L-BFGS moves the weights between its closure calls, before a later one can fail.
-        self._rollback = Rollback(optimizer) if isinstance(optimizer, LBFGS) else None
+        self._rollback = self._copy_of(optimizer) if isinstance(optimizer, LBFGS) else None
+
+    @_contained
+    def _copy_of(self, optimizer: Optimizer) -> Rollback:
+        return Rollback(optimizer)
 
     def allows(self, optimizer: Optimizer, scaler: GradScaler | None) -> bool:
         self._reached_update, self._scaler, self.has_trained = True, scaler, True

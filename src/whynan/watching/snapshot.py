@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,12 +18,34 @@ from whynan.watching.parts import parameters_of
 _Slot = tuple[dict[str, Tensor | None], str, Tensor | None]
 
 
+class _NumPyGenerator:
+    """NumPy copies its state word by word, so a copy is reused for as long as nothing is drawn."""
+
+    _TWISTER_BYTES = 625 * 4  # the key and the position
+
+    def __init__(self) -> None:
+        self._last: tuple[bytes, dict[str, Any]] | None = None
+
+    def state(self) -> dict[str, Any]:
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if type(generator) is not np.random.MT19937:
+            return np.random.get_state(legacy=False)
+        words = ctypes.string_at(generator.ctypes.state_address, self._TWISTER_BYTES)
+        # Normal variates are made in pairs, and drawing the spare one leaves the words as they were.
+        if (last := self._last) is None or last[0] != words or last[1]["has_gauss"]:
+            last = self._last = words, np.random.get_state(legacy=False)
+        return last[1]
+
+
+_numpy = _NumPyGenerator()
+
+
 class RandomState:
     """The global generators of Python, NumPy and torch, and those of the given accelerators."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self.python = random.getstate()
-        self.numpy = np.random.get_state(legacy=False)
+        self.numpy = _numpy.state()
         self.torch = torch.get_rng_state()
         self.devices = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
 
@@ -49,10 +72,10 @@ class Buffers:
         tables = map(own_buffers, modules)
         self._slots = [(table, name, tensor) for table in tables for name, tensor in table.items()]
         self._tensors = [tensor for _, _, tensor in self._slots if tensor is not None and _is_dense(tensor)]
-        with torch.no_grad():
-            if len(self._tensors) != len(self._copies) or not all(map(_alike, self._tensors, self._copies)):
-                self._copies = [tensor.clone() for tensor in self._tensors]
-            elif self._tensors:
+        if len(self._tensors) != len(self._copies) or not all(map(_alike, self._tensors, self._copies)):
+            self._copies = [tensor.detach().clone() for tensor in self._tensors]
+        elif self._tensors:
+            with torch.no_grad():
                 copy_each(self._copies, self._tensors)
 
     def restore(self) -> None:
