@@ -7,11 +7,14 @@ import inspect
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
+import numpy as np
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from whynan.torch_internals.patching import Function, Patches
@@ -19,6 +22,21 @@ from whynan.torch_internals.patching import Function, Patches
 Indices = list[Any] | None
 Advance = Callable[[], tuple[Any, Indices]]
 _STARTING = threading.Lock()
+
+
+class Drawn(list[Any]):
+    """The data set indices of one batch."""
+
+    def __init__(self, indices: Iterable[Any], fetcher: _MapDatasetFetcher) -> None:
+        super().__init__(indices)
+        self._fetcher = fetcher
+
+    def load(self) -> Any:
+        """Fetch and collate the batch again, in this process."""
+        return self._fetcher.fetch(list(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)  # without the data set
 
 
 def with_indices(start: Callable[[], Iterator[Any]]) -> Iterator[tuple[Any, Indices]]:
@@ -93,8 +111,9 @@ def _follow(iterator: Any, drawn: list[tuple[Any, Any]]) -> deque[Any]:
     """A queue that will hold the indices of each batch to come. It stays empty where there are none."""
     pending: deque[Any] = deque()
     if isinstance(iterator, _BaseDataLoaderIter) and _has_rows_in_order(iterator):
-        pending.extend(indices for owner, indices in drawn if owner is iterator)
-        iterator._sampler_iter = _copying(iterator._sampler_iter, pending)
+        fetcher = _MapDatasetFetcher(iterator._dataset, True, cast(Any, iterator)._collate_fn, False)
+        pending.extend(_kept(indices, fetcher) for owner, indices in drawn if owner is iterator)
+        iterator._sampler_iter = _copying(iterator._sampler_iter, pending, fetcher)
     return pending
 
 
@@ -111,7 +130,14 @@ def _has_rows_in_order(batches: Any) -> bool:
     return is_indexed and batches._auto_collation and getattr(batches, "_in_order", True)
 
 
-def _copying(sampler: Iterator[Any], pending: deque[Any]) -> Iterator[Any]:
+def _copying(sampler: Iterator[Any], pending: deque[Any], fetcher: _MapDatasetFetcher) -> Iterator[Any]:
     for indices in sampler:
-        pending.append(indices)
+        pending.append(_kept(indices, fetcher))
         yield indices
+
+
+def _kept(indices: Any, fetcher: _MapDatasetFetcher) -> Drawn | None:
+    """None where a batch sampler yields an iterator, which reading would use up."""
+    if isinstance(indices, Tensor | np.ndarray):
+        indices = indices.tolist()
+    return Drawn(indices, fetcher) if isinstance(indices, list | tuple | range) else None

@@ -39,6 +39,8 @@ class Replay:
         self.findings: list[Finding] = []
         self.own_tests: list[Finding] = []
         """The findings for bad values that the step's own test came upon."""
+        self.indices: list[Any] | None = None
+        """Those of the batch that was running when `findings` were made."""
         self.ran_compiled_code = False
         self._monitor = monitor
         self._parts = monitor.parts
@@ -76,6 +78,7 @@ class Replay:
     def batches(self) -> Iterator[Any]:
         for count, (each, batch) in enumerate(zip(self._failure.passes, self._inputs, strict=True), 1):
             self._in_last_pass = count == len(self._inputs)
+            self.indices = self.indices if self.findings else each.indices
             mode = active_mode()
             with untraced():
                 each.random.restore()

@@ -18,7 +18,7 @@ from whynan.session import debugger
 from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.training import never_compiled
 from whynan.tracing.tracer import ABOUT_VALUES
-from whynan.watching import accounts
+from whynan.watching import accounts, loading
 from whynan.watching.failure import Failure
 from whynan.watching.monitor import Monitor
 from whynan.watching.parts import Parts
@@ -137,7 +137,10 @@ class Watcher:
         self, failure: Failure, replay: Replay | None, hindrance: str | None = None
     ) -> list[Finding]:
         """The findings that all processes agree on. `hindrance` says what broke the replay off."""
-        return self.monitor.peers.choose(self.account_for(failure, replay, hindrance))
+        findings = self.account_for(failure, replay, hindrance)
+        if not self.may_skip(failure):
+            findings = [loading.traced_to_data_set(each, failure, self.policy.settings) for each in findings]
+        return self.monitor.peers.choose(findings)
 
     def account_for(self, failure: Failure, replay: Replay | None, hindrance: str | None) -> list[Finding]:
         with untraced():
@@ -147,7 +150,8 @@ class Watcher:
             if failure.past_repair:
                 return []
             if replay is not None and replay.findings:
-                return [accounts.in_context(finding, failure) for finding in replay.findings]
+                findings = [accounts.in_context(finding, failure) for finding in replay.findings]
+                return [loading.with_indices_noted(finding, replay.indices) for finding in findings]
             if hindrance:
                 return [accounts.not_replayed(failure, hindrance, history)]
             if replay is not None and replay.ran_compiled_code:
