@@ -86,8 +86,8 @@ class Stop:
 
     def _lead(self, board: Board, speak: Speak) -> NonFiniteError:
         training, posts = self._key("training"), self._key("findings")
-        wait_until(lambda: board.count(self._key("speaker")) >= board.size, STRAGGLERS)
-        together = board.count(training) <= 0
+        all_came = wait_until(lambda: board.count(self._key("speaker")) >= board.size, STRAGGLERS)
+        together = all_came or board.count(training) <= 0
         findings = merge({rank: unpack(post) for rank, post in map(json.loads, board.lines(posts))})
         record(board, findings, stopped=True)
         speak(findings)

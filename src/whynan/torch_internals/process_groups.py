@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
 
 
 def default_store() -> Any:
@@ -43,9 +46,9 @@ def operations_issued(group: Any) -> int:
 
 def disconnect() -> None:
     """Break this rank's connections, so that collectives which wait for it raise and do not hang."""
-    for group in list(dist.distributed_c10d._world.pg_map):
+    for group in all_groups():
         # Gloo's abort does nothing, but it closes every connection when a receive times out.
-        if group.size() > 1 and "gloo" in dist.get_backend_config(group):
+        if "gloo" in dist.get_backend_config(group):
             with contextlib.suppress(RuntimeError):
                 never = group.recv(
                     [torch.zeros(1, device="cpu")], (group.rank() + 1) % group.size(), 2**31 - 1
@@ -53,3 +56,31 @@ def disconnect() -> None:
                 never.wait(timedelta(milliseconds=1))
         with contextlib.suppress(RuntimeError):
             group.abort()
+
+
+def all_groups() -> list[Any]:
+    """The groups that this rank shares with another."""
+    return [group for group in dist.distributed_c10d._world.pg_map if group.size() > 1]
+
+
+def device_for_collectives(preferred: Iterable[torch.device]) -> torch.device:
+    """One that the default group can reduce on."""
+    world: Any = dist.group.WORLD
+    supported = {device.type for device in world._device_types}
+    usable = (device for device in preferred if device.type in supported)
+    return next(usable, None) or torch.device(dist.distributed_c10d._get_object_coll_device(world))
+
+
+def wrappers_around(parameters: Iterable[Tensor]) -> list[nn.Module]:
+    """The DDP or FSDP wrappers that hold any of `parameters`. Nothing points to them from the inside."""
+    wanted = set(map(id, parameters))
+    modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
+    wrappers = [
+        module for module in modules if isinstance(vars(module).get("process_group"), dist.ProcessGroup)
+    ]
+    return [wrapper for wrapper in wrappers if not wanted.isdisjoint(map(id, wrapper.parameters()))]
+
+
+def is_joining(wrapper: nn.Module | None) -> bool:
+    """Whether DDP runs under `Join`, where a rank out of data answers only the collectives it knows of."""
+    return bool(getattr(getattr(wrapper, "_join_config", None), "enable", False))

@@ -39,6 +39,10 @@ class Failure:
     """Whether any process has such weights, so that neither a replay nor a skip can help."""
     updated: bool = False
     """Whether another optimizer's update went ahead earlier in the step."""
+    is_solitary: bool = False
+    """Whether other ranks share the step and are not acting on this failure, so that it cannot be skipped."""
+    obstacle: str | None = None
+    """What rules a replay out."""
 
     @property
     def is_overwrite(self) -> bool:
@@ -47,4 +51,4 @@ class Failure:
 
     @property
     def can_be_skipped(self) -> bool:
-        return not self.past_repair and self.symptom.kind != "scale"
+        return not (self.past_repair or self.is_solitary) and self.symptom.kind != "scale"

@@ -51,8 +51,8 @@ class Loop:
             return
         if watcher.may_skip(failure):  # a replay's extra batches would shift `enumerate` and schedulers
             watcher.skip(failure)
-        elif failure.past_repair:
-            watcher.stop(failure, watcher.conclude(failure, None))
+        elif failure.past_repair or failure.obstacle:
+            watcher.stop(failure, watcher.conclude(failure, None, failure.obstacle))
         else:
             yield from self._replay(failure)
 

@@ -24,7 +24,6 @@ from whynan.watching import batches, checks, sightings
 from whynan.watching.failure import Failure, Pass
 from whynan.watching.hooks import Hooks
 from whynan.watching.parts import Parts
-from whynan.watching.peers import Peers, current_peers
 from whynan.watching.progress import Progress
 from whynan.watching.snapshot import Buffers, RandomState, Rollback
 
@@ -85,7 +84,7 @@ class Monitor:
         self.parts = parts
         self.progress = progress
         self.recorder = progress.recorder
-        self.peers: Peers = current_peers()
+        self.peers = progress.peers
         self.broken = False
         self.failure: Failure | None = None
         self.has_trained = False
@@ -110,9 +109,6 @@ class Monitor:
 
         If `lenient`, a surrounding trace reports a bad step without stopping, so that it can be skipped.
         """
-        if not self._passes:
-            self.peers = current_peers()
-            self.progress.speaks = self.peers.speaks
         self._remember(batch, indices)
         self._reached_update = self.has_trained = False
         self._vetoes = 0
@@ -147,8 +143,9 @@ class Monitor:
         """Check what no later step will: gradients still accumulating, and the last update's weights."""
         if self._unchecked:
             self._check_without_update()
-        if self.failure is None and self.peers.any(bool(spoiled := self._spoiled())):
-            self._fail(sightings.of_weights(self.parts, spoiled or []), None)
+        if self.failure is None:
+            spoiled = self._spoiled()
+            self._judge(sightings.of_weights(self.parts, spoiled) if spoiled else None, None)
         return self._take_failure()
 
     def interrupt(self, error: Exception | None = None) -> Failure | None:
@@ -162,6 +159,7 @@ class Monitor:
                 symptom = sightings.of_weights(self.parts, spoiled)
             if symptom is not None:
                 self.failure = self._failure(symptom, None)
+                self.failure.is_solitary = not self.peers.alone
         if self.failure is not None:
             self.failure.error = error
         return self._take_failure()
@@ -231,6 +229,7 @@ class Monitor:
         if self.progress.bad_from_the_start is None:
             self.progress.bad_from_the_start = frozenset(checks.spoiled_among(self.parts.trained_state()))
         if not self._passes:
+            self.peers.begin_step(self.parts)
             self._first_step = self.recorder.step
             self._buffers.save(self.parts.modules)
         self._passes.append(Pass(batches.keep(batch), RandomState(self.parts.accelerators), indices))
@@ -271,12 +270,11 @@ class Monitor:
 
     def _judge(self, symptom: Symptom | None, optimizer: Optimizer | None) -> None:
         self._losses, self._unchecked = [], False
-        if self.peers.any(symptom is not None):
-            self._fail(symptom or sightings.ELSEWHERE, optimizer)
-
-    def _fail(self, symptom: Symptom, optimizer: Optimizer | None) -> None:
-        self.failure = failure = self._failure(symptom, optimizer)
-        failure.past_repair = self.peers.any(failure.past_repair)
+        if symptom := self.peers.agree(symptom):
+            self.failure = failure = self._failure(symptom, optimizer)
+            failure.past_repair = self.peers.any(failure.past_repair)
+            failure.obstacle = self.peers.obstacle
+            failure.is_solitary = failure.obstacle is not None
 
     def _failure(self, symptom: Symptom, optimizer: Optimizer | None) -> Failure:
         spoiled = self._spoiled() or []

@@ -7,11 +7,12 @@ from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
 
+from whynan.distributed.telling import warn_once
 from whynan.recording import Recorder
-from whynan.reports.text import say
 from whynan.results.finding import Finding
 from whynan.results.history import Alert
 from whynan.watching.parts import Parts
+from whynan.watching.peers import Peers
 from whynan.watching.policy import Policy
 
 
@@ -40,7 +41,7 @@ class Progress:
         self.is_replaying = False
         self.is_traced = False
         """Whether the last pass ran inside a trace, which does its own reporting."""
-        self.speaks = True
+        self.peers = Peers()
         for observer in observers:
             observer(self)
 
@@ -49,8 +50,8 @@ class Progress:
         return self.is_replaying or self.active is not None
 
     def _warn(self, alert: Alert) -> None:
-        if self.speaks and not self.is_traced:
-            say(alert.text)
+        if not self.is_traced:
+            warn_once(alert)
 
 
 by_optimizer: WeakKeyDictionary[Optimizer, Progress] = WeakKeyDictionary()

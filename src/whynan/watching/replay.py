@@ -146,6 +146,8 @@ class Replay:
     # What the hooks report.
 
     def before_backward(self, losses: list[Tensor], scaler: GradScaler | None) -> None:
+        if self._failure.is_solitary and self._in_last_pass:  # no other rank would answer its collectives
+            self._on_end()
         self._end_if_explained()
 
     def after_backward(self) -> None:

@@ -14,8 +14,6 @@ from whynan.watching.parts import Parts
 
 MOST_NAMES = 3
 
-ELSEWHERE = Symptom("gradient", "the step failed in another process")
-
 
 def of_step(
     parts: Parts, losses: Sequence[Tensor], parameters: Sequence[Tensor], scaler: GradScaler | None
@@ -47,8 +45,6 @@ def of_step(
 
 
 def of_weights(parts: Parts, names: Sequence[str]) -> Symptom:
-    if not names:
-        return ELSEWHERE
     weights = parts.weights()
     return Symptom(
         "parameter", f"the loop ended with {kind_of_bad(weights[name] for name in names)} in the weights"

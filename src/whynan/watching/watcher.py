@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from whynan.distributed.board import own_rank
+from whynan.distributed.telling import is_first_to_tell
 from whynan.errors import NonFiniteError
 from whynan.reports.terminal import print_finding
 from whynan.reports.text import say
@@ -89,8 +91,13 @@ class Watcher:
     @never_compiled
     def resolve_exception(self, error: BaseException, run: Run) -> bool:
         """End a pass that raised. True if bad values were behind the exception and the step is skipped."""
+        peers = self.monitor.peers
+        if stopped := peers.stopped_elsewhere(error):
+            self.abandon(stopped, may_raise=False)
+            raise stopped from None
         # Other processes would not join a replay, and one that ran out of memory would do so again.
-        if not (_may_be_numerical(error) and self.monitor.peers.alone):
+        needs_others = not peers.alone and (self.monitor.has_trained or peers.has_communicated)
+        if needs_others or not _may_be_numerical(error):
             self.abandon(error, may_raise=False)
             return False
         assert isinstance(error, Exception)
@@ -137,10 +144,14 @@ class Watcher:
         self, failure: Failure, replay: Replay | None, hindrance: str | None = None
     ) -> list[Finding]:
         """The findings that all processes agree on. `hindrance` says what broke the replay off."""
-        findings = self.account_for(failure, replay, hindrance)
+        findings, peers = self.account_for(failure, replay, hindrance), self.monitor.peers
         if not self.may_skip(failure):
             findings = [loading.traced_to_data_set(each, failure, self.policy.settings) for each in findings]
-        return self.monitor.peers.choose(findings)
+        if failure.spoiled:
+            findings = [dataclasses.replace(finding, rank=own_rank()) for finding in findings]
+        if hindrance and not peers.alone:  # the others may be waiting for the rest of this rank's replay
+            failure.is_solitary = True
+        return findings if failure.is_solitary else peers.choose(findings)
 
     def account_for(self, failure: Failure, replay: Replay | None, hindrance: str | None) -> list[Finding]:
         with untraced():
@@ -185,17 +196,24 @@ class Watcher:
         self._debug(failure, findings)
         if failure.passes:
             self.monitor.undo()
-        raise NonFiniteError(*findings) from failure.error
+        error = self.monitor.peers.error(findings, lambda agreed: self._announce(failure, agreed))
+        if error.was_printed:
+            self._record(error.findings)
+            self.progress.shown.update(finding.key for finding in error.findings)
+        raise error from failure.error
+
+    def _announce(self, failure: Failure, findings: list[Finding]) -> None:
+        if self._debugged is not failure:
+            print_finding(*findings)
 
     def report(self, findings: Iterable[Finding]) -> None:
         """Print findings where no exception can be raised."""
         for finding in self._record(findings):
-            self.progress.shown.add(finding.key)
-            print_finding(finding)
+            self._show(finding)
 
     def _replay_by_calling(self, failure: Failure, run: Run) -> tuple[Replay | None, str | None]:
-        if failure.past_repair:
-            return None, None
+        if failure.past_repair or failure.obstacle:
+            return None, failure.obstacle
         replay = self.replay(failure, _cut_short)
         try:
             with contextlib.suppress(_Enough), replay:
@@ -220,15 +238,16 @@ class Watcher:
     def _debug(self, failure: Failure, findings: list[Finding]) -> None:
         if self.policy.on_failure == "pdb" and self._debugged is not failure:
             self._debugged = failure
-            for finding in findings:
-                self._show(finding)
-            with untraced():
-                debugger.here(self.policy.settings)
+            if [finding for finding in findings if self._show(finding)]:
+                with untraced():
+                    debugger.here(self.policy.settings)
 
-    def _show(self, finding: Finding) -> None:
+    def _show(self, finding: Finding) -> bool:
+        """Print a finding, unless another rank does."""
         self.progress.shown.add(finding.key)
-        if self.monitor.peers.speaks:
+        if is_ours := is_first_to_tell(finding):
             print_finding(finding)
+        return is_ours
 
 
 def _may_be_numerical(error: BaseException) -> bool:

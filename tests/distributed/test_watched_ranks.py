@@ -1,0 +1,101 @@
+"""`guard` and `watch` under torchrun."""
+
+import pytest
+from distributed.jobs import line_of, plain, run_jobs
+
+LAYOUTS = [("ddp", 4), ("fsdp", 2), ("hsdp", 4), ("by hand", 2)]
+FAULTS = ["data", "forward", "backward", "shard"]
+each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: f"{layout[0]}-{layout[1]}")
+each_entry = pytest.mark.parametrize("entry", ["guard", "watch"])
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    jobs = {layout: (layout[1], plain("watched.py", layout[0])) for layout in LAYOUTS}
+    jobs |= {name: (2, plain("watched.py", name)) for name in ("exception", "shapes")}
+    return run_jobs(tmp_path_factory.mktemp("jobs"), jobs)
+
+
+def finding(fault, layout):
+    """A replay cannot see into the data set, so it names the batch and no line."""
+    return [layout[1] - 1, 2, None if fault == "data" else line_of(fault)]
+
+
+def fingerprints(outcome, name):
+    return [seen["fingerprint"] for seen in outcome.results(name)]
+
+
+@each_layout
+@each_entry
+def test_a_healthy_step_costs_one_collective_and_changes_nothing(layout, entry, outcomes):
+    outcome = outcomes[layout]
+    assert fingerprints(outcome, f"healthy {entry}") == fingerprints(outcome, "healthy plain")
+    more = (
+        outcome.results(f"healthy {entry}")[0]["collectives"]
+        - outcome.results("healthy plain")[0]["collectives"]
+    )
+    assert more == (5 if entry == "guard" else 5 + 1)  # watch checks the weights as its loop ends
+
+
+@each_layout
+@each_entry
+@pytest.mark.parametrize("fault", FAULTS)
+def test_all_ranks_veto_replay_and_raise_the_same_finding(layout, entry, fault, outcomes):
+    outcome, name = outcomes[layout], f"{fault} {entry} raise"
+    seen = [(each["raised"], each["findings"]) for each in outcome.results(name)]
+    assert seen == [(True, [finding(fault, layout)])] * layout[1]
+    assert fingerprints(outcome, name) == fingerprints(outcome, "before")
+
+
+@each_layout
+@each_entry
+@pytest.mark.parametrize("fault", FAULTS)
+def test_all_ranks_skip_the_step_and_train_on(layout, entry, fault, outcomes):
+    outcome, name = outcomes[layout], f"{fault} {entry} skip"
+    findings = [finding(fault, layout)] if entry == "guard" else []
+    seen = [(each["raised"], each["skipped"], each["findings"]) for each in outcome.results(name)]
+    assert seen == [(False, 1, findings)] * layout[1]
+    assert fingerprints(outcome, name) == fingerprints(outcome, "without")
+
+
+@each_layout
+def test_weights_spoiled_on_one_rank_stop_them_all(layout, outcomes):
+    seen = [(each["raised"], each["findings"][0][0]) for each in outcomes[layout].results("optimizer")]
+    assert seen == [(True, layout[1] - 1)] * layout[1]
+
+
+@each_layout
+def test_each_failure_is_printed_once(layout, outcomes):
+    outcome = outcomes[layout]
+    assert (outcome.status, outcome.reports_printed) == (0, 3 * len(FAULTS) + 1)
+    assert outcome.stderr.count("skipped step 2") == len(FAULTS)
+    assert f"skipped step 2, because on rank {layout[1] - 1} the loss is NaN" in outcome.stderr
+
+
+def test_an_exception_on_one_rank_is_explained_and_frees_the_others(outcomes):
+    outcome = outcomes["exception"]
+    seen = [(each["raised"], each["findings"]) for each in outcome.results("exception")]
+    assert seen == [(True, [[1, 2, line_of("forward")]])] * 2
+    assert outcome.reports_printed == 1
+
+
+def test_gradients_accumulated_without_syncing_are_replayed_together(outcomes):
+    assert outcomes["shapes"].results("accumulating") == [{"rank": 1, "line": line_of("forward")}] * 2
+
+
+def test_ranks_with_a_model_each_do_not_wait_for_one_another(outcomes):
+    seen = outcomes["shapes"].results("independent")
+    assert [(each["skipped"], each["collectives"]) for each in seen] == [(0, 0), (1, 0)]
+
+
+def test_uneven_inputs_under_join_finish(outcomes):
+    outcome = outcomes["shapes"]
+    assert [each["raised"] for each in outcome.results("joining")] == [False, False]
+    assert outcome.stderr.count("DDP runs under Join") == 1
+
+
+def test_watching_only_one_rank_leaves_the_training_whole(outcomes):
+    outcome = outcomes["shapes"]
+    first, second = fingerprints(outcome, "one rank watched")
+    assert first == second
+    assert outcome.stderr.count("Not every rank is watched") == 1
