@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 import os
 import shlex
@@ -222,9 +223,11 @@ def _fix(fix: Fix | None) -> Iterator[Line]:
         yield [(margin, ""), (f"{short_path(edit.file)}:{edit.line}", "cyan")]
         before, after = edit.before.splitlines(), edit.text.splitlines()
         indent = min((len(row) - len(row.lstrip()) for row in before + after if row.strip()), default=0)
-        for sign, style, rows in (("-", "red", before), ("+", "green", after)):
-            for row in rows:
-                yield [(margin, ""), (f"{sign} {row[indent:].expandtabs(4)}", style)]
+        for kind, old, old_end, new, new_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
+            sides = [("-", "red", before[old:old_end]), ("+", "green", after[new:new_end])]
+            for sign, style, rows in [(" ", "", before[old:old_end])] if kind == "equal" else sides:
+                for row in rows:
+                    yield [(margin, ""), (f"{sign} {row[indent:].expandtabs(4)}", style)]
     yield from _labelled("", f"{fix.trial} {fix.caveat}".strip())
 
 

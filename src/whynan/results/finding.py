@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from whynan.results import codec
@@ -191,6 +191,10 @@ class Finding:
         if self.origin is None:
             return (self.headline,)
         return (self.origin.file, self.origin.line, self.origin.column, self.origin.op, self.origin.library)
+
+    def noted(self, note: str) -> Finding:
+        """A copy with one more note."""
+        return replace(self, notes=(*self.notes, note))
 
     def to_dict(self) -> dict[str, Any]:
         """This finding as an entry of the JSON report."""
