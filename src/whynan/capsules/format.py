@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
 import json
+import os
 import re
 import shutil
 import uuid
@@ -23,6 +25,8 @@ MOST_TENSOR_BYTES = 1 << 30
 """For the file of tensors, and again for all that its ops compute."""
 MOST_OPS = 64
 MOST_ORDER = 4
+FULL = tuple(os.strerror(code).lower() for code in (errno.ENOSPC, errno.EDQUOT))
+"""A full disk is no reason to refuse a run: there may be room by the time it fails."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +78,8 @@ class Slice:
     """These are saved as pairs of real numbers, since safetensors lacks most complex types."""
     rows: tuple[int, ...] = ()
     """Where the tensors were cut down, the rows that are left."""
+    step: int | None = None
+    """The optimizer step that the tensors are from."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +100,18 @@ def _without_nulls(data: Any) -> Any:
     if isinstance(data, dict):
         return {key: _without_nulls(value) for key, value in data.items() if value is not None}
     return [_without_nulls(item) for item in data] if isinstance(data, list) else data
+
+
+def usable_directory(directory: str | os.PathLike[str]) -> Path:
+    """`directory` as an absolute path, checked before any training. It is made only for a failure."""
+    if not isinstance(directory, str | os.PathLike):
+        raise TypeError(f"capsule takes the path of a folder, not {directory!r}")
+    path = Path(directory).absolute()
+    nearest = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+    reason = files.why_unwritable(nearest / MANIFEST) if nearest.is_dir() else f"{nearest} is not a folder"
+    if reason and reason not in FULL:
+        raise ValueError(f"cannot save capsules in {directory}: {reason}")
+    return path
 
 
 def write_folder(directory: Path, label: str, contents: Mapping[str, bytes]) -> Path:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from whynan.capsules.format import usable_directory
 from whynan.cli import FOUND, UsageError
 from whynan.cli.supervision import Supervision
 from whynan.reports import html
@@ -102,7 +103,11 @@ def _check(options: argparse.Namespace) -> None:
     json_path, html_path = _writable(options.json), _writable(options.html)
     if json_path and html_path and json_path.resolve() == html_path.resolve():
         raise UsageError(f"--json and --html both name {options.html}")
-    options.json, options.html, options.capsule = json_path, html_path, _capsules(options.capsule)
+    options.json, options.html = json_path, html_path
+    try:
+        options.capsule = options.capsule and usable_directory(options.capsule)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
 def _writable(path: Path | None) -> Path | None:
@@ -112,21 +117,6 @@ def _writable(path: Path | None) -> Path | None:
     if path is not None and (reason := files.why_unwritable(path)):
         raise UsageError(f"cannot write {path}: {reason}")
     return path and path.absolute()
-
-
-def _capsules(directory: Path | None) -> Path | None:
-    """`directory`, which is made only when there is a failure to save."""
-    if directory is None:
-        return None
-    nearest = next(
-        folder for folder in (directory.absolute(), *directory.absolute().parents) if os.path.exists(folder)
-    )
-    reason = (
-        files.why_unwritable(nearest / "capsule.json") if nearest.is_dir() else f"{nearest} is not a folder"
-    )
-    if reason:
-        raise UsageError(f"cannot save capsules in {directory}: {reason}")
-    return directory.absolute()
 
 
 class _Destination:

@@ -51,7 +51,7 @@ def with_edits(drafts: Drafts, edits: Iterable[Edit]) -> Drafts:
 
 
 def write(drafts: Drafts) -> None:
-    """Replace each file atomically. Nothing is written if any has changed since it was read or is read-only."""
+    """Replace each file atomically. None is written if any has changed meanwhile or is read-only."""
     for path, draft in drafts.items():
         if _read(path) != draft.original:
             raise EditError(f"{short_path(str(path))} has changed since it was read")
@@ -86,7 +86,7 @@ def _edited(content: bytes, edit: Edit) -> bytes:
     if not old or "\n".join(row.rstrip("\r\n") for row in old) != edit.before:
         raise EditError(f"{short_path(edit.file)}:{edit.line} has changed since it was run")
     newline = _ending(old[0]) or _ending(rows[0]) or os.linesep
-    rows[edit.line - 1 : edit.end_line] = [edit.text.replace("\n", newline) + _ending(old[-1])]
+    rows[edit.line - 1 : edit.end_line] = [edit.text and edit.text.replace("\n", newline) + _ending(old[-1])]
     return "".join(rows).encode(encoding)
 
 

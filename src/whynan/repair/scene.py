@@ -8,11 +8,13 @@ import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import final
 
 import torch
 
 from whynan.repair.source import Change, SourceFile
 from whynan.repair.steps import Record, Step
+from whynan.repair.thinning import is_small
 from whynan.repair.trial import Trial, is_float
 from whynan.repair.usage import Usage, usage
 from whynan.results.finding import Finding, Place, Role
@@ -34,6 +36,7 @@ class Repair:
     """Too doubtful to show in a report; `whynan fix` may still try it."""
 
 
+@final
 @dataclass(frozen=True)
 class Spot:
     """A node of the user's syntax."""
@@ -44,6 +47,11 @@ class Spot:
     @property
     def usage(self) -> Usage | None:
         return usage(self.file, self.node)
+
+    @property
+    def is_statement(self) -> bool:
+        """Whether it is there for its effect alone, as `x.sqrt_()` and `x **= 2` are."""
+        return isinstance(self.node, ast.stmt) or isinstance(self.file.parents[self.node], ast.Expr)
 
 
 @dataclass
@@ -60,8 +68,7 @@ class Scene:
 
     def spot(self, place: Place | None) -> Spot | None:
         """None if the place is in a library, or no longer reads as it did."""
-        file = place and self.file(place.file)
-        if place is None or file is None:
+        if place is None or (file := self.file(place.file)) is None:
             return None
         if "\n".join(file.lines[place.line - 1 : place.end_line or place.line]) != place.source:
             return None
@@ -70,7 +77,7 @@ class Scene:
 
     @functools.cached_property
     def origin(self) -> Spot | None:
-        """The expression at fault. None where a library ran the op, since that line only calls the library."""
+        """The expression at fault. None where a library ran the op, since that line only calls it."""
         origin = self.finding.origin
         return self.spot(origin) if origin and origin.library is None else None
 
@@ -78,10 +85,11 @@ class Scene:
         return [self.spot(related) for related in self.finding.related if related.role == role]
 
     def step_at(self, node: ast.AST, *names: str) -> Step | None:
-        """The latest recorded call of one of these ops that an expression made on the way to the origin."""
-        for step in reversed(self.record.forward.lineage() if self.record.forward else []):
+        """A recorded call of one of these ops by an expression: on the way to the origin, or else near it."""
+        lineage = self.record.forward.lineage() if self.record.forward else []
+        for step in (*reversed(lineage), *self.record.nearby):
             if step.name in names and (spot := self.spot_of(step)) and spot.node is node:
-                return step
+                return step if is_small(step) else None
         return None
 
     def spot_of(self, step: Step) -> Spot | None:

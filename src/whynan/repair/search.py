@@ -98,7 +98,7 @@ def _objection(finding: Finding, fix: Fix, attempt: Attempt, after: Finding | No
     if attempt.steps < (finding.step or 0):
         return f"the script ended after {attempt.steps} steps, before the one that had failed"
     history = attempt.report.history
-    return history and _still_diverges(history, 2 if finding.cause == "divergence" else 100)
+    return _still_diverges(history, 2 if finding.cause == "divergence" else 100) if history else None
 
 
 def _is_same_fault(before: Finding, fix: Fix, after: Finding) -> bool:
@@ -107,7 +107,7 @@ def _is_same_fault(before: Finding, fix: Fix, after: Finding) -> bool:
         return True
     added = 0  # lines, by the edits above the new origin
     for edit in sorted((edit for edit in fix.edits if edit.file == new.file), key=lambda edit: edit.line):
-        first, length = edit.line + added, edit.text.count("\n") + 1
+        first, length = edit.line + added, len(edit.text.splitlines())
         if new.line < first:
             break
         if new.line < first + length:  # only an expression that the edit left as it was can be another fault

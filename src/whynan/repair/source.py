@@ -15,6 +15,7 @@ from whynan.results.finding import Edit, Place
 
 Node = ast.expr | ast.stmt | ast.keyword
 SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+SIMPLE_STATEMENTS = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return, ast.Expr)
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,12 @@ class SourceFile:
         self.lines = text.split("\n")
         self._starts = [0, *itertools.accumulate(len(line) + 1 for line in self.lines)]
         self.parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
-        self.imports = [node for node in self.parents if isinstance(node, ast.Import | ast.ImportFrom)]
+        imports = (node for node in self.parents if isinstance(node, ast.Import | ast.ImportFrom))
+        self.imports = {statement: self.scope(statement) for statement in imports}
+        self._ending_on: dict[int | None, list[ast.expr | ast.stmt]] = {}
+        for node in self.parents:
+            if isinstance(node, ast.expr | ast.stmt):
+                self._ending_on.setdefault(node.end_lineno, []).append(node)
         self.names = set(re.findall(r"\w+", text))
 
     @classmethod
@@ -71,18 +77,14 @@ class SourceFile:
     def node_at(self, place: Place) -> ast.expr | ast.stmt | None:
         """The smallest node that covers a span and ends with it.
 
-        Python starts the span of a method call over several lines at the method's name, so only the end is exact.
+        Only the end is exact: Python starts a method call over several lines at the method's name.
         """
         last = place.end_line or place.line
         if place.column is None or place.end_column is None or last > len(self.lines):
             return None
         start, end = self._starts[place.line - 1] + place.column, self._starts[last - 1] + place.end_column
-        covering = [
-            node
-            for node in ast.walk(self.tree)
-            if isinstance(node, ast.expr | ast.stmt) and node.end_lineno == last
-            if self.span(node)[0] <= start and self.span(node)[1] == end
-        ]
+        spans = ((node, *self.span(node)) for node in self._ending_on.get(last, ()))
+        covering = [node for node, first, past in spans if first <= start and past == end]
         return covering[-1] if covering else None
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
@@ -106,8 +108,19 @@ class SourceFile:
         choices = [Change(self, start, end, text)]
         if self.text[start - 1 : start] == "(" and self.text[end : end + 1] == ")":
             choices.insert(0, Change(self, start - 1, end + 1, text))
-        meant = self.changed([bracketed])
-        return next((change for change in choices if same_meaning(self.changed([change]), meant)), bracketed)
+        statement = self.statement(node)
+
+        def written(change: Change) -> str:
+            alone = isinstance(statement, SIMPLE_STATEMENTS)  # which spares parsing the whole file
+            return self.text_with(statement, [change]) if alone else self.changed([change])
+
+        meant = written(bracketed)
+        return next((change for change in choices if same_meaning(written(change), meant)), bracketed)
+
+    def delete(self, statement: ast.stmt, following: ast.stmt) -> list[Change]:
+        """The change that removes a statement, or none if a comment would go with it."""
+        (start, end), (next_start, _) = self.span(statement), self.span(following)
+        return [] if self.text[end:next_start].strip() else [Change(self, start, next_start, "")]
 
     def insert_before(self, statement: ast.stmt, text: str) -> Change:
         start, _ = self.span(statement)
@@ -163,6 +176,8 @@ class SourceFile:
             first, last = self._line(group[0].start), self._line(group[-1].end)
             before = "\n".join(self.lines[first - 1 : last])
             text = _splice(before, self._starts[first - 1], group)
+            if last > first and text.rpartition("\n")[2] == self.lines[last - 1]:  # it follows a deletion
+                last, before, text = last - 1, before.rpartition("\n")[0], text.rpartition("\n")[0]
             edits.append(Edit(file=self.path, line=first, end_line=last, text=text, before=before))
         return edits
 

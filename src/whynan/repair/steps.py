@@ -1,11 +1,11 @@
-"""The tracer's evidence as linked steps that can be run again on other operands, and that write to nothing."""
+"""The tracer's evidence as linked steps, which run again on other operands and write to nothing."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, final
 
 import torch
 from torch import Tensor
@@ -17,7 +17,10 @@ from whynan.tracing.evidence import Evidence
 from whynan.tracing.places import place_of
 from whynan.tracing.tape import storage_id
 
+MOST_NEARBY = 128
 
+
+@final
 @dataclass(frozen=True, eq=False)
 class Step:
     call: Call
@@ -63,20 +66,25 @@ class Step:
         results = self.operator(**{**named, **arguments})
         return [result for result in leaves(results) if isinstance(result, Tensor)]
 
+    def run_on(self, recorded: Sequence[Any], given: Sequence[Any], /, **arguments: Any) -> Tensor:
+        """The op's first tensor, with each of `given` in the place of that one of `recorded`."""
+        swaps = dict(zip(map(id, recorded), given, strict=True))
+        return self.run(lambda value: swaps.get(id(value), value), **arguments)[0]
+
 
 def _unshared(call: Call, value: Any) -> Any:
     # Batch norm writes to its statistics without declaring it.
     return value.clone() if call.op.schema.written and isinstance(value, Tensor) else value
 
 
-def run_chain(chain: list[Step], first: Callable[[Step], list[Tensor]], cast: Callable[[Any], Any]) -> Tensor:
-    """The last step's result, with the oldest run by `first` and each other recorded operand passed to `cast`."""
+def run_chain(chain: list[Step], first: Callable[[Step], list[Tensor]]) -> Tensor:
+    """The last step's result, with the oldest run by `first` and each other on what comes of that."""
     results = {chain[0]: first(chain[0])}
     for step in chain[1:]:
 
         def swap(value: Any, step: Step = step) -> Any:
             maker, output = step.makers.get(id(value), (None, 0))
-            return results[maker][output].reshape(value.shape) if maker in results else cast(value)
+            return results[maker][output].reshape(value.shape) if maker in results else value
 
         results[step] = step.run(swap)
     return results[chain[-1]][0]
@@ -93,38 +101,56 @@ class Record:
     gradient: Tensor | None = None
     order: int = 0
     """Which derivative failed; 0 in the forward pass."""
+    nearby: tuple[Step, ...] = ()
+    """Other calls of the same function in the same optimizer step, the nearest first. They are not linked."""
+    part: str = ""
+    """Where the tensors were cut down, words that say how far."""
 
     @classmethod
-    def of(cls, evidence: Evidence | None) -> Record:
+    def of(cls, evidence: Evidence | None, recent: Sequence[Call] = ()) -> Record:
         if evidence is None:
             return cls()
         steps = dict(_link(evidence))
         site = evidence.call.site
-        culprit = steps.get(site.clock)
+        culprit, nearby = steps.get(site.clock), _nearby(evidence, recent)
         if site.code is not None or site.node is None:  # this covers a backward pass that the user wrote
-            return cls(culprit, culprit)
+            return cls(culprit, culprit, nearby=nearby)
         forward = steps.get(site.home.clock)
-        return cls(culprit, forward, evidence.gradient if site.order == 1 else None, site.order)
+        return cls(culprit, forward, evidence.gradient if site.order == 1 else None, site.order, nearby)
+
+
+def _nearby(evidence: Evidence, recent: Sequence[Call]) -> tuple[Step, ...]:
+    home = evidence.call.site.home
+    calls = [call for call in recent if call.site.code is home.code and call.site.step == home.step]
+    calls.sort(key=lambda call: abs(call.site.clock - home.clock))
+    return tuple(step for call in calls[:MOST_NEARBY] if (step := _step(evidence, call, {})))
+
+
+_Made = dict[int, tuple[Step | None, int, Tensor]]
+"""By storage: the step that last wrote it, which of its outputs that was, and the output."""
 
 
 def _link(evidence: Evidence) -> Iterator[tuple[int, Step]]:
     every = (*evidence.ancestors, evidence.forward or _from_saved(evidence), evidence.call)
-    calls = {call.site.clock: call for call in every if call}
-    latest: dict[int, tuple[Step | None, int, Tensor]] = {}
-    for clock, call in sorted(calls.items()):
-        step = None
-        whole = _as_recorded(evidence, call) if call.func is not None and call.repeatable else None
-        if whole is not None and (operator := out_of_place(call.func)):
-            makers = {}
-            for read, kept in zip(call.inputs(), whole.inputs(), strict=True):
-                maker, output, made = latest.get(storage_id(read), (None, 0, read))
-                if maker is not None and _same_elements(read, made):
-                    makers[id(kept)] = (maker, output)
-            returned = [each for each in leaves(call.result) if isinstance(each, Tensor)] or call.outputs()
-            step = Step(whole, operator, tuple(each.shape for each in returned), makers)
+    latest: _Made = {}
+    for clock, call in sorted({call.site.clock: call for call in every if call}.items()):
+        if step := _step(evidence, call, latest):
             yield clock, step
         for output, made in enumerate(call.outputs()):
             latest[storage_id(made)] = (step, output, made)
+
+
+def _step(evidence: Evidence, call: Call, latest: _Made) -> Step | None:
+    whole = _as_recorded(evidence, call) if call.func is not None and call.repeatable else None
+    if whole is None or (operator := out_of_place(call.func)) is None:
+        return None
+    makers = {}
+    for read, kept in zip(call.inputs(), whole.inputs(), strict=True):
+        maker, output, made = latest.get(storage_id(read), (None, 0, read))
+        if maker is not None and _same_elements(read, made):
+            makers[id(kept)] = (maker, output)
+    returned = [each for each in leaves(call.result) if isinstance(each, Tensor)] or call.outputs()
+    return Step(whole, operator, tuple(each.shape for each in returned), makers)
 
 
 def _from_saved(evidence: Evidence) -> Call | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 import string
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from whynan.repair.source import SourceFile, same_meaning
 from whynan.repair.usage import FUNCTIONAL, module_spelling
 
-MODULES = {"torch": "torch", "F": FUNCTIONAL}
+MODULES = {"torch": "torch", "F": FUNCTIONAL, "math": "math"}
 
 
 def fields(template: str) -> list[str]:
@@ -47,7 +48,9 @@ def fill(template: str, file: SourceFile, at: ast.AST, parts: Mapping[str, str])
 def evaluate(template: str, **values: Any) -> Any:
     """Run a template on values. It is whynan's own text: nothing that the user wrote is evaluated."""
     code = template.format_map({name: name for name in fields(template)})
-    return eval(code, {"__builtins__": {"max": max}, "torch": torch, "F": torch.nn.functional, **values})
+    return eval(
+        code, {"__builtins__": {"max": max}, "torch": torch, "F": torch.nn.functional, "math": math, **values}
+    )
 
 
 def number(value: float) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, final
 
 import torch
 from torch import Tensor
@@ -15,10 +15,13 @@ Computation = Callable[..., Tensor]
 TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 TOLERANCE = 1e-4
 """How far a healthy element may move: this fraction of its own magnitude plus the typical one."""
+ROUNDING = 1e-12
+"""The error of an unstable formula such as log(1 + x) even in float64."""
 UNFIT = (RuntimeError, TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError)
 """What an edit raises when it does not suit the operands."""
 
 
+@final
 @dataclass(frozen=True)
 class Result:
     """An edit that passed."""
@@ -50,7 +53,7 @@ class Trial:
         must_fail: bool = True,
         tolerance: float | None = None,
     ) -> Result | None:
-        """Pass `after` if it and its derivatives are finite and it agrees with `before` where that was healthy.
+        """Pass `after` if it and its derivatives are finite and it agrees with `before` where healthy.
 
         A trial in which `before` does not fail proves nothing. With `in_float64`, agreement is with `before`
         in float64, for an edit that is the more accurate of the two.
@@ -72,7 +75,7 @@ class Trial:
             if gradient.shape == old.shape:
                 failed = failed | ~gradient.isfinite()
         tolerance = tolerance or TOLERANCES.get(old.dtype, TOLERANCE)
-        moved = _moved(exact, new, ~failed, tolerance)
+        moved = _moved(exact, new, ~failed, tolerance, ROUNDING if in_float64 else 0.0)
         if (moved if may_move is None else moved & ~may_move).any():
             return None
         derivative = ["value is", "value and gradient are"][bool(new_gradients)]
@@ -126,10 +129,10 @@ def _double(value: Any) -> Any:
     return value.double() if is_float(value) and not value.is_complex() else value
 
 
-def _moved(old: Tensor, new: Tensor, healthy: Tensor, tolerance: float) -> Tensor:
+def _moved(old: Tensor, new: Tensor, healthy: Tensor, tolerance: float, floor: float) -> Tensor:
     if not healthy.any():
         return healthy
     common = torch.promote_types(torch.promote_types(old.dtype, new.dtype), torch.float32)
     old, new = old.to(common), new.to(common)
     typical = old[healthy].abs().median()
-    return healthy & ~((new - old).abs() <= tolerance * (old.abs() + typical))
+    return healthy & ~((new - old).abs() <= tolerance * (old.abs() + typical) + floor)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, final
 
 from whynan.repair.source import SourceFile
 
@@ -34,9 +34,10 @@ SYNONYMS = {
 KEYWORD_SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "ord": "p"}
 
 
+@final
 @dataclass(frozen=True)
 class Usage:
-    """An op and its arguments. A method's receiver is the first operand, and an in-place op has its plain name."""
+    """An op and its arguments. A method's receiver comes first, and an in-place op has its plain name."""
 
     name: str
     operands: tuple[ast.expr, ...]
@@ -86,6 +87,8 @@ def _call(file: SourceFile, call: ast.Call) -> Usage | None:
         return None
     plain = name.removesuffix("_")
     keywords = {KEYWORD_SYNONYMS.get(k.arg, k.arg): k.value for k in call.keywords if k.arg}
+    if plain == "square":
+        return Usage("pow", (*operands, ast.Constant(2)), keywords, in_place=plain != name)
     return Usage(SYNONYMS.get(plain, plain), operands, keywords, in_place=plain != name)
 
 
@@ -98,7 +101,7 @@ def imported(file: SourceFile, node: ast.AST) -> str | None:
 
 
 def module_spelling(file: SourceFile, node: ast.AST, module: str) -> str | None:
-    """The shortest way to write a module, such as torch.nn.functional, with the imports that `node` can see."""
+    """The shortest way to write a module with the imports that `node` can see."""
     spellings = [
         name + module.removeprefix(path)
         for name, path in _imports(file, node).items()
@@ -112,8 +115,8 @@ def _imports(file: SourceFile, node: ast.AST) -> dict[str, str]:
     names = {} if file.imports else {"torch": "torch", "nn": "torch.nn", "F": FUNCTIONAL}
     names = {name: path for name, path in names.items() if name in file.names}
     visible = set(file.ancestors(node))
-    for statement in file.imports:
-        if file.scope(statement) not in visible:
+    for statement, scope in file.imports.items():
+        if scope not in visible:
             continue
         for alias in statement.names:
             if isinstance(statement, ast.ImportFrom):

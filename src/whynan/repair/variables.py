@@ -6,12 +6,14 @@ import ast
 import itertools
 from collections.abc import Iterator
 
-from whynan.repair.source import Change, SourceFile
+from whynan.repair.source import SIMPLE_STATEMENTS, Change, SourceFile
 from whynan.repair.usage import usage
 
 LONGEST_REPEATED = 32
-_PLAIN = (ast.Name, ast.Attribute, ast.Constant, ast.Subscript, ast.Slice, ast.Tuple, ast.UnaryOp, ast.BinOp)
-_EVALUATED_ONCE = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return, ast.Expr)
+_PLAIN = (
+    *(ast.Name, ast.Attribute, ast.Constant, ast.Subscript, ast.Slice, ast.Tuple),
+    *(ast.UnaryOp, ast.BinOp, ast.Compare),
+)
 _EVALUATED_MAYBE = (ast.Lambda, ast.IfExp, ast.BoolOp, ast.comprehension, ast.DictComp, ast.SetComp)
 _LOOPS = (ast.For, ast.While, ast.AsyncFor)
 
@@ -36,6 +38,10 @@ def definition(file: SourceFile, name: ast.Name) -> ast.expr | None:
             match earlier:
                 case ast.Assign([ast.Name(name.id)], value):
                     return value
+                case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+                    for target, value in zip(targets, values, strict=True):
+                        if isinstance(target, ast.Name) and target.id == name.id:
+                            return value
             if alters(file, earlier, name.id):
                 return None
     return None
@@ -78,6 +84,36 @@ def readers(file: SourceFile, value: ast.expr) -> list[ast.Name] | None:
     return found
 
 
+def expanded(file: SourceFile, node: ast.expr) -> Iterator[ast.AST]:
+    """The nodes of an expression and of the definitions of its variables, starting with the whole."""
+    seen, waiting = set(), [resolve(file, node)]
+    while waiting:
+        for part in ast.walk(waiting.pop()):
+            if part not in seen:
+                seen.add(part)
+                yield part
+                if isinstance(part, ast.Name):
+                    waiting.append(resolve(file, part))
+
+
+def deletions(file: SourceFile, removed: list[ast.Name]) -> list[Change]:
+    """Changes that delete the assignments which only the `removed` uses of variables read."""
+    changes = []
+    for value in {definition(file, name): None for name in removed}:
+        match file.parents[value] if value else None:
+            case ast.Assign([ast.Name(name)]) as statement:
+                # A function further up may read the variable too, and at the top level so may an importer.
+                scope = file.scope(statement)
+                uses = [n for n in ast.walk(scope) if isinstance(n, ast.Name) and n.id == name]
+                reads = [
+                    n for n in uses if isinstance(n.ctx, ast.Load) and definition(file, n) in (value, None)
+                ]
+                block = block_of(file, statement)
+                if file.parents[statement] is not file.tree and all(read in removed for read in reads):
+                    changes += file.delete(statement, block[block.index(statement) + 1])
+    return changes
+
+
 def is_plain(node: ast.expr) -> bool:
     """Whether an expression calls nothing, so that evaluating it again gives the same value."""
     return all(isinstance(part, _PLAIN) for part in ast.walk(node) if isinstance(part, ast.expr))
@@ -91,14 +127,14 @@ class Borrower:
         self._names: dict[ast.expr, str] = {}
 
     def text(self, node: ast.expr, hint: str, at: ast.AST | None = None) -> str | None:
-        """What stands for `node` at `at`, which is later in the same function or, by default, in its statement."""
-        file, text = self._file, self._file.text_of(node)
+        """What stands for `node` at `at`: later in the same function or, by default, in its statement."""
+        text = self._file.text_of(node)
         operations = sum(isinstance(part, ast.BinOp) for part in ast.walk(node))
         if (
             is_plain(node)
             and len(text) <= LONGEST_REPEATED
             and operations <= 1
-            and self._holds(node, at or node)
+            and self.holds(node, at or node)
         ):
             return text
         return self.name(node, hint)
@@ -106,7 +142,7 @@ class Borrower:
     def name(self, node: ast.expr, hint: str) -> str | None:
         """A new variable for `node`, or None if it cannot be evaluated ahead of its statement."""
         file = self._file
-        if not isinstance(file.statement(node), _EVALUATED_ONCE) or not _runs_once(file, node):
+        if not isinstance(file.statement(node), SIMPLE_STATEMENTS) or not _runs_once(file, node):
             return None
         if node not in self._names:
             taken = file.names | set(self._names.values())
@@ -132,7 +168,8 @@ class Borrower:
         ]
         return [*self.assignments(), *left, *changes]
 
-    def _holds(self, node: ast.expr, at: ast.AST) -> bool:
+    def holds(self, node: ast.expr, at: ast.AST) -> bool:
+        """Whether the variables in `node` still have the same values at `at`."""
         file = self._file
         first, last = file.statement(node), file.statement(at)
         if first is last:

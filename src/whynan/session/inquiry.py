@@ -135,13 +135,16 @@ class Inquiry:
     def _explain(self, alarm: Alarm) -> list[Finding]:
         if alarm.overwrite:
             finding = replace(explain_overwrite(alarm.overwrite), symptom=symptom_of(alarm), rank=own_rank())
-            return [self._remedies.add(finding, None, None)]
+            return [self._remedies.add(finding, None, None, self._tracer)]
         findings = []
         for flow in alarm.flows:
             finding, source = self._diagnose(alarm, flow), flow.source
             is_received = source.kind is Kind.RECEIVED
             findings += self._deliveries.trace_back(finding, source.site) if is_received else [finding]
-        return list({finding.key: finding for finding in reversed(findings)}.values())[::-1]
+        findings = list({finding.key: finding for finding in reversed(findings)}.values())[::-1]
+        with self._tracer.guarded("join the edits of several origins"):
+            findings = self._remedies.together(findings)
+        return findings
 
     def _diagnose(self, alarm: Alarm, flow: Flow) -> Finding:
         """The finding for one flow. A run that goes on may meet the same one at every step."""
@@ -150,7 +153,7 @@ class Inquiry:
         if key in self._diagnosed:
             return replace(self._diagnosed[key], symptom=symptom_of(alarm))
         finding, history = self._account_for(alarm, flow)
-        finding = self._diagnosed[key] = self._remedies.add(finding, source, history)
+        finding = self._diagnosed[key] = self._remedies.add(finding, source, history, self._tracer)
         return finding
 
     def _account_for(self, alarm: Alarm, flow: Flow) -> tuple[Finding, History | None]:
@@ -176,5 +179,7 @@ class Inquiry:
         if self._tracer.scaling.active:
             return finding
         if (remedied := self._sent.get(finding.key)) is None:
-            remedied = self._sent[finding.key] = self._remedies.add(finding, flow.source, history)
+            remedied = self._sent[finding.key] = self._remedies.add(
+                finding, flow.source, history, self._tracer
+            )
         return replace(finding, fix=remedied.fix, capsule=remedied.capsule)

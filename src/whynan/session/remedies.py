@@ -1,4 +1,4 @@
-"""Adding edits and a capsule to a finding. Both need the operands, which the tracer may let go before a symptom."""
+"""Adding edits and a capsule to a finding. Both need operands, which the tracer may let go early."""
 
 from __future__ import annotations
 
@@ -10,10 +10,17 @@ from typing import Any
 
 from whynan.capsules.saving import save
 from whynan.capsules.slicing import Excerpt, excerpt
-from whynan.repair.suggest import with_edits
+from whynan.repair.suggest import Suggestion, joined, suggest
 from whynan.results.finding import Cause, Finding, Fix
 from whynan.results.history import History
-from whynan.tracing.sources import Source
+from whynan.torch_internals.workbench import aside
+from whynan.tracing.evidence import Evidence
+from whynan.tracing.places import place_of
+from whynan.tracing.sources import Kind, Source
+from whynan.tracing.tracer import Tracer
+
+MOST_CAPSULES = 20
+"""For one trace, so that a run which goes on after failures cannot fill the disk."""
 
 
 @dataclass(frozen=True)
@@ -27,39 +34,76 @@ class Keepsake:
 
 class Remedies:
     def __init__(self, capsule: str | os.PathLike[str] | None) -> None:
-        self._directory = (
-            None if capsule is None else Path(capsule).absolute()
-        )  # the program may change folder
-        self._fixes: dict[object, Fix | None] = {}
+        self._directory = None if capsule is None else Path(capsule)
+        self._keepsakes: dict[object, Keepsake] = {}
+        self._suggestions: dict[object, Suggestion] = {}
+        self._joined: dict[object, list[Fix | None]] = {}
         self._capsules: dict[object, str] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Remedies, (self._directory,)  # a DataLoader worker starts afresh
 
     def keep(self, source: Source, account: Finding) -> Keepsake:
-        """Most such sources are harmless and come again at every step, so each line's edits are tried once."""
-        if source.key not in self._fixes:
-            self._fixes[source.key] = with_edits(account, source.evidence, None).fix
-        kept = None if self._directory is None else excerpt(account, source.evidence)
-        return Keepsake(account.cause, self._fixes[source.key], kept)
+        """Most such sources are harmless and come at every step, so each line is worked on once."""
+        if source.key not in self._keepsakes:
+            fix = suggest(account, source.evidence).finding.fix
+            kept = None if self._directory is None else excerpt(account, source.evidence)
+            self._keepsakes[source.key] = Keepsake(account.cause, fix, kept)
+        return self._keepsakes[source.key]
 
-    def add(self, finding: Finding, source: Source | None, history: History | None) -> Finding:
+    def add(
+        self, finding: Finding, source: Source | None, history: History | None, tracer: Tracer
+    ) -> Finding:
+        """The finding with its edits and its capsule."""
         evidence, kept = (source.evidence, source.keepsake) if source else (None, None)
         early = kept if isinstance(kept, Keepsake) and evidence is None else None
-        if (
-            early
-            and early.cause == finding.cause
-            and early.fix
-            and (early.fix.edits or early.fix.alternatives)
-        ):
-            finding = dataclasses.replace(finding, fix=early.fix)
+        if source is not None and source.kind is not Kind.COMPUTED:
+            with tracer.guarded("find the operands of the failing op"):
+                evidence = aside(lambda: _where_harm_was_done(finding, tracer)) or evidence
+        fix = early.fix if early and early.cause == finding.cause else None
+        if fix and (fix.edits or fix.alternatives):
+            suggestion = Suggestion(dataclasses.replace(finding, fix=fix))
         else:
-            finding = with_edits(finding, evidence, history)
+            suggestion = suggest(finding, evidence, history, tuple(tracer.tape.calls))
+        self._suggestions[finding.key] = suggestion
+        return self._with_capsule(suggestion.finding, evidence, early.excerpt if early else None)
+
+    def together(self, findings: list[Finding]) -> list[Finding]:
+        """The findings of one symptom, with edits that can all be made at once."""
+        keys = tuple(finding.key for finding in findings)
+        if len(keys) < 2:
+            return findings
+        if keys not in self._joined:
+            self._joined[keys] = joined([self._suggestions.get(f.key, Suggestion(f)) for f in findings])
+        pairs = zip(findings, self._joined[keys], strict=True)
+        return [dataclasses.replace(finding, fix=fix) for finding, fix in pairs]
+
+    def _with_capsule(self, finding: Finding, evidence: Evidence | None, early: Excerpt | None) -> Finding:
         if self._directory is None:
             return finding
         if finding.key in self._capsules:
             return dataclasses.replace(finding, capsule=self._capsules[finding.key])
-        finding = save(finding, (early and early.excerpt) or excerpt(finding, evidence), self._directory)
+        if len(self._capsules) >= MOST_CAPSULES:
+            return finding.noted(f"No capsule was saved: a run saves at most {MOST_CAPSULES}.")
+        finding = save(finding, early or excerpt(finding, evidence), self._directory)
         if finding.capsule:
             self._capsules[finding.key] = finding.capsule
         return finding
+
+
+def _where_harm_was_done(finding: Finding, tracer: Tracer) -> Evidence | None:
+    """A mask or missing data is no fault until some op uses it. That op may still be on the tape."""
+    origin = finding.origin
+    if origin is None or finding.cause not in ("masked-branch", "infinite-constant"):
+        return None
+    for call in reversed(tuple(tracer.tape.calls)):
+        if call.site.step != finding.step:
+            break
+        place = place_of(call.site) if call.site.node is None else None
+        if place is None or place.span() != origin.span() or call.op.is_view:
+            continue
+        for output, result in enumerate(call.outputs()):
+            if (bad := ~result.isfinite()).any():
+                ancestors = tracer.tape.ancestors(call.inputs(), call.site.clock)
+                return Evidence(call, output, bad, result[bad][0], tracer.ledger.writes, ancestors)
+    return None

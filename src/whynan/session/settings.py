@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from whynan.capsules.format import usable_directory
+
 DEFAULT_EVIDENCE_BUDGET = 128 << 20
 
 
@@ -26,3 +28,5 @@ class Settings:
         if not isinstance(self.evidence_budget, int) or self.evidence_budget < 0:
             raise ValueError(f"evidence_budget is a number of bytes, not {self.evidence_budget!r}")
         object.__setattr__(self, "user_code", packages)
+        if self.capsule is not None:
+            object.__setattr__(self, "capsule", usable_directory(self.capsule))

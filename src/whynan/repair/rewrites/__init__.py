@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from whynan.repair.rewrites import (
     boundaries,
     branches,
+    gaps,
     identities,
     in_place,
     inputs,
@@ -27,6 +28,7 @@ REWRITES: tuple[Rewrite, ...] = (
     training.larger_adam_epsilon,
     in_place.out_of_place,
     inputs.initialise,
+    gaps.mask_first,
     inputs.impute,
     identities.stable_form,
     precision.widen_expression,
@@ -38,6 +40,7 @@ REWRITES: tuple[Rewrite, ...] = (
     masks.finite_mask,
     masks.tolerant_attention,
     norms.smooth_norm,
+    norms.smooth_hypot,
     norms.larger_epsilon,
     norms.distinct_spectrum,
     boundaries.stay_inside,

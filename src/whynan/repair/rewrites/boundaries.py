@@ -3,175 +3,54 @@
 from __future__ import annotations
 
 import ast
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from whynan.repair import templates
+from whynan.repair.guards import DOMAINS, Guard, Operand, critical_operand, guards, is_near
 from whynan.repair.scene import Repair, Scene, Spot
-from whynan.repair.source import Change
+from whynan.repair.source import Change, SourceFile
 from whynan.repair.steps import Step, run_chain
-from whynan.repair.templates import number
-from whynan.repair.trial import Result, is_float, largest
+from whynan.repair.trial import Result, largest
 from whynan.repair.usage import calls_named, literal, usage
 from whynan.repair.variables import Borrower, resolve
 
-ROUNDINGS = 64
-"""How many units of rounding beyond the edge an operand may lie and still count as on it."""
-SUMS = (
-    "add",
-    "sub",
-    "rsub",
-    "sum",
-    "mean",
-    "addmm",
-    "baddbmm",
-    "mm",
-    "bmm",
-    "mv",
-    "dot",
-    "addcmul",
-    "_linalg_eigh",
-)
-"""Only a sum can turn rounding into a wrong sign."""
-TERMS = ("self", "other", "A", "mat1", "mat2")
-
-DOMAINS = {
-    **dict.fromkeys(("log", "log2", "log10", "sqrt", "rsqrt", "pow"), (0.0, math.inf)),
-    **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), (-1.0, 1.0)),
-    "log1p": (-1.0, math.inf),
-    "acosh": (1.0, math.inf),
-    "logit": (0.0, 1.0),
-}
-# The margins to try, widest first. Beside 1 they must survive rounding, and beside 0 underflow.
-BESIDE_ZERO = {torch.float16: (1e-4,)}
-BESIDE_ONE = {torch.float16: (1e-3,), torch.bfloat16: (1e-2,), torch.float64: (1e-12,)}
-ADDED = {torch.float16: (1e-4, 1e-6)}
-
-
-@dataclass(frozen=True)
-class Operand:
-    """An operand of a recorded call, and where the user wrote it."""
-
-    spot: Spot
-    node: ast.expr
-    step: Step
-    argument: str
-
-    @property
-    def value(self) -> Any:
-        return self.step.call.get(self.argument)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        floats = [each.dtype for each in (self.value, *self.step.call.inputs()) if is_float(each)]
-        return floats[0] if floats else torch.float32
-
-
-@dataclass(frozen=True)
-class Guard:
-    """A template for an operand, `{x}`, that keeps it away from where its op fails."""
-
-    template: str
-    caveat: str
-    may_move: Tensor | None = None
-
-
-def critical_operand(spot: Spot | None, step: Step | None) -> Operand | None:
-    """The operand that can make the op at a spot fail: the denominator, the base or the only one."""
-    use = spot and spot.usage
-    if spot is None or use is None or step is None or (use.in_place and use.name != "div"):
-        return None
-    if use.name == "div" and step.name in ("div", "reciprocal"):  # 1 / x arrives as a reciprocal
-        node, argument = use.argument(1, "other"), "other" if step.name == "div" else "self"
-    elif use.name == step.name == "atan2":
-        node, argument = use.argument(1, "other"), "other"
-    elif use.name == step.name:
-        node, argument = use.subject, "self"
-    else:
-        return None
-    return None if node is None else Operand(spot, node, step, argument)
+CAUSES = ("domain", "divide-by-zero", "singular-gradient", "empty-reduction", "overflow")
 
 
 def stay_inside(scene: Scene) -> Iterator[Repair]:
-    if scene.finding.cause not in (
-        "domain",
-        "divide-by-zero",
-        "singular-gradient",
-        "empty-reduction",
-        "overflow",
-    ):
+    cause, operand = scene.finding.cause, critical_operand(scene.origin, scene.record.forward)
+    if cause not in CAUSES or operand is None or (cause == "overflow" and not scene.record.order):
         return
-    operand = critical_operand(scene.origin, scene.record.forward)
-    if operand is None or (scene.finding.cause == "overflow" and not scene.record.order):
+    if operand.step.name in DOMAINS and not is_near(operand):
         return
-    operand = _root_of_zero(scene, operand) or operand
-    if operand.step.name in DOMAINS and not _is_near(operand):
-        return
+    # Guarding only the outer op would leave the derivative of sqrt(0).
+    roots = _roots_in(scene, operand)
+    for root in (root for root in roots if root.value.min() == 0):
+        others = [other.node for other in roots if other is not root]
+        if repair := guarded(scene, root, guards(root), also=others):
+            yield repair
+            return
     if repair := guarded(scene, operand, guards(operand)):
         yield repair
 
 
-def guards(operand: Operand) -> list[Guard]:
-    """The guards that suit an operand, in the order to try them."""
-    name, value = operand.step.name, operand.value
-    if name in ("div", "reciprocal"):
-        return _denominator_guards(operand)
-    if not is_float(value):
-        counts = isinstance(value, Tensor) and DOMAINS.get(name) == (0, math.inf)
-        return [Guard("{x}.clamp(min=1)", "A count of 0 is taken as 1.")] if counts else []
-    least = number(BESIDE_ZERO.get(value.dtype, (1e-8,))[0])
-    if name == "angle":
-        caveat = f"The phase is taken as 0 where the magnitude is below {least}."
-        return [Guard(f"{{x}}.where({{x}}.abs() > {least}, {least})", caveat, value.abs() <= float(least))]
-    if name == "atan2":
-        tiny = torch.hypot(value, operand.step.call.get("self")) < 1e4 * float(least)
-        return [
-            Guard(f"{{x}} + {least}", f"The point moves by {least}, so the angle at the origin is 0.", tiny)
-        ]
-    return _clamps(value, *DOMAINS[name]) if name in DOMAINS and not value.is_complex() else []
+def _roots_in(scene: Scene, operand: Operand) -> list[Operand]:
+    """The operands of the square roots that are factors of an operand."""
 
+    def factors(step: Step | None, depth: int) -> Iterator[Step]:
+        if step and step.name == "mul" and depth:
+            for each in step.call.inputs():
+                yield from factors(step.maker(each), depth - 1)
+        elif step and (step.name == "sqrt" or (step.name == "pow" and _is_root(step))):
+            yield step
 
-def _clamps(value: Tensor, low: float, high: float) -> list[Guard]:
-    beside_zero = (low, high) == (0, math.inf)
-    margins = (
-        BESIDE_ZERO.get(value.dtype, (1e-12, 1e-30)) if beside_zero else BESIDE_ONE.get(value.dtype, (1e-6,))
-    )
-    strict, lenient = [], []
-    for margin in margins:
-        bottom = f"{low:g} + {number(margin)}".removeprefix("0 + ")
-        bounds = f"min={bottom}" if high == math.inf else f"{bottom}, {high:g} - {number(margin)}"
-        caveat = (
-            f"An operand within {number(margin)} of the boundary is moved there and passes back no gradient."
-        )
-        near = (value < low + margin) | (value > high - margin)
-        strict.append(Guard(f"{{x}}.clamp({bounds})", caveat))
-        lenient.append(Guard(f"{{x}}.clamp({bounds})", caveat, near))
-    return strict + lenient[-1:]
-
-
-def _denominator_guards(operand: Operand) -> list[Guard]:
-    value = operand.value
-    if isinstance(value, Tensor) and not is_float(value):
-        template = "{x}.clamp(min=1)" if value.min() >= 0 else "{x}.masked_fill({x} == 0, 1)"
-        return [Guard(template, "A count of 0 is taken as 1.")]
-    if isinstance(value, int):
-        return [Guard("max({x}, 1)", "A count of 0 is taken as 1.")]
-    # A sum suits a denominator of either sign, where a clamp would not.
-    margins = map(number, ADDED.get(operand.dtype, (1e-8, 1e-12)))
-    return [Guard(f"{{x}} + {margin}", f"Every denominator grows by {margin}.") for margin in margins]
-
-
-def _root_of_zero(scene: Scene, operand: Operand) -> Operand | None:
-    """Where the operand is a square root, its own: guarding only the outer op would leave sqrt'(0)."""
-    maker = operand.step.maker(operand.value)
-    if maker is None or not (maker.name == "sqrt" or (maker.name == "pow" and _is_root(maker))):
-        return None
-    return critical_operand(scene.spot_of(maker), maker)
+    steps = factors(operand.step.maker(operand.value), 3)
+    roots = {root.node: root for step in steps if (root := critical_operand(scene.spot_of(step), step))}
+    return [root for root in roots.values() if isinstance(root.value, Tensor) and is_near(root)]
 
 
 def _is_root(step: Step) -> bool:
@@ -179,49 +58,47 @@ def _is_root(step: Step) -> bool:
     return isinstance(exponent, float) and 0 < exponent < 1
 
 
-def _is_near(operand: Operand) -> bool:
-    """Whether every element outside the domain could have got there by rounding."""
-    value = operand.value
-    if not isinstance(value, Tensor) or not value.numel() or value.is_complex():
-        return False
-    low, high = DOMAINS[operand.step.name]
-    beyond = max(low - float(value.min()), float(value.max()) - high)
-    if beyond <= 0 or not is_float(value):
-        return beyond <= 0
-    scale = 1.0 if (low, high) != (0, math.inf) else _size_of_terms(operand.step.maker(value))
-    roundings = ROUNDINGS if value.element_size() > 2 else 4
-    return beyond <= roundings * torch.finfo(value.dtype).eps * scale
-
-
-def _size_of_terms(maker: Step | None, depth: int = 4) -> float:
-    """The largest term of the sum that made a value, looking past rescaling. 0 if no sum did."""
-    if maker is None or not depth:
-        return 0.0
-    sizes = []
-    if maker.name in SUMS:
-        terms = [value for name, value in maker.call.operands() if name in TERMS]
-        sizes = [largest(term) if isinstance(term, Tensor) else abs(term) for term in terms]
-    elif maker.name not in ("mul", "div", "neg", "clone", "_to_copy"):
-        return 0.0
-    return max(sizes + [_size_of_terms(maker.maker(each), depth - 1) for each in maker.call.inputs()])
-
-
-def guarded(scene: Scene, operand: Operand, choices: list[Guard], advice: str = "") -> Repair | None:
-    """The repair for the first guard that passes its trial."""
+def guarded(
+    scene: Scene, operand: Operand, choices: list[Guard], advice: str = "", also: list[ast.expr] | None = None
+) -> Repair | None:
+    """The repair for the first guard that passes its trial. The expressions in `also` get the same guard."""
+    file = operand.spot.file
     for guard in choices:
-        result = _try(scene, operand, guard, operand.value)
-        if result is None:
+        if (result := _try(scene, operand, guard, operand.value)) is None:
             continue
-        file, borrower = operand.spot.file, Borrower(operand.spot.file)
-        changes = []
-        for node in (operand.node, *_twins(scene, operand, guard)):
-            repeated = templates.fields(guard.template).count("x") > 1
-            text = borrower.text(node, "operand") if repeated else file.text_of(node)
-            if text is None or (text := templates.fill(guard.template, file, node, {"x": text})) is None:
+        others = [node for node in also or _twins(scene, operand, guard) if node in file.parents]
+        borrower, changes = Borrower(file), []
+        for node in (operand.node, *others):
+            if (written := _write(file, node, guard, borrower)) is None:
                 return None
-            changes.append(file.replace_expression(node, text))
+            changes += written
         return _judged(scene, operand, guard, result, borrower.completed(changes), advice)
     return None
+
+
+def _write(file: SourceFile, node: ast.expr, guard: Guard, borrower: Borrower) -> list[Change] | None:
+    if tightened := _tightened(file, node, guard):
+        return tightened
+    repeated = templates.fields(guard.template).count("x") > 1
+    text = borrower.text(node, "operand") if repeated else file.text_of(node)
+    if text is None or (text := templates.fill(guard.template, file, node, {"x": text})) is None:
+        return None
+    return [file.replace_expression(node, text)]
+
+
+def _tightened(file: SourceFile, node: ast.expr, guard: Guard) -> list[Change]:
+    """Where the operand is a clamp already, new bounds for that one, which come to the same."""
+    use = usage(file, node)
+    if use is None or use.name not in ("clamp", "clamp_min") or not guard.bounds:
+        return []
+    written = [use.argument(1, "min"), use.argument(2, "max")][: len(guard.bounds)]
+    changes = []
+    for sign, old, new in zip((1, -1), written, guard.bounds, strict=False):
+        bound = literal(old)
+        if old is None or not isinstance(bound, int | float) or sign * (templates.evaluate(new) - bound) < 0:
+            return []
+        changes.append(file.replace(old, new))
+    return changes
 
 
 def _try(scene: Scene, operand: Operand, guard: Guard, value: Any, must_fail: bool = True) -> Result | None:
@@ -229,7 +106,7 @@ def _try(scene: Scene, operand: Operand, guard: Guard, value: Any, must_fail: bo
     chain = scene.record.forward.since([operand.step])
 
     def before(x: Any) -> Tensor:
-        return run_chain(chain, lambda step: step.run(**{operand.argument: x}), lambda other: other)
+        return run_chain(chain, lambda step: step.run(**{operand.argument: x}))
 
     def after(x: Any) -> Tensor:
         return before(templates.evaluate(guard.template, x=x))
@@ -239,25 +116,39 @@ def _try(scene: Scene, operand: Operand, guard: Guard, value: Any, must_fail: bo
 
 
 def _twins(scene: Scene, operand: Operand, guard: Guard) -> list[ast.expr]:
-    """For log(p), the operand of a log(1 - p) in the same function, and the reverse: it would fail next."""
-    file = operand.spot.file
-    if operand.step.name != "log":
+    """For the log of a probability, the operands of other logs in the function that would fail next.
+
+    Those are log(1 - p) for log(p), and log(1 - D(fake)) for log(D(real)).
+    """
+    file, use = operand.spot.file, operand.spot.usage
+    if use is None or use.name != "log" or not guard.bounds or not operand.value.nan_to_num().max() <= 1:
         return []
-
-    def complement(node: ast.expr) -> str | None:
-        use = usage(file, resolve(file, node))
-        return (
-            ast.dump(use.operands[1]) if use and use.name == "sub" and literal(use.operands[0]) == 1 else None
-        )
-
-    others = [usage(file, call) for call in calls_named(file, "log", within=file.scope(operand.node))]
-    twins = [
-        other
-        for other in (use.subject for use in others if use and not use.in_place)
-        if other
-        and (complement(other) == ast.dump(operand.node) or complement(operand.node) == ast.dump(other))
-    ]
+    twins, kind = [], _kind(file, operand.node)
+    for call in calls_named(file, use.name, within=file.scope(operand.node)):
+        spot = Spot(file, call)
+        other = spot.usage.subject if spot.usage and not spot.usage.in_place else None
+        if other is None or _nested(file, call, operand.spot.node) or _kind(file, other) != kind:
+            continue
+        recorded = critical_operand(spot, scene.step_at(call, operand.step.name))
+        if recorded is None or (recorded.dtype == operand.dtype and is_near(recorded)):
+            twins.append(other)
     return twins if twins and _try(scene, operand, guard, 1 - operand.value, must_fail=False) else []
+
+
+def _nested(file: SourceFile, one: ast.AST, other: ast.AST) -> bool:
+    return one is other or one in file.ancestors(other) or other in file.ancestors(one)
+
+
+def _kind(file: SourceFile, node: ast.expr) -> str:
+    """What makes an operand, whatever its inputs are. 1 - p is of the same kind as p."""
+    value = resolve(file, node)
+    use = usage(file, value)
+    if use and use.name == "sub" and literal(use.operands[0]) == 1:
+        return _kind(file, use.operands[1])
+    if use and use.name == "sigmoid":
+        return use.name
+    is_model = isinstance(value, ast.Call) and (use is None or not hasattr(torch.Tensor, use.name))
+    return ast.dump(value.func if isinstance(value, ast.Call) and is_model else value)
 
 
 def _judged(

@@ -5,21 +5,28 @@ from __future__ import annotations
 import ast
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from whynan.repair import templates
-from whynan.repair.rewrites.boundaries import DOMAINS, Guard, Operand, critical_operand, guarded, guards
+from whynan.repair.guards import DOMAINS, Guard, Operand, critical_operand, guards
+from whynan.repair.rewrites.boundaries import guarded
 from whynan.repair.scene import Repair, Scene, Spot
 from whynan.repair.source import SourceFile
-from whynan.repair.usage import literal
-from whynan.repair.variables import Borrower, resolve
+from whynan.repair.usage import literal, usage
+from whynan.repair.variables import Borrower, expanded, resolve
 
 ADVICE = "Give the discarded branch a safe input: masking its output does not mask its gradient."
 GROWING = ("exp", "expm1", "cosh", "sinh")
+COMPARISONS: dict[type[ast.AST], Callable[[Tensor, float], Tensor]] = {
+    ast.Gt: torch.gt,
+    ast.GtE: torch.ge,
+    ast.Lt: torch.lt,
+    ast.LtE: torch.le,
+}
 LOOKS_FOR_BAD_VALUES = re.compile(
     r"\b(is(nan|finite|(pos|neg)?inf)|nan_to_num_?|nan(sum|mean)|inf)\b|\b(\w+) != \5\b"
 )
@@ -27,15 +34,51 @@ LOOKS_FOR_BAD_VALUES = re.compile(
 
 def safe_input(scene: Scene) -> Iterator[Repair]:
     operand = critical_operand(scene.origin, scene.record.forward)
-    if scene.finding.cause != "masked-branch" or operand is None:
+    if operand is None:
         return
     hider = next(filter(None, scene.related("hid-it")), None)
-    if _reads_the_bad_value(operand.spot, hider):
+    if scene.finding.cause != "masked-branch":
+        advice = "Give this branch a safe input: multiplying it by a mask of 0 does not remove a NaN."
+        masked = _is_multiplied_by_its_mask(operand)
+        repair = guarded(scene, operand, _caps(operand) or guards(operand), advice) if masked else None
+    elif _reads_the_bad_value(operand.spot, hider):
         repair = _fill_in_advance(scene, operand, hider) if hider else None
     else:
         repair = guarded(scene, operand, _caps(operand) or guards(operand), ADVICE)
     if repair:
         yield repair
+
+
+def _is_multiplied_by_its_mask(operand: Operand) -> bool:
+    """As in `x ** 0.4 * (x > 0.01)`: a factor compares the operand, and is 0 wherever it is bad."""
+    file, value = operand.spot.file, operand.value
+    bad = ~operand.step.run()[0].isfinite()
+    if not isinstance(value, Tensor) or value.shape != bad.shape:
+        return False
+    for outer in file.ancestors(operand.spot.node):
+        use = usage(file, outer)
+        if use is None or use.name not in ("mul", "add", "sub", "div", "neg"):
+            return False
+        for factor in use.operands if use.name == "mul" else ():
+            mask = _mask_on(file, factor, ast.dump(operand.node), value)
+            if mask is not None and bad.any() and not mask[bad].any():
+                return True
+    return False
+
+
+def _mask_on(file: SourceFile, node: ast.expr, subject: str, value: Tensor) -> Tensor | None:
+    """The values of a mask that compares `subject` with a number, through casts and complements."""
+    node = resolve(file, node)
+    use = usage(file, node)
+    match node:
+        case ast.Compare(left, [op], [right]) if ast.dump(left) == subject and type(op) in COMPARISONS:
+            threshold = literal(resolve(file, right))
+            return COMPARISONS[type(op)](value, threshold) if isinstance(threshold, int | float) else None
+        case ast.UnaryOp(ast.Invert(), inner) | ast.BinOp(ast.Constant(1), ast.Sub(), inner):
+            mask = _mask_on(file, inner, subject, value)
+            return None if mask is None else ~mask
+    is_cast = use is not None and use.name in ("float", "double", "half", "to", "type", "type_as", "detach")
+    return _mask_on(file, use.subject, subject, value) if use and is_cast and use.subject else None
 
 
 def _caps(operand: Operand) -> list[Guard]:
@@ -49,30 +92,18 @@ def _caps(operand: Operand) -> list[Guard]:
 
 
 def _reads_the_bad_value(origin: Spot, hider: Spot | None) -> bool:
-    """Whether the mask may be found by looking at the result, so that a finite stand-in would slip past it."""
+    """Whether the mask may be found from the result, so that a finite stand-in would slip past it."""
     if hider is None:
         scope = origin.file.scope(origin.node)
         return bool(LOOKS_FOR_BAD_VALUES.search(ast.unparse(scope)))
-    condition, _, _ = _selection(hider)
+    condition, _, _ = selection(hider)
     if condition is None:
         return bool(LOOKS_FOR_BAD_VALUES.search(hider.file.text_of(hider.node)))
-    parts = list(_expanded(hider.file, condition))
+    parts = list(expanded(hider.file, condition))
     return origin.node in parts or any(LOOKS_FOR_BAD_VALUES.search(ast.unparse(part)) for part in parts[:1])
 
 
-def _expanded(file: SourceFile, node: ast.expr) -> Iterator[ast.AST]:
-    """The nodes of an expression and of the definitions of its variables, starting with the whole."""
-    seen, waiting = set(), [resolve(file, node)]
-    while waiting:
-        for part in ast.walk(waiting.pop()):
-            if part not in seen:
-                seen.add(part)
-                yield part
-                if isinstance(part, ast.Name):
-                    waiting.append(resolve(file, part))
-
-
-def _selection(hider: Spot) -> tuple[ast.expr | None, ast.expr | None, ast.expr | None]:
+def selection(hider: Spot) -> tuple[ast.expr | None, ast.expr | None, ast.expr | None]:
     """The condition of a selection, what it selects from, and what it fills in."""
     use, node = hider.usage, hider.node
     if isinstance(node, ast.Subscript):
@@ -105,7 +136,7 @@ def _constant(hider: Spot, node: ast.expr | None) -> float | None:
 def _fill_in_advance(scene: Scene, operand: Operand, hider: Spot) -> Repair | None:
     """Compute on a safe operand, then put in the value that the mask would have."""
     file, node = operand.spot.file, operand.spot.node
-    _, subject, filler = _selection(hider)
+    _, subject, filler = selection(hider)
     fill, condition = _constant(hider, filler), _safe_condition(operand)
     if subject is None or resolve(hider.file, subject) is not node or fill is None or condition is None:
         return None
@@ -123,8 +154,8 @@ def _fill_in_advance(scene: Scene, operand: Operand, hider: Spot) -> Repair | No
     result = scene.trial.compare(before, after, [operand.value])
     if result is None or (x := borrower.text(operand.node, "operand")) is None:
         return None
-    (start, end), (inner_start, inner_end) = file.span(node), file.span(operand.node)
-    y = f"{file.text[start:inner_start]}{templates.fill(inner, file, node, {'x': x})}{file.text[inner_end:end]}"
+    safe = file.replace(operand.node, str(templates.fill(inner, file, node, {"x": x})))
+    y = file.text_with(node, [safe])
     text = templates.fill(outer, file, node, {"x": x, "y": y})
     caveat = f"The elements that were masked are now {fill} from the start."
     return (

@@ -3,46 +3,64 @@
 from __future__ import annotations
 
 import ast
-import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from whynan.repair import templates
+from whynan.repair import patterns, templates
+from whynan.repair.patterns import Match
 from whynan.repair.scene import Repair, Scene
 from whynan.repair.source import Change, SourceFile
 from whynan.repair.trial import Result
-from whynan.repair.usage import Usage, literal, usage
-from whynan.repair.variables import Borrower, is_plain, readers, resolve
+from whynan.repair.usage import literal, usage
+from whynan.repair.variables import Borrower, deletions, expanded, is_plain, readers, resolve
 
 
 @dataclass(frozen=True)
 class Identity:
-    """`unstable` matches any spelling of its ops, through variables. `{over}` stands for `dim` and `keepdim`."""
-
     name: str
     unstable: str
     stable: str
     caveat: str = ""
+    domain: tuple[float, float] | None = None
+    """For a form that clamps: where `x` must lie, or the clamp would hide an error."""
 
 
+SIGN_IS_LOST = "It takes |det|, as a change of variables does; a covariance should not need that."
+KEPT_INSIDE = "Within 1e-6 of either end, the operand now passes back no gradient."
 IDENTITIES = (
     Identity("log_softmax", "{x}.softmax({dim}).log()", "{x}.log_softmax({dim})"),
     Identity("log_softmax", "({x}.exp() / {x}.exp().sum({over})).log()", "{x}.log_softmax({dim})"),
+    Identity("logsumexp", "({y}.exp() / {x}.exp().sum({over})).log()", "{y} - {x}.logsumexp({over})"),
+    Identity("logsumexp", "({y}.exp() / {x}.exp().sum()).log()", "{y} - {x}.flatten().logsumexp(0)"),
+    Identity(
+        "logsumexp",
+        "({y}.exp() / ({y}.exp() + {x}.exp().sum({over}))).log()",
+        "{F}.logsigmoid({y} - {x}.logsumexp({over}))",
+    ),
+    Identity("logsigmoid", "({x}.exp() / ({x}.exp() + {y}.exp())).log()", "{F}.logsigmoid({x} - {y})"),
     Identity("softmax", "{x}.exp() / {x}.exp().sum({over})", "{x}.softmax({dim})"),
     Identity("softmax", "{x}.exp() / {x}.exp().sum()", "{x}.flatten().softmax(0).view_as({x})"),
     Identity("logsigmoid", "{x}.sigmoid().log()", "{F}.logsigmoid({x})"),
     Identity("logsigmoid", "(1 - {x}.sigmoid()).log()", "{F}.logsigmoid(-{x})"),
     Identity("logsigmoid", "(-{x}.sigmoid()).log1p()", "{F}.logsigmoid(-{x})"),
+    Identity("logsigmoid", "(1 / (1 + {x}.exp())).log()", "{F}.logsigmoid(-{x})"),
+    Identity("logsigmoid", "(1 - 1 / (1 + {x}.exp())).log()", "{F}.logsigmoid({x})"),
     Identity("softplus", "(1 + {x}.exp()).log()", "{F}.softplus({x})"),
     Identity("softplus", "{x}.exp().log1p()", "{F}.softplus({x})"),
-    Identity("sigmoid", "1 / (1 + (-{x}).exp())", "{x}.sigmoid()"),
-    Identity("sigmoid", "1 / (1 + {x}.exp())", "(-{x}).sigmoid()"),
+    Identity("sigmoid", "1 / (1 + {x}.exp())", "{torch}.sigmoid(-{x})"),
     Identity("sigmoid", "{x}.exp() / (1 + {x}.exp())", "{x}.sigmoid()"),
+    Identity("sigmoid", "{x}.exp() / ({x}.exp() + {y}.exp())", "{torch}.sigmoid({x} - {y})"),
+    Identity("sigmoid", "{y} / (1 + {x}.exp())", "{y} * {torch}.sigmoid(-{x})"),
+    Identity("tanh", "({x}.exp() - (-{x}).exp()) / ({x}.exp() + (-{x}).exp())", "{x}.tanh()"),
+    Identity("tanh", "({x}.exp() - 1) / ({x}.exp() + 1)", "{torch}.tanh({x} / 2)"),
+    Identity("tanh", "(1 - {x}.exp()) / (1 + {x}.exp())", "{torch}.tanh(-{x} / 2)"),
     Identity("logsumexp", "{x}.exp().sum({over}).log()", "{x}.logsumexp({over})"),
     Identity("logsumexp", "{x}.exp().sum().log()", "{x}.flatten().logsumexp(0)"),
+    Identity("logsumexp", "{x}.exp().mean().log()", "{x}.flatten().logsumexp(0) - {math}.log({x}.numel())"),
+    Identity("logcumsumexp", "{x}.exp().cumsum({dim}).log()", "{x}.logcumsumexp({dim})"),
     Identity("logaddexp", "({x}.exp() + {y}.exp()).log()", "{torch}.logaddexp({x}, {y})"),
     Identity("the exponent itself", "{x}.exp().log()", "{x}"),
     Identity("expm1", "({x}.exp() - 1).log()", "{x} + (-(-{x}).expm1()).log()"),
@@ -51,135 +69,81 @@ IDENTITIES = (
     Identity("softplus", "(1 - {x}.tanh() ** 2).log()", "2 * (0.69314718056 - {x} - {F}.softplus(-2 * {x}))"),
     Identity("a sum of logarithms", "{x}.prod({over}).log()", "{x}.log().sum({over})"),
     Identity("a sum of logarithms", "{x}.prod().log()", "{x}.log().sum()"),
-    *(
-        Identity(
-            "slogdet",
-            unstable,
-            "{x}.slogdet().logabsdet",
-            "It takes |det|, as a change of variables does; a covariance should not need that.",
-        )
-        for unstable in ("{x}.logdet()", "{x}.det().log()", "{x}.det().abs().log()")
+    Identity("logit", "({x} / (1 - {x})).log()", "{x}.logit(eps=1e-6)", KEPT_INSIDE, (0, 1)),
+    Identity(
+        "atanh",
+        "((1 + {x}) / (1 - {x})).log()",
+        "2 * {x}.clamp(-1 + 1e-6, 1 - 1e-6).atanh()",
+        KEPT_INSIDE,
+        (-1, 1),
     ),
+    Identity("slogdet", "{x}.logdet()", "{x}.slogdet().logabsdet", SIGN_IS_LOST),
+    Identity("slogdet", "{x}.det().log()", "{x}.slogdet().logabsdet", SIGN_IS_LOST),
+    Identity("slogdet", "{x}.det().abs().log()", "{x}.slogdet().logabsdet"),
 )
 ATEN_NAMES = {"softmax": ("_softmax",), "det": ("_linalg_det",), "logdet": ("_linalg_slogdet",)}
-COMMUTATIVE = ("add", "mul")
+ATEN_NAMES |= {"sub": ("rsub",)}
+OUTERMOST = ("log", "log1p", "div", "logdet")
 
-
-@dataclass
-class Match:
-    identity: Identity
-    root: ast.expr
-    operands: dict[str, ast.expr] = field(default_factory=dict)
-    options: dict[str, ast.expr] = field(default_factory=dict)
-    """`dim` and `keepdim`, as written."""
-    ops: list[tuple[ast.expr, Usage]] = field(default_factory=list)
-    variables: list[ast.Name] = field(default_factory=list)
+Found = tuple[Identity, Match]
 
 
 def stable_form(scene: Scene) -> Iterator[Repair]:
     if scene.origin is None or scene.record.forward is None or scene.finding.cause == "divergence":
         return
     file, origin = scene.origin.file, scene.origin.node
-    matches = _matches(file, file.scope(origin))
-    for match in matches:
+    formulas = _formulas(file, origin)
+    for identity, match in formulas:
         if not any(node is origin for node, _ in match.ops):
             continue
+        result = _try(scene, identity, match, match)
         # The same operand often has a twin formula, which would fail next: log(p) and log(1 - p).
-        twins = [other for other in matches if other is not match and other.operands == match.operands]
-        result = _try(scene, match, match)
-        group = [match, *(twin for twin in twins if _try(scene, twin, match))]
+        inside = {node for _, each in formulas for node, _ in each.ops[1:]}
+        twins = [(i, m) for i, m in formulas if m is not match and m.operands == match.operands]
+        twins = [(i, m) for i, m in twins if m.root not in inside and match.root not in inside]
+        group = [(identity, match), *((i, m) for i, m in twins if result and _try(scene, i, m, match))]
         if result and _leaves_no_reader(file, origin, group) and (changes := _changes(file, group)):
-            advice = f"Use {match.identity.name}, which never forms the intermediate value that fails."
-            yield Repair(advice, changes, result.text, match.identity.caveat)
+            reason = "with a margin" if identity.domain else "which never forms the value that fails"
+            yield Repair(f"Use {identity.name}, {reason}.", changes, result.text, identity.caveat)
 
 
-def _matches(file: SourceFile, scope: ast.AST) -> list[Match]:
-    """Each outermost expression of a scope that has a stable form."""
-    found: list[Match] = []
+def _formulas(file: SourceFile, origin: ast.AST) -> list[Found]:
+    """The expressions in the origin's function that have a stable form, the longest first."""
+    scope, found = file.scope(origin), []
     for node in ast.walk(scope):
-        if not isinstance(node, ast.Call | ast.BinOp) or file.scope(node) is not scope:
-            continue
-        if any(match.root in file.ancestors(node) for match in found):
-            continue
-        for identity in IDENTITIES:
-            match = Match(identity, node)
-            if _match(file, node, *_pattern(identity.unstable), match):
-                found.append(match)
-                break
-    return found
+        if isinstance(node, ast.Call | ast.BinOp) and (use := usage(file, node)) and use.name in OUTERMOST:
+            matches = ((each, patterns.match(file, node, each.unstable)) for each in IDENTITIES)
+            found += [(each, match) for each, match in matches if match and file.scope(node) is scope][:1]
+    return sorted(found, key=lambda each: -len(each[1].ops))
 
 
-@functools.cache
-def _pattern(template: str) -> tuple[SourceFile, ast.expr]:
-    text = template.format_map({name: name for name in templates.fields(template)})
-    tree = ast.parse(text)
-    assert isinstance(tree.body[0], ast.Expr)
-    return SourceFile("", text, tree), tree.body[0].value
-
-
-def _match(file: SourceFile, node: ast.expr, patterns: SourceFile, pattern: ast.expr, match: Match) -> bool:
-    if isinstance(pattern, ast.Constant):
-        return bool(literal(node) == pattern.value)
-    if isinstance(pattern, ast.Name):
-        bound = match.operands.setdefault(pattern.id, node)
-        repeated = file.statement(bound) is file.statement(node) and ast.dump(bound) == ast.dump(node)
-        return bound is node or (repeated and is_plain(node))
-    wanted, value = usage(patterns, pattern), resolve(file, node)
-    found = usage(file, value)
-    if wanted is None or found is None or found.in_place or found.name != wanted.name:
-        return False
-    operands = _take_options(wanted, found, match)
-    if operands is None:
-        return False
-    match.ops.append((value, found))
-    while isinstance(node, ast.Name) and node is not value:
-        match.variables.append(node)
-        node = value
-    if found.name in COMMUTATIVE and literal(operands[1]) is not None:
-        operands.reverse()
-    return all(_match(file, a, patterns, b, match) for a, b in zip(operands, wanted.operands, strict=False))
-
-
-def _take_options(wanted: Usage, found: Usage, match: Match) -> list[ast.expr] | None:
-    """The operands of `found`, once its `dim` and `keepdim` are noted. None if its arguments do not fit."""
-    last = wanted.operands[-1]
-    if not (isinstance(last, ast.Name) and last.id in ("dim", "over")):
-        return (
-            list(found.operands)
-            if len(found.operands) == len(wanted.operands) and not found.keywords
-            else None
-        )
-    options = {**dict(zip(("dim", "keepdim"), found.operands[1:], strict=False)), **found.keywords}
-    if (
-        not found.operands
-        or set(options) - {"dim", "keepdim"}
-        or (last.id == "over" and "dim" not in options)
-    ):
-        return None
-    match.options.update(options)
-    return [found.operands[0]]
-
-
-def _recorded(scene: Scene, match: Match) -> tuple[dict[str, Tensor], Any] | None:
+def _recorded(scene: Scene, match: Match) -> tuple[dict[str, Any], Any] | None:
     """The values of a match's operands and of its `dim`, from the calls that read them."""
-    values, dim = {}, literal(match.options.get("dim"))
+    values = {name: value for name, node in match.operands.items() if (value := literal(node)) is not None}
+    dim = literal(match.options.get("dim"))
     for node, use in match.ops:
-        if step := scene.step_at(node, *ATEN_NAMES.get(use.name, (use.name,))):
+        if step := scene.step_at(node, use.name, *ATEN_NAMES.get(use.name, ())):
             dim = step.call.get("dim") if dim is None else dim
+            first = next((each for each in use.operands if literal(each) is None), None)
             for name, operand in match.operands.items():
-                if operand is use.subject:
+                if operand is first and isinstance(step.call.args[0], Tensor):
                     values[name] = step.call.args[0]
-    complete = len(values) == len(match.operands) and all(isinstance(v, Tensor) for v in values.values())
-    return (values, dim) if complete else None
+    return (values, dim) if len(values) == len(match.operands) else None
 
 
-def _try(scene: Scene, match: Match, witness: Match) -> Result | None:
+def _try(scene: Scene, identity: Identity, match: Match, witness: Match) -> Result | None:
     """Try a match on the operands that were recorded for `witness`."""
     if (recorded := _recorded(scene, witness)) is None:
         return None
     values, dim = recorded
     dim = dim if match is witness else literal(match.options.get("dim"))
     keepdim = literal(match.options["keepdim"]) if "keepdim" in match.options else False
+    near = None
+    if identity.domain:
+        x, (low, high) = values["x"], identity.domain
+        if x.min() < low - 1e-6 or x.max() > high + 1e-6:
+            return None
+        near = (x < low + 1e-6) | (x > high - 1e-6)
 
     def formula(template: str) -> Any:
         template = template.replace("{over}", "{dim}, {keepdim}")
@@ -189,47 +153,74 @@ def _try(scene: Scene, match: Match, witness: Match) -> Result | None:
 
     if match is witness and "dim" not in match.options and dim is not None:  # a Softmax module knows its own
         match.options["dim"] = ast.Constant(dim)
-    before, after = formula(match.identity.unstable), formula(match.identity.stable)
+    before, after = formula(identity.unstable), formula(identity.stable)
+    operands = list(values.values())
     return scene.trial.compare(
-        before, after, list(values.values()), in_float64=True, must_fail=match is witness
+        before, after, operands, may_move=near, in_float64=True, must_fail=match is witness
     )
 
 
-def _leaves_no_reader(file: SourceFile, origin: ast.AST, group: list[Match]) -> bool:
-    """Whether the bad value goes unused afterwards. It is still computed where it has a variable of its own."""
-    match = group[0]
-    replaced = [variable for each in group for variable in each.variables]
-    for variable in match.variables:
-        value = resolve(file, variable)
-        carries = any(part is origin or _names(file, part, origin) for part in ast.walk(value))
-        if carries and not all(reader in replaced for reader in readers(file, value) or [None]):
-            return False
+def _leaves_no_reader(file: SourceFile, origin: ast.AST, group: list[Found]) -> bool:
+    """Whether nothing else reads the bad value, where it has a variable of its own."""
+    replaced = [variable for _, match in group for variable in match.variables]
+    for variable in group[0][1].variables:
+        if origin in expanded(file, variable):
+            others = readers(file, resolve(file, variable))
+            if not others or any(reader not in replaced for reader in others):
+                return False
     return True
 
 
-def _names(file: SourceFile, node: ast.AST, origin: ast.AST) -> bool:
-    return isinstance(node, ast.Name) and origin in ast.walk(resolve(file, node))
-
-
-def _changes(file: SourceFile, group: list[Match]) -> list[Change] | None:
+def _changes(file: SourceFile, group: list[Found]) -> list[Change] | None:
     borrower, changes = Borrower(file), []
-    for match in group:
-        stable, parts = match.identity.stable, {}
-        for name, node in match.operands.items():
-            stays = match.root in file.ancestors(node) and templates.fields(stable).count(name) == 1
-            hint = (
-                "logits"
-                if "sigmoid" in match.identity.name or "softmax" in match.identity.name
-                else "operand"
-            )
-            if (text := file.text_of(node) if stays else borrower.text(node, hint, match.root)) is None:
-                return None
-            parts[name] = text
-        options = {name: f"{name}={ast.unparse(node)}" for name, node in match.options.items()}
-        stable = stable.replace("{over}", ", ".join(options.values())).replace(
-            "{dim}", options.get("dim", "")
-        )
-        if (text := templates.fill(stable, file, match.root, parts)) is None:
+    for identity, match in group:
+        if (text := _stable_text(file, identity, match, borrower)) is None:
             return None
         changes.append(file.replace_expression(match.root, text))
-    return borrower.completed(changes)
+    unused = deletions(file, [variable for _, match in group for variable in match.variables])
+    return borrower.completed([*changes, *unused])
+
+
+def _stable_text(file: SourceFile, identity: Identity, match: Match, borrower: Borrower) -> str | None:
+    stable, parts = identity.stable, {}
+    for name, node in match.operands.items():
+        once = templates.fields(stable).count(name) == 1
+        stays = once and match.root in file.ancestors(node)
+        hint = "logits" if identity.name.endswith(("sigmoid", "softmax", "sumexp")) else "operand"
+        if (text := file.text_of(node) if stays else borrower.text(node, hint, match.root)) is None:
+            return None
+        if once and f"(-{{{name}}})" in stable and text.startswith("-") and _is_negation(node):
+            stable, text = stable.replace(f"(-{{{name}}})", f"({{{name}}})"), text[1:]
+        parts[name] = text
+    options = {name: f"{name}={ast.unparse(node)}" for name, node in match.options.items()}
+    stable = stable.replace("{over}", ", ".join(options.values())).replace("{dim}", options.get("dim", ""))
+    text = templates.fill(stable, file, match.root, parts)
+    for selection, inner in reversed(match.selections):
+        if text is None or not _may_move(file, selection, inner, match.root, borrower):
+            return None
+        text = file.text_with(selection, [file.replace_expression(inner, text)])
+    return text
+
+
+def _is_negation(node: ast.expr) -> bool:
+    """Whether an expression's leading minus applies to all of it."""
+    while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Div):
+        node = node.left
+    return isinstance(node, ast.UnaryOp)
+
+
+def _may_move(
+    file: SourceFile, selection: ast.expr, inner: ast.expr, to: ast.expr, borrower: Borrower
+) -> bool:
+    """Whether a selection picks the same elements where the formula ends."""
+    if to in file.ancestors(selection):
+        return True
+    use = usage(file, selection)
+    parts = (
+        [selection.slice]
+        if isinstance(selection, ast.Subscript)
+        else [*use.operands, *use.keywords.values()]
+        if use
+        else []
+    )
+    return all(is_plain(part) and borrower.holds(part, to) for part in parts if part is not inner)

@@ -22,7 +22,7 @@ def out_of_place(scene: Scene) -> Iterator[Repair]:
     spot = scene.origin
     if scene.finding.cause != "inplace" or spot is None or _outside_autograd(spot):
         return
-    for rewrite in (_item_assignment, _augmented_assignment, _method, _flag):
+    for rewrite in (_item_assignment, _augmented_assignment, _method, _copy_first, _flag):
         if changes := rewrite(spot):
             caveat = "The values are the same, but another name for the old tensor will not see the write."
             yield Repair("Make a new tensor, and leave the saved one as it is.", changes, caveat=caveat)
@@ -40,7 +40,7 @@ def _outside_autograd(spot: Spot) -> bool:
 
 
 def _may_rebind(file: SourceFile, target: ast.expr) -> bool:
-    """Whether assigning to `target` does what the write did. It does not for an argument written for the caller."""
+    """Whether assigning to `target` does what the write did. Not if the write is for the caller."""
     if isinstance(target, ast.Attribute):
         return isinstance(target.value, ast.Name) and target.attr not in (
             "data",
@@ -121,6 +121,16 @@ def _method(spot: Spot) -> list[Change]:
     if not renames or target is None or not _may_rebind(file, target):
         return []
     return [file.replace(statement, f"{file.text_of(target)} = {file.text_with(statement, renames)}")]
+
+
+def _copy_first(spot: Spot) -> list[Change]:
+    """`x.fill_(0)` and others that have no out-of-place form write to a copy."""
+    file, use = spot.file, spot.usage
+    target = use.subject if use and use.in_place and isinstance(spot.node, ast.Call) else None
+    if target is None or not spot.is_statement or not _may_rebind(file, target):
+        return []
+    name = file.text_of(target)
+    return [file.insert_before(file.statement(spot.node), f"{name} = {name}.clone()")]
 
 
 def _has_plain_form(name: str) -> bool:

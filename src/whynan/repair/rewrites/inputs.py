@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 from whynan.repair import templates
 from whynan.repair.scene import Repair, Scene, Spot
+from whynan.repair.source import SIMPLE_STATEMENTS, SourceFile
 from whynan.repair.trial import count
-from whynan.repair.usage import calls_named, imported, literal, usage
+from whynan.repair.usage import Usage, calls_named, imported, literal, usage
 
 ZEROED = {
     "empty": "zeros",
@@ -20,6 +21,7 @@ ZEROED = {
     "FloatTensor": "zeros",
 }
 CONVERSIONS = ("from_numpy", "tensor", "as_tensor", "Tensor", "FloatTensor")
+INITIALISER = re.compile(r"_?(reset|init)\w*")
 MOST_IMPUTED = 0.25
 WEIGHTS = re.compile(r"state_dict|Parameter|register_buffer|from_pretrained|\.(weight|bias)\b")
 
@@ -27,25 +29,73 @@ WEIGHTS = re.compile(r"state_dict|Parameter|register_buffer|from_pretrained|\.(w
 def initialise(scene: Scene) -> Iterator[Repair]:
     if scene.finding.cause != "uninitialized":
         return
-    for spot in (scene.origin, *map(scene.spot, scene.finding.related)):
-        use = spot and spot.usage
-        if not (spot and use) or use.name not in ZEROED:
-            continue
-        file, call = spot.file, spot.node
-        if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute):
-            continue
-        if _is_weight_matrix(spot, call):  # units that start equal would stay equal
-            drawn = file.text_with(call, [file.rename(call.func, "randn")])
-            caveat = "Pick the scale that suits the layer. The draw also shifts every later random number."
-            yield Repair(
-                "Give the weight initial values.",
-                [file.replace_expression(call, f"0.02 * {drawn}")],
-                caveat=caveat,
-            )
-        else:
-            caveat = "Whatever is never written reads as 0."
-            yield Repair("Start from zeros.", [file.rename(call.func, ZEROED[use.name])], caveat=caveat)
+    places = (scene.origin, *map(scene.spot, scene.finding.related))
+    spot = next((spot for spot in places if spot and _allocation(spot)), None)
+    if spot is None:
         return
+    yield from _call_reset(spot)
+    file, changes, drawn = spot.file, [], False
+    for each in (spot, *_other_bare_parameters(spot)):
+        call = each.node
+        assert isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)
+        if _is_weight_matrix(each, call):  # units that start equal would stay equal
+            text = file.text_with(call, [file.rename(call.func, "randn")])
+            changes.append(file.replace_expression(call, f"0.02 * {text}"))
+            drawn = True
+        else:
+            changes.append(file.rename(call.func, ZEROED[call.func.attr]))
+    if drawn:
+        caveat = "Pick the scale that suits the layer. The draw also shifts every later random number."
+        yield Repair("Give the weights initial values.", changes, caveat=caveat)
+    else:
+        yield Repair("Start from zeros.", changes, caveat="Whatever is never written reads as 0.")
+
+
+def _allocation(spot: Spot) -> bool:
+    match spot.node:
+        case ast.Call(ast.Attribute(_, name)):
+            return name in ZEROED and spot.usage is not None
+    return False
+
+
+def _call_reset(spot: Spot) -> Iterator[Repair]:
+    """The class has a method that initialises the tensor, and nothing calls it."""
+    file, constructor = spot.file, spot.file.scope(spot.node)
+    owner, target = file.parents.get(constructor), _attribute_made(spot)
+    if not (isinstance(owner, ast.ClassDef) and isinstance(constructor, ast.FunctionDef) and target):
+        return
+    for method in owner.body:
+        if not isinstance(method, ast.FunctionDef) or not INITIALISER.fullmatch(method.name):
+            continue
+        unused = len(re.findall(rf"\b{method.name}\b", file.text)) == 1 and len(method.args.args) == 1
+        last = constructor.body[-1]
+        if unused and _is_written(file, method, target) and isinstance(last, SIMPLE_STATEMENTS):
+            advice = f"Call {method.name}, which initialises it and which nothing calls."
+            yield Repair(advice, [file.insert_after(last, f"self.{method.name}()")])
+
+
+def _other_bare_parameters(spot: Spot) -> Iterator[Spot]:
+    """The constructor's other parameters that nothing in the file initialises: they would be read next."""
+    file = spot.file
+    for call in calls_named(file, *ZEROED, within=file.scope(spot.node)):
+        other = Spot(file, call)
+        target = _attribute_made(other) if call is not spot.node and _allocation(other) else None
+        if target and not _is_written(file, file.tree, target):
+            yield other
+
+
+def _attribute_made(spot: Spot) -> str | None:
+    """The `weight` of `self.weight = nn.Parameter(...)`."""
+    match spot.file.statement(spot.node), usage(spot.file, spot.file.parents[spot.node]):
+        case ast.Assign([ast.Attribute(ast.Name("self"), name)]), Usage("Parameter"):
+            return name
+    return None
+
+
+def _is_written(file: SourceFile, within: ast.AST, attribute: str) -> bool:
+    uses = (usage(file, node) for node in ast.walk(within) if isinstance(node, ast.Call))
+    written = (use.subject for use in uses if use and use.in_place and use.subject)
+    return any(re.search(rf"\.{attribute}\b", file.text_of(subject)) for subject in written)
 
 
 def _is_weight_matrix(spot: Spot, call: ast.Call) -> bool:
@@ -56,7 +106,7 @@ def _is_weight_matrix(spot: Spot, call: ast.Call) -> bool:
 
 
 def impute(scene: Scene) -> Iterator[Repair]:
-    """A few missing values in data, where it becomes a tensor. Never in weights, and never past a mask for them."""
+    """A few missing values in data, where it becomes a tensor. Never in weights, or past a mask for them."""
     finding, spot = scene.finding, scene.origin
     use, elements = spot and spot.usage, finding.elements
     if finding.cause != "bad-input" or not (spot and use and elements) or use.name not in CONVERSIONS:
@@ -71,5 +121,5 @@ def impute(scene: Scene) -> Iterator[Repair]:
         "{x}.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)", file, call, {"x": file.text_of(call)}
     ):
         advice = "Mend or drop these records where they are made. If they are missing values, impute them."
-        caveat = f"This puts 0 for {count(elements.count, 'value')} here: right only if 0 is neutral for this data."
+        caveat = f"It puts 0 for {count(elements.count, 'value')} here: right only if 0 is neutral for them."
         yield Repair(advice, [file.replace_expression(call, text)], caveat=caveat)

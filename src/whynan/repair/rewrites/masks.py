@@ -31,8 +31,7 @@ def finite_mask(scene: Scene) -> Iterator[Repair]:
     operands = [value for _, value in step.call.operands() if is_float(value) or isinstance(value, float)]
 
     def before(*values: Tensor | float) -> Tensor:
-        given = dict(zip(map(id, operands), values, strict=True))
-        return step.run(lambda value: given.get(id(value), value))[0]
+        return step.run_on(operands, values)
 
     def after(*values: Tensor | float) -> Tensor:
         return before(*(_finite(value, size) for value in values))
@@ -97,7 +96,7 @@ def _sign_of_infinity(file: SourceFile, node: ast.expr, through_names: bool = Tr
 
 
 def tolerant_attention(scene: Scene) -> Iterator[Repair]:
-    """Of the three paths through nn.MultiheadAttention, only that through SDPA gives 0 for a row with no key."""
+    """Of the paths through nn.MultiheadAttention, only that through SDPA gives 0 for a row with no key."""
     spot, step = scene.origin, scene.record.forward
     if scene.finding.cause not in ("infinite-constant", "masked-branch") or spot is None or step is None:
         return

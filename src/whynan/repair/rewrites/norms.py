@@ -47,7 +47,10 @@ def smooth_norm(scene: Scene) -> Iterator[Repair]:
     least = number(1e-4 if x.dtype == torch.float16 else 1e-12)
     template = f"{{x}}{squares}.clamp(min={least}).sqrt()"
     result = scene.trial.compare(
-        lambda x: step.run(self=x)[0], lambda x: templates.evaluate(template, x=x), [x]
+        lambda x: step.run(self=x)[0],
+        lambda x: templates.evaluate(template, x=x),
+        [x],
+        may_move=step.run()[0] ** 2 < float(least),
     )
     if result and (
         text := templates.fill(template, spot.file, spot.node, {"x": spot.file.text_of(use.subject)})
@@ -55,6 +58,24 @@ def smooth_norm(scene: Scene) -> Iterator[Repair]:
         caveat = f"It is never below {number(math.sqrt(float(least)))}, and all its derivatives are 0 there."
         changes = [spot.file.replace_expression(spot.node, text)]
         yield Repair(f"Use a {use.name} whose derivatives are defined at 0.", changes, result.text, caveat)
+
+
+def smooth_hypot(scene: Scene) -> Iterator[Repair]:
+    spot, step = scene.origin, scene.record.forward
+    use = spot and spot.usage
+    if not (spot and use and step) or not use.name == step.name == "hypot" or len(use.operands) != 2:
+        return
+    least = number(1e-4 if scene.dtype == torch.float16 else 1e-12)
+    template = f"({{x}}.square() + {{y}}.square()).clamp(min={least}).sqrt()"
+    result = scene.trial.compare(
+        torch.hypot, lambda x, y: templates.evaluate(template, x=x, y=y), step.call.inputs()
+    )
+    parts = dict(zip("xy", map(spot.file.text_of, use.operands), strict=True))
+    text = templates.fill(template, spot.file, spot.node, parts)
+    if result and text and isinstance(spot.node, ast.Call) and not use.in_place:
+        caveat = f"It is never below {number(math.sqrt(float(least)))}, and its gradient is 0 there."
+        changes = [spot.file.replace_expression(spot.node, text)]
+        yield Repair("Use a length whose derivative is defined at 0.", changes, result.text, caveat)
 
 
 def larger_epsilon(scene: Scene) -> Iterator[Repair]:
@@ -76,7 +97,7 @@ def larger_epsilon(scene: Scene) -> Iterator[Repair]:
 
 
 def distinct_spectrum(scene: Scene) -> Iterator[Repair]:
-    """Equal eigenvalues or singular values are parted by an uneven diagonal; a multiple of I moves all alike."""
+    """An uneven diagonal parts equal eigenvalues or singular values; a multiple of I would not."""
     spot, step = scene.origin, scene.record.forward
     use = spot and spot.usage
     if (
@@ -97,7 +118,8 @@ def distinct_spectrum(scene: Scene) -> Iterator[Repair]:
 
     for fraction in (1e-6, 1e-5, 1e-4):
         step_size = number(10.0 ** round(math.log10(fraction * (largest(matrix) or 1))))
-        template = f"{{x}} + {step_size} * ({{torch}}.eye(*{{x}}.shape[-2:]) * {{torch}}.linspace(1, 2, {{x}}.shape[-1])).to({{x}})"
+        uneven = "{torch}.eye(*{x}.shape[-2:]) * {torch}.linspace(1, 2, {x}.shape[-1])"
+        template = f"{{x}} + {step_size} * ({uneven}).to({{x}})"
         result = scene.trial.compare(
             before, lambda a, t=template: before(templates.evaluate(t, x=a)), [matrix], tolerance=1e-3
         )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +31,7 @@ WIDENED = (
     "var",
     "linalg_vector_norm",
 )
-SPELLED = {"pow": ("pow", "square"), "linalg_vector_norm": ("norm",)}
+SPELLED = {"linalg_vector_norm": ("norm",)}
 
 
 def widen_expression(scene: Scene) -> Iterator[Repair]:
@@ -57,9 +56,9 @@ def widen_expression(scene: Scene) -> Iterator[Repair]:
     ends = narrowings(spot.file, spot.node)
 
     def before(x: Tensor) -> Tensor:
-        return run_chain(chain, lambda step: step.run(self=x), lambda other: other)
+        return run_chain(chain, lambda step: step.run(self=x))
 
-    # The gradient of the intermediate value is not the one that reaches the operand, so only values are judged.
+    # Only values are judged: the gradient of this intermediate one is not what reaches the operand.
     result = ends and Trial(order=0).compare(before, lambda x: before(x.to(wide)), [value], in_float64=True)
     if not ends or not result or largest(result.value) > torch.finfo(wide).max ** 0.9:
         return
@@ -123,16 +122,16 @@ def wider_format(scene: Scene) -> Iterator[Repair]:
 
 
 def _try_format(step: Step, operands: list[Tensor], dtype: torch.dtype) -> str | None:
-    def run(values: tuple[Tensor, ...], **arguments: Any) -> Tensor:
-        given = dict(zip(map(id, operands), values, strict=True))
-        return step.run(lambda value: given.get(id(value), value), **arguments)[0]
-
     def after(*values: Tensor) -> Tensor:
         cast = tuple(value.to(dtype) if value.dtype == torch.float16 else value for value in values)
-        return run(cast, **({"dtype": dtype} if step.call.get("dtype") == torch.float16 else {}))
+        return step.run_on(
+            operands, cast, **({"dtype": dtype} if step.call.get("dtype") == torch.float16 else {})
+        )
 
     tolerance = 2 * TOLERANCES.get(dtype, TOLERANCES[torch.float16])
-    result = Trial(order=0).compare(lambda *values: run(values), after, operands, tolerance=tolerance)
+    result = Trial(order=0).compare(
+        lambda *values: step.run_on(operands, values), after, operands, tolerance=tolerance
+    )
     return result and result.text.replace("operands:", f"operands of this one op in {_name(dtype)}:")
 
 

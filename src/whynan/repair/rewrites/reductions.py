@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from whynan.repair import templates
 from whynan.repair.scene import Repair, Scene, Spot
-from whynan.repair.source import Change
+from whynan.repair.source import Change, SourceFile
 from whynan.repair.steps import Step
-from whynan.repair.usage import FUNCTIONAL, calls_named, imported, is_explicit
-from whynan.repair.variables import Borrower
+from whynan.repair.usage import FUNCTIONAL, calls_named, imported, is_explicit, usage
+from whynan.repair.variables import Borrower, readers
 
 SUM = 2
 """reduction="sum", as aten spells it."""
@@ -120,10 +121,32 @@ def population_deviation(scene: Scene) -> Iterator[Repair]:
     if result and isinstance(spot.node, ast.Call):
         keyword = ("unbiased", "False") if "unbiased" in use.keywords else ("correction", "0")
         advice = "Divide by n and not by n - 1, so that one element has a deviation of 0."
-        caveat = (
-            "Every variance becomes smaller by the factor (n - 1) / n, and dividing by it needs an epsilon."
-        )
-        yield Repair(advice, [spot.file.set_keyword(spot.node, *keyword)], result.text, caveat)
+        caveat = "Every variance becomes smaller by the factor (n - 1) / n."
+        changes = [spot.file.set_keyword(spot.node, *keyword)]
+        if (denominators := _bare_denominators(spot.file, spot.node)) is None:
+            return
+        margin = "1e-4" if scene.dtype == torch.float16 else "1e-8"
+        for node in denominators:
+            inner = [changes.pop(0)] if node is spot.node else []
+            changes.append(
+                spot.file.replace_expression(node, f"{spot.file.text_with(node, inner)} + {margin}")
+            )
+        caveat += f" Dividing by it needs the {margin}." * bool(denominators)
+        yield Repair(advice, changes, result.text, caveat)
+
+
+def _bare_denominators(file: SourceFile, value: ast.expr) -> list[ast.expr] | None:
+    """Where a value that can now be 0 is divided by. None if it goes straight into a root or a log."""
+    found: list[ast.expr] = []
+    uses: Sequence[ast.expr] = readers(file, value) or ()
+    for node in uses or [value]:
+        outer = file.parents[node]
+        use = usage(file, file.parents[outer] if isinstance(outer, ast.Attribute) else outer)
+        if use and use.name in ("sqrt", "rsqrt", "log", "reciprocal"):
+            return None
+        if use and use.name == "div" and node is use.argument(1):
+            found.append(node)
+    return found
 
 
 def zero_infinity(scene: Scene) -> Iterator[Repair]:

@@ -54,7 +54,7 @@ def lower_rate(scene: Scene) -> Iterator[Repair]:
     divergence = scene.finding.divergence
     if scene.finding.cause != "divergence" or divergence is None or divergence.layer is None:
         return
-    # A rate that is f times too high makes a quadratic loss grow by about f ** 2 per step. Go well below that.
+    # A rate f times too high makes a quadratic loss grow about f ** 2 times a step. Go well below that.
     first = math.ceil(math.log10(4 * math.sqrt(min(max(divergence.rate, 1), 1e4))))
     blamed = scene.finding.fix is not None and "learning rate" in scene.finding.fix.text
     blamed = blamed and not any(record.never_reset for record in _optimizers(scene))
@@ -73,7 +73,7 @@ def lower_rate(scene: Scene) -> Iterator[Repair]:
 
 def _divide_rate(spot: Spot, factor: int) -> Change | None:
     use = spot.usage
-    rate = use and use.argument(1, "lr")
+    rate = use.argument(1, "lr") if use else None
     if rate is None:
         return None
     if isinstance(value := literal(rate), int | float):

@@ -1,0 +1,110 @@
+"""Finding a formula in the user's syntax, in any spelling of its ops and through variables."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from dataclasses import dataclass, field
+
+from whynan.repair import templates
+from whynan.repair.source import SourceFile
+from whynan.repair.usage import Usage, literal, usage
+from whynan.repair.variables import Borrower, definition, is_plain, resolve
+
+COMMUTATIVE = ("add", "mul")
+SELECTIONS = ("gather", "index_select", "masked_select", "squeeze", "unsqueeze", "view", "reshape", "flatten")
+
+
+@dataclass
+class Match:
+    root: ast.expr
+    operands: dict[str, ast.expr] = field(default_factory=dict)
+    options: dict[str, ast.expr] = field(default_factory=dict)
+    """`dim` and `keepdim`, as written."""
+    ops: list[tuple[ast.expr, Usage]] = field(default_factory=list)
+    variables: list[ast.Name] = field(default_factory=list)
+    """The uses of variables that stand for parts of the formula."""
+    selections: list[tuple[ast.expr, ast.expr]] = field(default_factory=list)
+    """What picks elements just inside an outermost log, and what it picks from; outermost first."""
+
+
+def match(file: SourceFile, node: ast.expr, template: str) -> Match | None:
+    """In a template such as "{x}.exp().sum({over}).log()", `{over}` stands for `dim` and `keepdim`."""
+    found = Match(node)
+    return found if _match(file, node, *_pattern(template), found) else None
+
+
+@functools.cache
+def _pattern(template: str) -> tuple[SourceFile, ast.expr]:
+    text = template.format_map({name: name for name in templates.fields(template)})
+    tree = ast.parse(text)
+    assert isinstance(tree.body[0], ast.Expr)
+    return SourceFile("", text, tree), tree.body[0].value
+
+
+def _match(file: SourceFile, node: ast.expr, patterns: SourceFile, pattern: ast.expr, match: Match) -> bool:
+    if isinstance(pattern, ast.Constant):
+        return bool(literal(node) == pattern.value)
+    if isinstance(pattern, ast.Name):
+        bound = match.operands.setdefault(pattern.id, node)
+        return bound is node or (is_plain(node) and _same_value(file, bound, node))
+    wanted, value = usage(patterns, pattern), _follow(file, node, match)
+    found = usage(file, value)
+    if wanted is None or found is None or found.in_place or found.name != wanted.name:
+        return False
+    operands = _take_options(wanted, found, match)
+    if operands is None:
+        return False
+    match.ops.append((value, found))
+    if found.name == "log" and value is match.root:
+        operands[0] = _past_selections(file, operands[0], match)
+    if found.name in COMMUTATIVE and literal(operands[1]) is not None:
+        operands.reverse()
+    return all(_match(file, a, patterns, b, match) for a, b in zip(operands, wanted.operands, strict=False))
+
+
+def _same_value(file: SourceFile, one: ast.expr, other: ast.expr) -> bool:
+    if ast.dump(one) != ast.dump(other):
+        return False
+    first, last = sorted((one, other), key=file.span)
+    return Borrower(file).holds(first, last)
+
+
+def _follow(file: SourceFile, node: ast.expr, match: Match) -> ast.expr:
+    while isinstance(node, ast.Name) and (value := definition(file, node)):
+        match.variables.append(node)
+        node = value
+    return node
+
+
+def _past_selections(file: SourceFile, node: ast.expr, match: Match) -> ast.expr:
+    """The log of some elements is those elements of the log."""
+    while True:
+        value = resolve(file, node)
+        use = usage(file, value)
+        selects = use is not None and use.name in SELECTIONS and not use.in_place
+        inner = value.value if isinstance(value, ast.Subscript) else use.subject if use and selects else None
+        if inner is None:
+            return node
+        match.selections.append((_follow(file, node, match), inner))
+        node = inner
+
+
+def _take_options(wanted: Usage, found: Usage, match: Match) -> list[ast.expr] | None:
+    """The operands of `found`, once its `dim` and `keepdim` are noted. None if its arguments do not fit."""
+    last = wanted.operands[-1]
+    if not (isinstance(last, ast.Name) and last.id in ("dim", "over")):
+        return (
+            list(found.operands)
+            if len(found.operands) == len(wanted.operands) and not found.keywords
+            else None
+        )
+    options = {**dict(zip(("dim", "keepdim"), found.operands[1:], strict=False)), **found.keywords}
+    if (
+        not found.operands
+        or set(options) - {"dim", "keepdim"}
+        or (last.id == "over" and "dim" not in options)
+    ):
+        return None
+    match.options.update(options)
+    return [found.operands[0]]
