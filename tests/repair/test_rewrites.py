@@ -64,7 +64,10 @@ CURED = {
         "x = leaf(100.0, 1.0); torch.log(torch.exp(-2 * -x) + 1).sum().backward()",
         "F.softplus(-2 * -x)",
     ),
-    "sigmoid": ("x = leaf(-100.0, 1.0); (1 / (1 + torch.exp(-x))).sum().backward()", "torch.sigmoid(x).sum()"),
+    "sigmoid": (
+        "x = leaf(-100.0, 1.0); (1 / (1 + torch.exp(-x))).sum().backward()",
+        "torch.sigmoid(x).sum()",
+    ),
     "logsumexp": (
         "x = leaf([100.0, 1.0], [1.0, 2.0]); x.exp().sum(1, keepdim=True).log().sum().backward()",
         "x.logsumexp(dim=1, keepdim=True)",

@@ -1,4 +1,4 @@
-"""The only ops that a capsule may run: arithmetic that neither writes, draws random numbers nor leaves memory."""
+"""The only ops that a capsule may run: arithmetic that neither writes nor draws random numbers."""
 
 from __future__ import annotations
 
@@ -12,34 +12,45 @@ from whynan.torch_internals.operators import Operator, find_aten, writes
 # Every op that torch tags as pointwise is allowed too.
 _GROUPS = {
     "pointwise, but untagged": """
-        _to_copy copy angle atan2 complex polar floor_divide glu hardswish hardtanh leaky_relu log_sigmoid_forward
-        masked_fill _prelu_kernel softplus xlogy special_entr special_xlog1py special_ndtri special_log_ndtr
-        tril triu softplus_backward leaky_relu_backward elu_backward hardtanh_backward mish_backward
+        _to_copy copy angle atan2 complex polar floor_divide glu hardswish hardtanh leaky_relu
+        log_sigmoid_forward masked_fill _prelu_kernel softplus xlogy special_entr special_xlog1py
+        special_ndtri special_log_ndtr tril triu softplus_backward leaky_relu_backward elu_backward
+        hardtanh_backward mish_backward
     """,
-    "pointwise, over lists": "_foreach_add _foreach_mul _foreach_div _foreach_sqrt _foreach_addcmul _foreach_addcdiv",
+    "pointwise, over lists": """
+        _foreach_add _foreach_mul _foreach_div _foreach_sqrt _foreach_addcmul _foreach_addcdiv _foreach_norm
+    """,
     "reductions": """
-        sum nansum mean prod cumsum cumprod logcumsumexp logsumexp amax amin max min median nanmedian var std
-        var_mean std_mean norm linalg_vector_norm dist trace renorm sort topk _cdist_forward _euclidean_dist
-        _pdist_forward
+        sum nansum mean prod cumsum cumprod logcumsumexp logsumexp amax amin max min median nanmedian var
+        std var_mean std_mean norm linalg_vector_norm dist trace renorm sort topk _cdist_forward
+        _euclidean_dist _pdist_forward
     """,
-    "products": "mm bmm mv dot vdot addmm addmv addbmm baddbmm addr linalg_cross convolution convolution_backward",
+    "products": """
+        mm bmm mv dot vdot addmm addmv addbmm baddbmm addr linalg_cross convolution convolution_backward
+    """,
     "linear algebra": """
-        _linalg_eigh linalg_eig _linalg_svd linalg_qr linalg_cholesky_ex cholesky cholesky_inverse cholesky_solve
-        linalg_inv_ex linalg_pinv _linalg_solve_ex linalg_solve_triangular _linalg_det _linalg_slogdet
-        linalg_matrix_exp logdet
+        _linalg_eigh linalg_eig _linalg_svd linalg_qr linalg_cholesky_ex cholesky cholesky_inverse
+        cholesky_solve linalg_inv_ex linalg_pinv _linalg_solve_ex linalg_solve_triangular _linalg_det
+        _linalg_slogdet linalg_matrix_exp logdet
     """,
     "layers": """
-        _softmax _log_softmax _safe_softmax _masked_softmax _softmax_backward_data _log_softmax_backward_data
-        native_layer_norm native_group_norm native_batch_norm _weight_norm_interface avg_pool2d avg_pool3d
-        _adaptive_avg_pool2d _scaled_dot_product_flash_attention_for_cpu
+        _softmax _log_softmax _safe_softmax _masked_softmax _softmax_backward_data
+        _log_softmax_backward_data native_layer_norm native_group_norm native_batch_norm
+        _weight_norm_interface avg_pool2d avg_pool3d _adaptive_avg_pool2d
+        _scaled_dot_product_flash_attention_for_cpu
     """,
     "losses": """
-        mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits
-        nll_loss_forward nll_loss2d_forward mse_loss_backward binary_cross_entropy_backward
+        mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy
+        binary_cross_entropy_with_logits nll_loss_forward nll_loss2d_forward mse_loss_backward
+        binary_cross_entropy_backward
     """,
     "moving data": """
-        view _unsafe_view reshape t transpose permute expand squeeze unsqueeze select slice diagonal flip cat
-        stack gather index_select index_add scatter_add view_as_real view_as_complex
+        view _unsafe_view reshape t transpose permute expand squeeze unsqueeze select slice diagonal flip
+        cat stack gather index_select index_add scatter_add view_as_real view_as_complex
+    """,
+    "whole, as inference mode hands them over": """
+        matmul linear einsum conv1d conv2d conv3d softmax log_softmax layer_norm group_norm rms_norm
+        cosine_similarity cdist cross_entropy_loss kl_div nanmean linalg_norm to type_as
     """,
 }
 SEQUENCE_KERNELS = frozenset({"_ctc_loss", "_native_multi_head_attention", "_transformer_encoder_layer_fwd"})

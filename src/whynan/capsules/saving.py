@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +16,23 @@ from whynan.capsules import script, tensors
 from whynan.capsules.format import MANIFEST, SCRIPT, TENSORS, VERSION, Capsule, manifest, write_folder
 from whynan.capsules.slicing import Excerpt
 from whynan.results import codec
+from whynan.results.codec import FormatError
 from whynan.results.files import write_atomically
 from whynan.results.finding import Finding
 from whynan.torch_internals.workbench import aside
 
-STEP_TENSORS, STEP_INDEX = "step.safetensors", "step.json"
-NOT_TRACED = Excerpt(why_no_slice="no op was seen to make the bad value")
+STEP_TENSORS, STEP_INDEX, WEIGHTS = "step.safetensors", "step.json", "weights.safetensors"
+MOST_STEP_BYTES = 1 << 30
+MOST_WEIGHT_BYTES = 8 << 30
+"""Writing takes about twice as much memory on the CPU."""
 
 
-def save(finding: Finding, excerpt: Excerpt, directory: str | os.PathLike[str]) -> Finding:
+def save(finding: Finding, excerpt: Excerpt, directory: Path) -> Finding:
     """The finding with the path of its new capsule, or with a note of why it has none."""
     try:
-        folder = aside(lambda: _write(finding, excerpt, Path(directory)))
+        folder = aside(lambda: _write(finding, excerpt, directory))
     except Exception as error:
-        return _noted(finding, f"The capsule could not be saved in {directory}: {_reason(error)}.")
+        return finding.noted(f"The capsule could not be saved in {directory}: {_reason(error)}.")
     return dataclasses.replace(finding, capsule=str(folder))
 
 
@@ -48,43 +50,54 @@ def _write(finding: Finding, excerpt: Excerpt, directory: Path) -> Path:
     return write_folder(directory, finding.cause or "unknown", contents)
 
 
-def add_step(finding: Finding, directory: str | os.PathLike[str], parts: Mapping[str, Any]) -> Finding:
-    """Add the state of the failing step to a finding's capsule, which is made in `directory` if it has none.
+def add_step(finding: Finding, state: Callable[[], Mapping[str, Any]]) -> Finding:
+    """Add the failing step's state: any nest of mappings, lists, tensors, arrays, numbers and strings."""
 
-    `parts` names what to keep, such as "batch", "random" and "weights". Each is any nest of mappings, lists,
-    tuples, tensors, arrays, numbers and strings. Of other objects only the type is kept.
-    """
-    if finding.capsule is None:
-        finding = save(finding, NOT_TRACED, directory)
-    if finding.capsule is None:
+    def write(folder: Path) -> None:
+        found: dict[str, Tensor] = {}
+        index = {name: _describe(part, name, found) for name, part in state().items()}
+        text = json.dumps({"whynan_capsule": VERSION, **index}, allow_nan=False)
+        # The index comes last, so it never names a tensor that is not there.
+        _write_tensors(folder / STEP_TENSORS, found, MOST_STEP_BYTES)
+        write_atomically(folder / STEP_INDEX, text.encode())
+
+    return _add(finding, "The failing step", write)
+
+
+def add_weights(finding: Finding, weights: Callable[[], Mapping[str, Tensor]]) -> Finding:
+    def write(folder: Path) -> None:
+        _write_tensors(folder / WEIGHTS, weights(), MOST_WEIGHT_BYTES)
+
+    return _add(finding, "The weights", write)
+
+
+def _add(finding: Finding, what: str, write: Callable[[Path], None]) -> Finding:
+    if (folder := finding.capsule) is None:
         return finding
-    folder = Path(finding.capsule)
     try:
-        aside(lambda: _write_step(folder, parts))
+        aside(lambda: write(Path(folder)))
     except Exception as error:
-        return _noted(finding, f"The failing step could not be added to the capsule: {_reason(error)}.")
+        return finding.noted(f"{what} could not be added to the capsule: {_reason(error)}.")
     return finding
 
 
-def _write_step(folder: Path, parts: Mapping[str, Any]) -> None:
-    found: dict[str, Tensor] = {}
-    index = {name: _describe(part, name, found) for name, part in parts.items()}
-    # The index comes last, so it never names a tensor that is not there.
-    write_atomically(folder / STEP_TENSORS, tensors.dump(found))
-    write_atomically(
-        folder / STEP_INDEX, json.dumps({"whynan_capsule": VERSION, **index}, allow_nan=False).encode()
-    )
+def _write_tensors(path: Path, named: Mapping[str, Tensor], most_bytes: int) -> None:
+    if sum(tensor.numel() * tensor.element_size() for tensor in named.values()) > most_bytes:
+        raise FormatError(f"the tensors exceed the limit of {most_bytes >> 30} GiB")
+    write_atomically(path, tensors.dump(named))
 
 
 def _describe(value: Any, path: str, found: dict[str, Tensor]) -> Any:
-    """JSON data for a value, with its tensors moved to `found`."""
-    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.dtype.kind not in "bfc"):
-        value = value.tolist() if value.dtype.kind != "i" or not value.ndim else value
-    if isinstance(value, Tensor | np.ndarray):
+    """JSON data for a value, with its tensors moved to `found`. Of other objects only the type is kept."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.dtype.char not in "gG":
+        value = torch.from_numpy(value.astype(np.int64 if value.dtype.kind == "u" else value.dtype.name))
+    elif isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Tensor):
         while path in found:
             path += "_"
-        found[path] = value if isinstance(value, Tensor) else torch.from_numpy(value.copy())
-        return {"tensor": path, **({"complex": True} if found[path].is_complex() else {})}
+        found[path] = value
+        return {"tensor": path, **({"complex": True} if value.is_complex() else {})}
     if isinstance(value, Mapping):
         return {str(key): _describe(item, f"{path}.{key}", found) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -95,8 +108,6 @@ def _describe(value: Any, path: str, found: dict[str, Tensor]) -> Any:
 
 
 def _reason(error: Exception) -> str:
-    return (error.strerror or str(error)).lower() if isinstance(error, OSError) else repr(error)
-
-
-def _noted(finding: Finding, note: str) -> Finding:
-    return dataclasses.replace(finding, notes=(*finding.notes, note))
+    if isinstance(error, OSError):
+        return (error.strerror or str(error)).lower()
+    return str(error) if isinstance(error, FormatError) else repr(error)

@@ -71,4 +71,5 @@ def _differentiation(derivative: Derivative, result: str) -> Iterator[str]:
 
 
 def _count(name: str) -> str:
-    return f'print("{name}:", int({name}.isnan().sum()), "NaN and", int({name}.isinf().sum()), "Inf in", {name}.numel())'
+    counts = f'int({name}.isnan().sum()), "NaN and", int({name}.isinf().sum()), "Inf in"'
+    return f'print("{name}:", {counts}, {name}.numel())'

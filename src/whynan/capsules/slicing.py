@@ -55,14 +55,13 @@ def _excerpt(finding: Finding, evidence: Evidence | None) -> Excerpt:
         try:
             whole = _Builder().build(steps, derivative, evidence)
             for piece, tensors in (*_cuts(*whole, evidence.bad), whole):
-                if sum(tensor.nbytes for tensor in tensors.values()) > most_bytes:
+                if sum(each.numel() * each.element_size() for each in tensors.values()) > most_bytes:
                     reason = f"the operands exceed the limit of {most_bytes >> 20} MiB"
-                elif _recurs(
-                    piece, copies := {name: portable(t) for name, t in tensors.items()}, piece is whole[0]
-                ):
+                    continue
+                copies = {name: portable(tensor) for name, tensor in tensors.items()}
+                if _recurs(piece, copies, is_whole=piece is whole[0]):
                     return Excerpt(piece, copies)
-                else:
-                    reason = "the failing op gave a finite result when it was run again on the CPU"
+                reason = "the failing op gave a finite result when it was run again on the CPU"
         except FormatError as error:
             reason = str(error)
     return Excerpt(why_no_slice=reason)
@@ -78,23 +77,17 @@ class _Differentiation:
 def _plans(
     finding: Finding, record: Record, bad: Tensor
 ) -> Iterator[tuple[list[Step], _Differentiation | None, int]]:
-    """The most telling first: from the precursors on, then the user's op alone, then one step of its derivative."""
+    """The most telling first: from the precursors on, the user's op alone, one step of its derivative."""
     if (last := record.forward) and record.order <= MOST_ORDER:
-        spans = {(r.file, r.line, r.column, r.end_column) for r in finding.related if r.mechanism}
-        precursors = [
-            s for s in last.lineage() if (p := s.place) and (p.file, p.line, p.column, p.end_column) in spans
-        ]
-        chain = last.since(precursors)
+        spans = [related.span() for related in finding.related if related.mechanism]
+        chain = last.since([step for step in last.lineage() if step.place and step.place.span() in spans])
         chains = [(chain, MOST_PRECURSOR_BYTES)] if 1 < len(chain) <= MOST_PRECURSOR_OPS else []
-        chains.append(([last], MOST_TENSOR_BYTES))
-        for (steps, most_bytes), derivative in itertools.product(
-            chains, _derivatives(finding, record, last, bad)
-        ):
-            yield steps, derivative, most_bytes
-    whole = finding.origin and find_aten(f"{finding.origin.op}.default")
-    if (
-        last and whole and whole is not last.operator and not record.order
-    ):  # the recorded call is only the first part of logdet
+        for steps, most_bytes in (*chains, ([last], MOST_TENSOR_BYTES)):
+            for derivative in _derivatives(finding, record, last, bad):
+                yield steps, derivative, most_bytes
+    whole = find_aten(f"{finding.origin.op}.default") if finding.origin else None
+    # The recorded call may be only the first part of what the user called, as for logdet.
+    if last and whole and whole is not last.operator and not record.order:
         yield [dataclasses.replace(last, operator=whole, shapes=last.shapes[:1])], None, MOST_TENSOR_BYTES
     if record.culprit and record.culprit is not last:
         yield [record.culprit], None, MOST_TENSOR_BYTES
@@ -139,6 +132,7 @@ class _Builder:
             output=_failing_output(steps[-1], derivative, evidence),
             derivative=wanted,
             expects_nan=infinite and bool(evidence.result.isnan()),
+            step=evidence.call.site.step,
             complex_tensors=tuple(name for name, tensor in self.saved.items() if tensor.is_complex()),
         )
         return piece, self.saved
@@ -205,6 +199,7 @@ def _cuts(piece: Slice, tensors: dict[str, Tensor], bad: Tensor) -> Iterator[tup
 
 def _recurs(piece: Slice, tensors: dict[str, Tensor], is_whole: bool) -> bool:
     try:
+        replay.vet(piece, tensors)
         return replay.run(piece, tensors).recurs
     except FormatError:
         if is_whole:

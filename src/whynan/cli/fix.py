@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+import time
 from pathlib import Path
 
 from whynan.cli import FOUND, UsageError
@@ -17,6 +18,7 @@ from whynan.results.finding import Finding
 
 UNVERIFIED = 1
 INTERRUPTED = 130
+SECONDS_BETWEEN_LOG_LINES = 30
 DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
@@ -49,7 +51,7 @@ def execute(options: argparse.Namespace) -> int:
         raise UsageError("--seed must be from 0 to 4294967295")
     if options.steps is not None and options.steps < 1:
         raise UsageError("--steps must be at least 1")
-    saved = options.report and report.load(options.report)
+    saved = report.load(options.report) if options.report else None
     if saved and not saved.findings:
         raise UsageError(f"{options.report} holds no finding")
     say(
@@ -58,7 +60,7 @@ def execute(options: argparse.Namespace) -> int:
     )
     try:
         return _Fixer(options, [*(["-m"] if options.is_module else []), "--", *words]).fix(
-            saved and saved.findings[0]
+            saved.findings[0] if saved else None
         )
     except KeyboardInterrupt:
         say("interrupted. No file was edited.")
@@ -100,9 +102,15 @@ class _Fixer:
     def _run(self, edited: drafts.Drafts, last_step: int | None) -> Attempt:
         live, goal = sys.stderr.isatty(), f" of {last_step:,}" if last_step else ""
 
+        told_at = time.monotonic()
+
         def on_step(step: int) -> None:
+            nonlocal told_at
             if live:
                 print(f"\r  step {step:,}{goal}", end="", file=sys.stderr, flush=True)
+            elif time.monotonic() - told_at > SECONDS_BETWEEN_LOG_LINES:
+                told_at = time.monotonic()
+                say(f"  step {step:,}{goal}")
 
         try:
             return attempt(
@@ -114,12 +122,11 @@ class _Fixer:
 
     def _no_failure(self, first: Attempt) -> int:
         if first.status:
-            say(
-                f"the script ended with status {first.status}, and no NaN or Inf was behind it: {first.last_error}"
-            )
+            say(f"it ended with status {first.status}, and no NaN or Inf was behind that: {first.last_error}")
             return UNVERIFIED
         say(
-            "it did not fail. If it fails only sometimes, try another --seed, or give a --report of a run that did."
+            "it did not fail, so nothing was tried. If it fails only sometimes, try another --seed, "
+            "or give the --report of a run that did."
         )
         return 0
 
@@ -141,12 +148,11 @@ class _Fixer:
         length = f"for {outcome.steps:,} steps" if outcome.steps > 1 else "to its end"
         if not recurs:
             say(
-                f"UNVERIFIED: it ran {length} with this diff, but it did not fail again without. No file was edited."
+                f"UNVERIFIED: it ran {length} with this diff, but it did not fail again without it. "
+                "No file was edited."
             )
             return UNVERIFIED
-        say(
-            f"cured: with this diff it ran {length}, with no NaN or Inf that matters and no sign of divergence."
-        )
+        say(f"cured: with this diff it ran {length}, with no harmful NaN or Inf and no sign of divergence.")
         if not self._options.apply:
             say("No file was edited; --apply writes it.")
             return 0
@@ -166,6 +172,6 @@ def _print_diff(draft: drafts.Draft) -> None:
     rows = list(draft.diff())
     if sys.stdout.isatty():
         show([[(row.expandtabs(4), DIFF_STYLES.get(row[0], ""))] for row in rows], sys.stdout)
-    else:  # byte for byte, for `patch`
+    else:  # with its tabs, for `patch`
         sys.stdout.buffer.write("".join(f"{row}\n" for row in rows).encode(errors="backslashreplace"))
         sys.stdout.flush()

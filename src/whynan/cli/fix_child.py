@@ -1,4 +1,4 @@
-"""The process that `whynan fix` starts for each attempt: `whynan run` with drafts, fixed seeds and a last step."""
+"""The process of one attempt by `whynan fix`: `whynan run` with drafts, fixed seeds and a last step."""
 
 from __future__ import annotations
 

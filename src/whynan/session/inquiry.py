@@ -51,6 +51,7 @@ class Inquiry:
         on_findings: Callable[[list[Finding], bool], None] | None = None,
         on_note: Callable[[str], None] | None = None,
         on_collective: Callable[[], None] | None = None,
+        remedies: Remedies | None = None,
     ) -> None:
         self.settings = settings or Settings()
         self.notes: list[str] = []
@@ -64,7 +65,7 @@ class Inquiry:
         self._on_note = on_note
         self._on_collective = on_collective
         self._deliveries = Deliveries(self._diagnose_sent)
-        self._remedies = Remedies(self.settings.capsule)
+        self._remedies = remedies or Remedies(self.settings.capsule)
         self._stopping: dict[object, Finding] = {}
         self._passing: dict[object, Finding] = {}
         self._diagnosed: dict[tuple[object, bool], Finding] = {}
@@ -143,7 +144,7 @@ class Inquiry:
             findings += self._deliveries.trace_back(finding, source.site) if is_received else [finding]
         findings = list({finding.key: finding for finding in reversed(findings)}.values())[::-1]
         with self._tracer.guarded("join the edits of several origins"):
-            findings = self._remedies.together(findings)
+            return self._remedies.together(findings)
         return findings
 
     def _diagnose(self, alarm: Alarm, flow: Flow) -> Finding:

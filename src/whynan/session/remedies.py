@@ -20,7 +20,7 @@ from whynan.tracing.sources import Kind, Source
 from whynan.tracing.tracer import Tracer
 
 MOST_CAPSULES = 20
-"""For one trace, so that a run which goes on after failures cannot fill the disk."""
+"""For one trace or watcher, so that a run which goes on after failures cannot fill the disk."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,10 @@ class Remedies:
             self._joined[keys] = joined([self._suggestions.get(f.key, Suggestion(f)) for f in findings])
         pairs = zip(findings, self._joined[keys], strict=True)
         return [dataclasses.replace(finding, fix=fix) for finding, fix in pairs]
+
+    def with_bare_capsule(self, finding: Finding) -> Finding:
+        """The finding with a capsule that has no ops, for a failure that no trace has explained."""
+        return self._with_capsule(finding, None, Excerpt(why_no_slice="no op was seen to make the bad value"))
 
     def _with_capsule(self, finding: Finding, evidence: Evidence | None, early: Excerpt | None) -> Finding:
         if self._directory is None:

@@ -51,10 +51,7 @@ def keep(batch: Any) -> Any:
 
 def tensors_in(batch: Any) -> Iterator[tuple[str, Tensor]]:
     """Each tensor or numeric array in `batch`, by the expression that reaches it."""
-    roots = {"batch": batch}
-    if isinstance(batch, Arguments):
-        names = (*batch.names, *(f"args[{index}]" for index in range(len(batch.args))))
-        roots = dict(zip(names, batch.args, strict=False)) | batch.kwargs
+    roots = _by_name(batch) if isinstance(batch, Arguments) else {"batch": batch}
     seen = set()
     for path, value in (found for name, root in roots.items() for found in _arrays_in(root, name, 0)):
         if id(value) in seen:
@@ -64,6 +61,26 @@ def tensors_in(batch: Any) -> Iterator[tuple[str, Tensor]]:
             yield path, value
         elif value.dtype.kind in "biufc" and value.dtype.char not in "gG" and value.dtype.isnative:
             yield path, torch.from_numpy(value.copy())
+
+
+def as_data(value: Any, depth: int = 0) -> Any:
+    """A batch as nested dicts and lists, without models, loaders and the objects that own them."""
+    if isinstance(value, Arguments):
+        return as_data(_by_name(value))
+    if isinstance(value, Tensor | np.ndarray | np.generic) or type(value) in _PLAIN:
+        return value
+    if depth >= MOST_DEPTH or not _may_hold_data(value):
+        return {"not_saved": type(value).__name__}
+    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
+        return [as_data(item, depth + 1) for item in value]
+    is_mapping = isinstance(value, dict | UserDict)
+    items = value.items() if is_mapping else ((path[1:], item) for path, item in _parts(value))
+    return {key: as_data(item, depth + 1) for key, item in items}
+
+
+def _by_name(batch: Arguments) -> dict[str, Any]:
+    names = (*batch.names, *(f"args[{index}]" for index in range(len(batch.args))))
+    return dict(zip(names, batch.args, strict=False)) | batch.kwargs
 
 
 def _arrays_in(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:

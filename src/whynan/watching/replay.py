@@ -12,6 +12,7 @@ from torch.optim import LBFGS, Optimizer
 
 from whynan.results.finding import Finding
 from whynan.session.inquiry import Inquiry
+from whynan.session.remedies import Remedies
 from whynan.session.settings import Settings
 from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.patching import Patches
@@ -34,7 +35,12 @@ class Replay:
     """
 
     def __init__(
-        self, monitor: Monitor, failure: Failure, settings: Settings, on_end: Callable[[], object]
+        self,
+        monitor: Monitor,
+        failure: Failure,
+        settings: Settings,
+        on_end: Callable[[], object],
+        remedies: Remedies,
     ) -> None:
         self.findings: list[Finding] = []
         self.own_tests: list[Finding] = []
@@ -47,6 +53,7 @@ class Replay:
         self._failure = failure
         self._settings = settings
         self._on_end = on_end
+        self._remedies = remedies
         self._inputs = [batches.keep(each.batch) for each in failure.passes]
         self._in_last_pass = False
         self._exits = contextlib.ExitStack()
@@ -60,6 +67,7 @@ class Replay:
                 known=self._known(),
                 history=self._monitor.recorder.history,
                 on_findings=self._collect,
+                remedies=self._remedies,
             )
             self._exits = exits.pop_all()
         self._exits.callback(self._collect_behind_exception)

@@ -21,6 +21,7 @@ from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.training import never_compiled
 from whynan.tracing.tracer import ABOUT_VALUES
 from whynan.watching import accounts, loading
+from whynan.watching.capsule import StepSaver
 from whynan.watching.failure import Failure
 from whynan.watching.monitor import Monitor
 from whynan.watching.parts import Parts
@@ -70,6 +71,7 @@ class Watcher:
         self.progress = progress or progress_of(parts, policy)
         self.monitor = Monitor(parts, self.progress)
         self._debugged: Failure | None = None
+        self._saver = StepSaver(parts, policy)
 
     @never_compiled
     def begin(self, batch: Any, indices: list[Any] | None = None) -> None:
@@ -137,7 +139,7 @@ class Watcher:
                 self._debug(failure, replay.findings)
             on_end()
 
-        replay = Replay(self.monitor, failure, self.policy.settings, end)
+        replay = Replay(self.monitor, failure, self.policy.settings, end, self._saver.remedies)
         return replay
 
     def conclude(
@@ -154,6 +156,9 @@ class Watcher:
         return findings if failure.is_solitary else peers.choose(findings)
 
     def account_for(self, failure: Failure, replay: Replay | None, hindrance: str | None) -> list[Finding]:
+        return self._saver.add(self._account_for(failure, replay, hindrance), failure)
+
+    def _account_for(self, failure: Failure, replay: Replay | None, hindrance: str | None) -> list[Finding]:
         with untraced():
             history = self.progress.recorder.history()
             if failure.spoiled:

@@ -1,0 +1,46 @@
+"""What a capsule gets from a watcher: the step's batches and random state, and on request the weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from whynan.capsules.saving import add_step, add_weights
+from whynan.results.finding import Finding
+from whynan.session.remedies import Remedies
+from whynan.torch_internals.measuring import local_values
+from whynan.watching import batches
+from whynan.watching.failure import Failure, Pass
+from whynan.watching.parts import Parts
+from whynan.watching.policy import Policy
+
+
+class StepSaver:
+    """It outlives the replays, so an origin that recurs at many steps has one capsule."""
+
+    def __init__(self, parts: Parts, policy: Policy) -> None:
+        self.remedies = Remedies(policy.settings.capsule)
+        self._parts = parts
+        self._with_weights = policy.capsule_weights
+        self._filled: set[str] = set()
+
+    def add(self, findings: list[Finding], failure: Failure) -> list[Finding]:
+        """The findings, with the step in the first one's capsule."""
+        if not findings:
+            return findings
+        first = findings[0] if findings[0].capsule else self.remedies.with_bare_capsule(findings[0])
+        if first.capsule and first.capsule not in self._filled:
+            self._filled.add(first.capsule)
+            first = add_step(
+                first, lambda: {"step": failure.step, "passes": list(map(_state, failure.passes))}
+            )
+            first = add_weights(first, self._weights) if self._with_weights else first
+        return [first, *findings[1:]]
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: local_values(weight) for name, weight in self._parts.weights().items()}
+
+
+def _state(each: Pass) -> dict[str, Any]:
+    return {"batch": batches.as_data(each.batch), "indices": each.indices, "random": vars(each.random)}
