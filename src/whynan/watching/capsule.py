@@ -1,4 +1,4 @@
-"""What a capsule gets from a watcher: the step's batches and random state, and on request the weights."""
+"""What a capsule gets from a watcher: the step's batches and random state, and on request the model."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from whynan.session.remedies import Remedies
 from whynan.torch_internals.measuring import local_values
 from whynan.watching import batches
 from whynan.watching.failure import Failure, Pass
-from whynan.watching.parts import Parts
+from whynan.watching.monitor import Monitor
 from whynan.watching.policy import Policy
 
 
 class StepSaver:
     """It outlives the replays, so an origin that recurs at many steps has one capsule."""
 
-    def __init__(self, parts: Parts, policy: Policy) -> None:
+    def __init__(self, monitor: Monitor, policy: Policy) -> None:
         self.remedies = Remedies(policy.settings.capsule)
-        self._parts = parts
+        self._monitor = monitor
         self._with_weights = policy.capsule_weights
         self._filled: set[str] = set()
 
@@ -39,7 +39,8 @@ class StepSaver:
         return [first, *findings[1:]]
 
     def _weights(self) -> dict[str, Tensor]:
-        return {name: local_values(weight) for name, weight in self._parts.weights().items()}
+        named = self._monitor.parts.weights() | self._monitor.buffers_before_step()
+        return {name: local_values(tensor) for name, tensor in named.items()}
 
 
 def _state(each: Pass) -> dict[str, Any]:

@@ -173,6 +173,9 @@ class Monitor:
         self.pause()
         self._passes = self._passes[: max(len(self._passes) - count, 0)]
 
+    def buffers_before_step(self) -> dict[str, Tensor]:
+        return self._buffers.as_saved(self.parts.buffers())
+
     def undo(self) -> None:
         """Put the buffers back as they were before the failed step, and drop its gradients."""
         with untraced():

@@ -78,6 +78,12 @@ class Buffers:
             with torch.no_grad():
                 copy_each(self._copies, self._tensors)
 
+    def as_saved(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Named buffers, each with the value that it had when they were saved."""
+        copies = dict(zip(map(id, self._tensors), self._copies, strict=True))
+        saved = {id(table.get(name)): copies.get(id(tensor)) for table, name, tensor in self._slots}
+        return {name: copy for name, now in named.items() if (copy := saved.get(id(now))) is not None}
+
     def restore(self) -> None:
         for table, name, tensor in self._slots:
             table[name] = tensor

@@ -71,7 +71,7 @@ class Watcher:
         self.progress = progress or progress_of(parts, policy)
         self.monitor = Monitor(parts, self.progress)
         self._debugged: Failure | None = None
-        self._saver = StepSaver(parts, policy)
+        self._saver = StepSaver(self.monitor, policy)
 
     @never_compiled
     def begin(self, batch: Any, indices: list[Any] | None = None) -> None:
