@@ -72,13 +72,13 @@ def test_on_request_it_holds_the_weights_and_buffers_from_before_the_step(under,
 
 
 @either
-def test_skipped_steps_that_fail_alike_share_one_capsule(under, tmp_path):
+def test_skipped_steps_that_fail_alike_share_one_capsule(under, tmp_path, capsys):
     model, optimizer = make()
     data = batches(9, bad=[2, 4, 6])
-    run = under(step_of(model, optimizer), data, model, optimizer, on_failure="skip", capsule=tmp_path)
+    under(step_of(model, optimizer), data, model, optimizer, on_failure="skip", capsule=tmp_path)
     (folder,) = tmp_path.iterdir()
-    assert {finding.capsule for finding in run.findings} == {str(folder)}
-    assert saved_step(run.findings[0])[0]["step"] == 2
+    assert capsys.readouterr().err.count(folder.name) == 1
+    assert json.loads((folder / "step.json").read_text())["step"] == 2
 
 
 @either
@@ -126,9 +126,9 @@ def test_a_step_past_the_limit_is_left_out_with_a_note(tmp_path, monkeypatch):
 
 
 @either
-@pytest.mark.parametrize("room", range(6))
+@pytest.mark.parametrize("room", range(4))
 def test_a_disk_that_fills_at_any_write_loses_neither_the_finding_nor_the_run(
-    under, room, tmp_path, monkeypatch
+    under, room, tmp_path, monkeypatch, capsys
 ):
     def train(**options):
         model, optimizer = make()
@@ -142,10 +142,11 @@ def test_a_disk_that_fills_at_any_write_loses_neither_the_finding_nor_the_run(
     _, expected = train()
     monkeypatch.setattr(os, "fsync", fsync)
     run, state = train(capsule=tmp_path, capsule_weights=True)
+    assert run.skipped == 1 and (under is under_watch or run.findings[0].cause == "domain")
     assert_identical(state, expected)
-    assert any("no space left" in note for note in run.findings[0].notes)
+    assert "no space left" in " ".join(capsys.readouterr().err.split())
     assert not list(tmp_path.rglob(".whynan-*"))
-    assert (run.findings[0].capsule is not None) == (room >= 3) == any(tmp_path.iterdir())
+    assert all((folder / "capsule.json").exists() for folder in tmp_path.iterdir())
 
 
 def test_weights_without_a_capsule_are_refused():

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from whynan.capsules.saving import add_step, add_weights
+from whynan.reports.text import say
 from whynan.results.finding import Finding
-from whynan.session.remedies import Remedies
+from whynan.session.remedies import MOST_CAPSULES, Remedies
 from whynan.torch_internals.measuring import local_values
 from whynan.watching import batches
 from whynan.watching.failure import Failure, Pass
@@ -23,7 +24,9 @@ class StepSaver:
         self.remedies = Remedies(policy.settings.capsule)
         self._monitor = monitor
         self._with_weights = policy.capsule_weights
+        self._wanted = policy.settings.capsule is not None
         self._filled: set[str] = set()
+        self._unexplained: set[str] = set()
 
     def add(self, findings: list[Finding], failure: Failure) -> list[Finding]:
         """The findings, with the step in the first one's capsule."""
@@ -37,6 +40,16 @@ class StepSaver:
             )
             first = add_weights(first, self._weights) if self._with_weights else first
         return [first, *findings[1:]]
+
+    def save_unexplained(self, failure: Failure) -> None:
+        """Keep the first step of each symptom that is skipped with no replay, and say where."""
+        headline = f"a step was skipped without a replay, because {failure.symptom.text}"
+        if not self._wanted or headline in self._unexplained or len(self._unexplained) >= MOST_CAPSULES:
+            return
+        self._unexplained.add(headline)
+        (saved,) = self.add([Finding(headline=headline, step=failure.step, symptom=failure.symptom)], failure)
+        where = [f"step {failure.step} is saved in {saved.capsule}."] if saved.capsule else []
+        say(" ".join([*where, *saved.notes]))
 
     def _weights(self) -> dict[str, Tensor]:
         named = self._monitor.parts.weights() | self._monitor.buffers_before_step()

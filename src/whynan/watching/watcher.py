@@ -175,6 +175,8 @@ class Watcher:
             return [accounts.not_reproduced(failure, history)]
 
     def skip(self, failure: Failure, findings: Iterable[Finding] = ()) -> None:
+        if not (findings := list(findings)):
+            self._saver.save_unexplained(failure)
         self.monitor.undo()
         self.progress.skipped += 1
         self.progress.skipped_in_a_row += 1
