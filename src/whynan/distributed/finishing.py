@@ -29,6 +29,7 @@ def finish(findings: Sequence[Finding], ending: BaseException | None, outlet: Ou
 
     torchrun ends every rank as soon as one fails. So of the ranks whose program ran to its end,
     only the last may fail for a finding, and a rank that has crashed waits until the report is out.
+    Ranks that stop together wait for one another, so that each gets to run its `finally` blocks.
     """
     with contextlib.suppress(Unreachable):
         if board := current_board():
@@ -44,9 +45,10 @@ def _finish_together(
     crashed = ending is not None and not (isinstance(ending, SystemExit) and not ending.code)
     record(board, findings, stopped=isinstance(ending, NonFiniteError))
     board.count("finished", 1)
-    if outlet and board.rank == 0:  # its history is the one that compares from run to run
-        if not crashed:
-            wait_until(lambda: board.count("finished") >= board.size, STRAGGLERS)
+    is_writer = outlet is not None and board.rank == 0  # its history compares from run to run
+    if (is_writer and not crashed) or (isinstance(ending, NonFiniteError) and ending.was_printed):
+        wait_until(lambda: board.count("finished") >= board.size, STRAGGLERS)
+    if is_writer:
         board.post("report/begun")
     if outlet and (crashed or board.read("report/begun")):
         _write_once(board, outlet)

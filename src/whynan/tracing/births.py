@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from whynan.torch_internals.autograd import current_node
-from whynan.tracing import syntax
+from whynan.tracing import collectives, syntax
 from whynan.tracing.calls import Call
 from whynan.tracing.evidence import Evidence
 from whynan.tracing.graph import SOURCES
@@ -110,9 +110,7 @@ def brought_in(mode: TracingMode, call: Call, at: int, values: Tensor) -> Flow:
 def unseen(mode: TracingMode, call: Call, home: Tensor, values: Tensor, bad: Tensor) -> Flow:
     """The flow of bad values found in the operand `home`, which no traced op put there."""
     tracer = mode.tracer
-    writes = tracer.ledger.writes.get(home.untyped_storage(), ())
-    collective = next((write.site for write in reversed(writes) if write.site.op.schema.is_collective), None)
-    if collective is not None:
+    if collective := collectives.deliverer(tracer.ledger, call, home):
         return Flow.start(Source(Kind.RECEIVED, collective, spell_bad(values), mode.phase(collective)))
     if spell_bad(values) != "NaN" and _looks_like_mask(values):
         nowhere = call.site._replace(code=None, library=None, node=None)

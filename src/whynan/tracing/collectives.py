@@ -9,7 +9,8 @@ from torch import Tensor
 from whynan.torch_internals.process_groups import group_in
 from whynan.tracing.calls import Call, leaves
 from whynan.tracing.evidence import Write
-from whynan.tracing.ledger import distinct
+from whynan.tracing.ledger import Ledger, distinct
+from whynan.tracing.sites import Site
 from whynan.tracing.sources import Flow, Kind
 from whynan.tracing.values import covers_storage, floats
 
@@ -47,6 +48,16 @@ def after(mode: TracingMode, call: Call, sent: list[Flow]) -> None:
             elif covers_storage(values):
                 ledger.forget(values)
             tracer.bad_results += 1
+
+
+def deliverer(ledger: Ledger, call: Call, operand: Tensor) -> Site | None:
+    """The collective that filled an operand of `call`, if one did."""
+    writes = [write.site for write in ledger.writes.get(operand.untyped_storage(), ())]
+    if not writes and call.op.name == "copy":
+        # Gloo reduces into a buffer of its own, and copies this rank's part out when it is waited for.
+        before = [write.site for write in ledger.writes.get(call.args[0].untyped_storage(), ())][-2:-1]
+        writes = [site for site in before if "reduce_scatter" in site.op.name]
+    return next((site for site in reversed(writes) if site.op.schema.is_collective), None)
 
 
 def _contribution(call: Call) -> list[Tensor]:

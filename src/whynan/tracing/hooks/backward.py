@@ -69,6 +69,7 @@ def _run_backward(mode: TracingMode, run: Function, roots: Any, *args: Any, **kw
             if outer is not None:
                 outer.leaves += [leaf for leaf in leaves if accumulates and isinstance(leaf, nn.Parameter)]
             else:
+                leaves += _shards(mode) if accumulates and any(leaf.grad is None for leaf in leaves) else []
                 gradients = [leaf.grad for leaf in leaves] if accumulates else result
                 alarm = _gradient_alarm(
                     mode, roots if accumulates else (), list(zip(leaves, gradients, strict=True)), site
@@ -79,6 +80,12 @@ def _run_backward(mode: TracingMode, run: Function, roots: Any, *args: Any, **kw
 
 def _leaves(roots: Any) -> list[Tensor]:
     return [node.variable for node in autograd.nodes_behind(roots) if hasattr(node, "variable")]
+
+
+def _shards(mode: TracingMode) -> list[Tensor]:
+    """FSDP takes the gradients off the graph's leaves, and leaves their sums on the sharded parameters."""
+    models = list(mode.tracer.names.models.values())
+    return [each for model in models for each in model.parameters() if hasattr(each, "device_mesh")]
 
 
 def _loss_alarm(mode: TracingMode, roots: Any, site: Site) -> Alarm | None:
