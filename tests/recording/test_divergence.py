@@ -30,7 +30,7 @@ def test_a_rate_that_is_too_high():
     assert growth.layer in ("body", "last")
     assert "SGD, with rate 0.3 and momentum 0.9" in " ".join(growth.evidence)
     assert "zero_grad" in growth.ruled_out[0]
-    assert ("Outsize data" in growth.ruled_out[-1]) == HAS_ACTIVATIONS
+    assert ("Outsize inputs" in growth.ruled_out[-1]) == HAS_ACTIVATIONS
     assert "try 0.03" in finding.fix.text
     assert finding.related == ()
 

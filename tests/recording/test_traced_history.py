@@ -1,10 +1,11 @@
+import copy
 import json
 import subprocess
 import sys
 
 import pytest
 import torch
-from recorded_runs import Regressor
+from recorded_runs import HAS_ACTIVATIONS, Regressor
 from torch.nn import functional as F
 from torch.optim import optimizer as optimizer_module
 
@@ -176,3 +177,157 @@ def test_momentum_that_never_fades():
             optimizer.step()
 
     assert "momentum below 1" in diverged(train).fix.text
+
+
+def unscaled_fit():
+    x = torch.linspace(0, 100, 20)
+    return lambda weight: (weight * x - 3 * x).square().mean()
+
+
+def descent_by_autograd_grad(loss_at, weight):
+    while True:
+        weight.data -= 0.01 * torch.autograd.grad(loss_at(weight), weight)[0]
+
+
+def descent_by_new_leaves(loss_at, weight):
+    while True:
+        loss_at(weight).backward()
+        weight = (weight - 0.01 * weight.grad).detach().requires_grad_()
+
+
+def differentiable_descent(loss_at, weight):
+    torch.optim.Adam([weight])
+    while True:
+        weight = weight - 0.01 * torch.autograd.grad(loss_at(weight), weight, create_graph=True)[0]
+
+
+@pytest.mark.parametrize("descend", [descent_by_autograd_grad, descent_by_new_leaves, differentiable_descent])
+def test_gradient_steps_that_no_optimizer_takes(descend):
+    finding = diverged(lambda: descend(unscaled_fit(), torch.ones(1, requires_grad=True)))
+    curvature = 2 * torch.linspace(0, 100, 20).square().mean().item()
+    assert finding.divergence.rate == pytest.approx((1 - 0.01 * curvature) ** 2, rel=1e-3)
+    assert "test_traced_history.py" in finding.explanation
+
+
+def test_a_slow_inner_loop_keeps_its_start():
+    def train():
+        weight = torch.ones(1, requires_grad=True)
+        while True:
+            weight.data -= 1.05 * torch.autograd.grad(weight.square().sum(), weight)[0]
+
+    assert "from 1 at pass 0" in diverged(train).explanation
+
+
+def test_ever_higher_derivatives_are_no_descent():
+    with pytest.raises(whynan.NonFiniteError) as caught, whynan.trace():
+        x = torch.ones((), requires_grad=True)
+        derivative = (1e4 * x).sin()
+        while True:
+            (derivative,) = torch.autograd.grad(derivative, x, create_graph=True)
+    assert caught.value.finding.cause == "overflow"
+
+
+def test_lbfgs_that_diverges_within_one_step():
+    def train():
+        weight = torch.ones(1, requires_grad=True)
+        optimizer = torch.optim.LBFGS([weight], lr=100)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := weight.square().sum()).backward()
+            return loss
+
+        optimizer.step(closure)
+
+    assert "line_search_fn" in diverged(train).fix.text
+
+
+@pytest.mark.parametrize("renew", [lambda model: model, copy.deepcopy], ids=["same model", "a copy"])
+def test_an_optimizer_made_anew_in_each_round_has_one_history(renew):
+    def train():
+        model = Regressor()
+        while True:
+            model = renew(model)
+            optimizer = torch.optim.SGD(model.parameters(), 0.5)
+            optimizer.zero_grad()
+            regression(model).backward()
+            optimizer.step()
+
+    finding = diverged(train)
+    assert finding.divergence.onset < 3 and finding.divergence.layer in ("body", "last")
+
+
+def test_twin_networks_from_one_line_keep_their_own_histories():
+    with whynan.trace() as trace:
+        models = [Regressor(), Regressor()]
+        for model, optimizer in 2 * [(each, torch.optim.SGD(each.parameters())) for each in models]:
+            regression(model).backward()
+            optimizer.step()
+    assert len(trace.history.optimizers) == 2
+
+
+def test_gradients_that_are_reset_once_an_epoch():
+    def train():
+        model = Regressor()
+        optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9)
+        for step in range(1000):
+            if step % 16 == 0:
+                optimizer.zero_grad()
+            regression(model).backward()
+            optimizer.step()
+
+    finding = diverged(train)
+    assert "not always reset" in finding.headline
+    assert [related.source.strip() for related in finding.related] == ["regression(model).backward()"]
+    assert "zero_grad" not in " ".join(finding.divergence.ruled_out)
+
+
+def test_another_fault_is_told_of_a_missing_zero_grad():
+    with pytest.raises(whynan.NonFiniteError, match="zero_grad") as caught, whynan.trace():
+        weight = torch.ones(1, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 0.02)
+        while True:
+            weight.sqrt().backward()
+            optimizer.step()
+    assert caught.value.finding.cause == "domain"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "targets", "settings", "advice"),
+    [
+        (2000, 1, {"lr": 0.01}, "Normalise the inputs, or lower"),
+        (1, 1e5, {"lr": 5}, "Scale the targets"),
+        (1, 1, {"lr": 0.01, "weight_decay": 500}, "Lower the weight decay"),
+    ],
+)
+def test_the_advice_names_the_likelier_fault_and_a_rate_that_works(inputs, targets, settings, advice):
+    def train(divisor=1):
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), **settings | {"lr": settings["lr"] / divisor})
+        for _ in range(100):
+            x = torch.rand(16, 2)
+            optimizer.zero_grad()
+            (loss := F.mse_loss(model(inputs * x), targets * x[:, :1])).backward()
+            optimizer.step()
+        return loss
+
+    finding = diverged(train)
+    assert finding.fix.text.startswith(advice) or not HAS_ACTIVATIONS
+    assert train(finding.divergence.lr_divisor) < max(inputs, targets) ** 2
+
+
+def test_of_two_adversaries_the_one_whose_weights_grew_first_is_blamed():
+    def train():
+        forger, critic = torch.nn.Linear(8, 8), Regressor()
+        forging = torch.optim.SGD(forger.parameters(), 0.05)
+        judging = torch.optim.SGD(critic.parameters(), 0.2)
+        while True:
+            for _ in range(3):
+                judging.zero_grad()
+                (critic(forger(torch.randn(16, 8))) - critic(torch.randn(16, 8) + 3)).mean().backward()
+                judging.step()
+            forging.zero_grad()
+            (-critic(forger(torch.randn(16, 8)))).mean().backward()
+            forging.step()
+
+    assert diverged(train).divergence.layer in ("body", "last")

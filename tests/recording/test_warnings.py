@@ -13,7 +13,7 @@ def test_one_warning_comes_early_with_a_fair_forecast(lr, reset):
     assert history.steps < 1000
     assert left > history.steps / 2
     assert left / 2.5 < alert.steps_left < left * 2.5
-    assert ("never reset" in alert.text) == (not reset)
+    assert ("not reset" in alert.text) == (not reset)
     assert history.alerts == (alert,)
 
 

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from whynan.recording.by_hand import ByHand
 from whynan.recording.recorder import Recorder
-from whynan.torch_internals.autograd import wrap_engine
+from whynan.torch_internals.autograd import is_transformed, wrap_engine
 from whynan.torch_internals.patching import Function, Patches
 from whynan.tracing.hooks.active import active_mode, while_tracing
 from whynan.tracing.mode import TracingMode, optimizer_depth
@@ -65,9 +65,14 @@ class _Hooks:
         return update(*args, **kwargs)
 
     def backward(self, mode: TracingMode, run: Function, roots: Any, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("accumulate_grad", True) or mode.backward is not None:
+        if mode.backward is not None:
             return run(roots, *args, **kwargs)
         losses, by_hand = [root for root in roots if isinstance(root, Tensor)], self._by_hand
+        if not kwargs.get("accumulate_grad", True):
+            with mode.tracer.guarded(_TASK):
+                if _may_be_an_update(*args[2:4]):
+                    self._recorder.before_grad(losses)
+            return run(roots, *args, **kwargs)
         with mode.tracer.guarded(_TASK):
             self._recorder.before_backward(losses, self._scale)
             if by_hand:
@@ -94,6 +99,13 @@ class _Hooks:
             if not self._recorder.read(optimizer).gradients_finite and self._scale is not None:
                 self._recorder.forget()  # a fused optimizer is about to skip this step
             self._recorder.keep()
+
+
+def _may_be_an_update(create_graph: bool, inputs: tuple[Any, ...]) -> bool:
+    """Ever higher derivatives at the same leaves may grow too, and are no descent."""
+    if is_transformed():
+        return False
+    return not (create_graph and all(getattr(each, "is_leaf", True) for each in inputs))
 
 
 def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -49,7 +49,7 @@ class Forecaster:
         left = int(float(f"{left:.2g}"))
         signed = dict(growth.series.points())
         advice = (
-            "The gradients are never reset: call zero_grad() before backward()."
+            "The gradients are not reset in each step: call zero_grad() before backward()."
             if never_reset
             else "A lower learning rate is the usual cure."
         )
@@ -57,7 +57,7 @@ class Forecaster:
             f"training is diverging at step {row.step}: {growth.series.name} has gone from "
             f"{figure(signed[growth.onset])} to {figure(signed[row.step])} since step {growth.onset}, "
             f"and the weights of {spoken(layer)} grew first. At this rate it overflows in about {left:,} "
-            f"step{'s' * (left != 1)}. {advice}"
+            f"step{'s' * (left != 1)}{', sooner if it speeds up' * (left > 3)}. {advice}"
         )
         return Alert(kind="divergence", step=row.step, text=text, steps_left=left)
 

@@ -99,7 +99,7 @@ def _own_paths(model: nn.Module, wanted: set[int]) -> dict[int, tuple[str, ...]]
     for name, parameter in nn.Module.named_parameters(model):
         if id(parameter) in wanted:
             parts = tuple(plain_path(name).split("."))
-            is_layer = is_leaf and parts[-1] in ("weight", "bias")
+            is_layer = is_leaf and parts[-1].startswith(("weight", "bias"))
             paths[id(parameter)] = parts[:-1] or ((_name(model),) if is_layer else parts)
     return paths
 

@@ -8,16 +8,17 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from whynan.recording.activations import Activations, sample_activations
 from whynan.recording.forecast import headroom
 from whynan.recording.layers import LayerNames
 from whynan.recording.log import Key, Row
+from whynan.recording.passes import Passes
 from whynan.recording.track import EVERY, Sample, Track
 from whynan.recording.transfer import Transfer, mend_overflows
 from whynan.reports.text import say
@@ -48,6 +49,12 @@ class Reading:
     gradients_finite: bool
     """Exact: a norm that overflowed on finite gradients has been confirmed."""
     also: tuple[float, ...]
+
+
+class _Birth(NamedTuple):
+    step: int = -1
+    place: Place | None = None
+    rate: float | None = None
 
 
 class Recorder:
@@ -83,10 +90,11 @@ class Recorder:
         self._user_code = UserCode(user_code)
         self._names = LayerNames(models)
         self._tracks: list[Track] = []
-        self._births: weakref.WeakKeyDictionary[Optimizer, dict[str, Any]] = weakref.WeakKeyDictionary()
+        self._births: weakref.WeakKeyDictionary[Optimizer, _Birth] = weakref.WeakKeyDictionary()
         self._alerts: dict[str, Alert] = {}
         self._recording = True
         self._losses: list[Tensor] = []
+        self._passes = Passes()
         self._last_loss: float | None = None
         self._loss_dtype = torch.float32
         self._activations: Activations | None = None
@@ -105,7 +113,7 @@ class Recorder:
         """Call this while an optimizer is being constructed, to record where and with what rate."""
         rates = [rate for group in optimizer.param_groups if isinstance(rate := group.get("lr"), int | float)]
         initial = float(max(rates)) if rates else None
-        self._births[optimizer] = {"created": self._here(), "initial_lr": initial}
+        self._births[optimizer] = _Birth(self.step, self._here(), initial)
 
     def before_backward(self, losses: Sequence[Tensor], scale: Tensor | float | None = None) -> list[Tensor]:
         """Note the tensors about to be differentiated, and the GradScaler's scale that is in them.
@@ -113,10 +121,9 @@ class Recorder:
         Returns copies of those that are scalars, without the scale.
         """
         with untraced():
-            scalars = [
-                local_values(loss) for loss in losses if loss.numel() == 1 and loss.is_floating_point()
-            ]
-            copies = [self._note_loss(scalar.detach(), scale) for scalar in scalars if scalar.numel()]
+            copies = [self._note_loss(scalar, scale) for scalar in _scalars(losses)]
+            if copies:
+                self._note_pass(copies[0])
             if self._recording and (not self._tracks or any(track.due for track in self._tracks)):
                 try:
                     with torch.no_grad():
@@ -127,6 +134,15 @@ class Recorder:
                 self._activations = self._backward = None
         self._new_step = False
         return copies
+
+    def before_grad(self, outputs: Sequence[Tensor]) -> None:
+        """Note what is given to `autograd.grad`. It is no step's loss, but may be an inner loop's."""
+        with untraced():
+            for scalar in _scalars(outputs)[:1]:
+                self._note_pass(scalar.clone())
+
+    def _note_pass(self, loss: Tensor) -> None:
+        self._passes.note(self.step, self._user_code.innermost(sys._getframe()), loss)
 
     def _note_loss(self, loss: Tensor, scale: Tensor | float | None) -> Tensor:
         self._loss_dtype = loss.dtype
@@ -193,22 +209,37 @@ class Recorder:
 
     def _track(self, optimizer: Optimizer, parameters: list[Tensor]) -> Track | None:
         track = next((track for track in self._tracks if track.optimizer() is optimizer), None)
-        if track is None:
-            if len(self._tracks) == MOST_OPTIMIZERS:
-                idle = min(self._tracks, key=_last_step)
-                if idle.optimizer() is not None and _last_step(idle) >= self.step - MOST_PENDING_LOSSES:
-                    return None
-                self._tracks.remove(idle)
-            momentum = optimizer.defaults.get("momentum")
-            record = OptimizerRecord(
-                kind=type(optimizer).__name__,
-                momentum=float(momentum) if isinstance(momentum, int | float) else None,
-                stepped=self._here() if isinstance(optimizer, Optimizer) else None,
-                **self._births.pop(optimizer, {}),
-            )
-            self._tracks.append(track := Track(optimizer, record))
-        if not track.limits or any(id(parameter) not in track.layers for parameter in parameters):
+        track = track or self._predecessor(optimizer, parameters) or self._new_track(optimizer)
+        if track and (not track.limits or any(id(parameter) not in track.layers for parameter in parameters)):
             track.name_layers(parameters, self._names.of(parameters))
+        return track
+
+    def _predecessor(self, optimizer: Optimizer, parameters: list[Tensor]) -> Track | None:
+        """The track that it carries on, where a loop makes the same optimizer anew for each round."""
+        birth = self._births.get(optimizer, _Birth())
+        for track in self._tracks if birth.place else ():
+            alike = (track.record.created, track.record.initial_lr) == (birth.place, birth.rate)
+            retired = track.log.rows and track.log.rows[-1].step < birth.step
+            if alike and retired and track.pass_to(optimizer, parameters):
+                return track
+        return None
+
+    def _new_track(self, optimizer: Optimizer) -> Track | None:
+        if len(self._tracks) == MOST_OPTIMIZERS:
+            idle = min(self._tracks, key=_last_step)
+            if idle.optimizer() is not None and _last_step(idle) >= self.step - MOST_PENDING_LOSSES:
+                return None
+            self._tracks.remove(idle)
+        birth = self._births.get(optimizer, _Birth())
+        record = OptimizerRecord(
+            kind=type(optimizer).__name__,
+            momentum=_setting(optimizer, "momentum"),
+            weight_decay=_setting(optimizer, "weight_decay"),
+            created=birth.place,
+            initial_lr=birth.rate,
+            stepped=self._here() if isinstance(optimizer, Optimizer) else None,
+        )
+        self._tracks.append(track := Track(optimizer, record))
         return track
 
     def keep(self) -> None:
@@ -284,12 +315,24 @@ class Recorder:
         if self._understudy is not None and self._understudy.step and not self._tracks:
             return self._understudy.history()
         tracks = [track for track in self._tracks if track.log.rows]
+        known = [*self._births, *(track.optimizer() for track in self._tracks)]
         return History(
             steps=self.step,
             optimizers=tuple(track.record for track in tracks),
             series=tuple(series for index, track in enumerate(tracks) for series in track.series(index)),
             alerts=tuple(self._alerts.values()),
+            inner_loops=self._passes.loops(in_lbfgs=any(isinstance(each, LBFGS) for each in known)),
         )
+
+
+def _scalars(tensors: Sequence[Tensor]) -> list[Tensor]:
+    local = [local_values(each) for each in tensors if each.numel() == 1 and each.is_floating_point()]
+    return [each.detach() for each in local if each.numel()]
+
+
+def _setting(optimizer: Optimizer, name: str) -> float | None:
+    value = optimizer.defaults.get(name)
+    return float(value) if isinstance(value, int | float) else None
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

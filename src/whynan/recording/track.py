@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import get_args
@@ -28,6 +28,8 @@ BURST = 8
 """and for so many steps at the start and after the loss or the gradient reaches a new high."""
 PROBES = 128
 """How many elements of each parameter stand for it when an update is measured."""
+LATEST_RESETS = 8
+"""How many checks decide whether gradients go unreset, as they do with one zero_grad for each epoch."""
 
 
 @dataclass
@@ -57,6 +59,8 @@ class Track:
         self._probes: dict[int, Tensor] = {}
         self._shares: dict[int, float] = {}
         self._leftovers: dict[int, Tensor] | None = None
+        self._stale: deque[set[str]] = deque(maxlen=LATEST_RESETS)
+        self._shapes: dict[int, torch.Size] = {}
 
     @property
     def due(self) -> bool:
@@ -69,10 +73,22 @@ class Track:
                 self._order.setdefault(name, len(self._order))
         last = next(reversed(self._order), "")
         self.layers = {key: name if name in self._order else last for key, name in names.items()}
+        self._shapes = {id(p): p.shape for p in parameters}
         sizes = {id(p): local_values(p).numel() for p in parameters}
         self._shares = {key: math.sqrt(max(size / PROBES, 1)) for key, size in sizes.items()}
         dtypes = {p.dtype for p in parameters if p.is_floating_point()} or {torch.float32}
         self.limits = dict.fromkeys(get_args(Quantity), min(torch.finfo(dtype).max for dtype in dtypes))
+
+    def pass_to(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> bool:
+        """Follow another optimizer from here on, if its parameters are these or shaped like them."""
+        if [parameter.shape for parameter in parameters] != list(self._shapes.values()):
+            return False
+        self.optimizer = weakref.ref(optimizer)
+        if list(map(id, parameters)) != list(self._shapes):
+            names = {id(new): self.layers[old] for new, old in zip(parameters, self._shapes, strict=True)}
+            self.name_layers(parameters, names)
+            self._probes, self._leftovers = {}, None
+        return True
 
     def look_for_leftovers(self, parameters: Sequence[Tensor]) -> None:
         """Before a backward pass, measure what the gradients still hold.
@@ -157,12 +173,14 @@ class Track:
         return peaks
 
     def _note_resets(self, stale: set[str]) -> None:
-        if self.record.resets_checked:
-            stale.intersection_update(self.record.never_reset)
+        self._stale.append(stale)
+        counts = Counter(layer for layers in self._stale for layer in layers)
+        often = [layer for layer, count in counts.items() if 2 * count >= len(self._stale)]
         self.record = dataclasses.replace(
             self.record,
             resets_checked=self.record.resets_checked + 1,
-            never_reset=tuple(sorted(stale, key=self._order.__getitem__)),
+            resets_missed=self.record.resets_missed + bool(stale),
+            never_reset=tuple(sorted(often, key=self._order.__getitem__)),
         )
 
     def _quicken(self, values: dict[Key, float]) -> None:

@@ -148,6 +148,8 @@ class Divergence:
     layer: str | None
     rate: float
     """The factor by which the leading magnitude grew per step."""
+    lr_divisor: float = 10.0
+    """A power of ten by which to divide the learning rate, if that is what is changed."""
     evidence: tuple[str, ...] = ()
     ruled_out: tuple[str, ...] = ()
 

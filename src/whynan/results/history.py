@@ -65,6 +65,7 @@ class OptimizerRecord:
     kind: str
     """Its class's name, or "ByHand" where the program has no optimizer and writes to its weights itself."""
     momentum: float | None = None
+    weight_decay: float | None = None
     created: Place | None = None
     """The call that constructed it. None where it was made before recording began."""
     initial_lr: float | None = None
@@ -73,12 +74,25 @@ class OptimizerRecord:
     stepped: Place | None = None
     resets_checked: int = 0
     """In how many steps the recorder looked whether the previous step's gradients were still there."""
+    resets_missed: int = 0
+    """In how many of those they were."""
     never_reset: tuple[str, ...] = ()
-    """The layers where they were, every time."""
+    """The layers where they were in at least half of the latest checks."""
 
     @property
     def by_hand(self) -> bool:
         return self.kind == "ByHand"
+
+
+@dataclass(frozen=True, kw_only=True)
+class InnerLoop:
+    """The losses that one line differentiated within one optimizer step, or in a program with none."""
+
+    step: int
+    place: Place | None
+    losses: Series
+    """Its `steps` count that line's backward passes."""
+    in_lbfgs: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +112,8 @@ class History:
     optimizers: tuple[OptimizerRecord, ...] = ()
     series: tuple[Series, ...] = ()
     alerts: tuple[Alert, ...] = ()
+    inner_loops: tuple[InnerLoop, ...] = ()
+    """Those of the latest step."""
 
     def whole(self, quantity: Quantity, optimizer: int = 0) -> Series | None:
         """The series of `quantity` for the model as a whole."""

@@ -18,6 +18,11 @@ ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 """The innermost Python frame while the engine runs its own formulas."""
 
 
+def is_transformed() -> bool:
+    """Whether a torch.func transform is running, whose tensors cannot be used once it returns."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def node_number(node: Any) -> int:
     number: int = node._sequence_nr()
     return number

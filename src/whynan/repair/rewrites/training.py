@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import math
 from collections.abc import Iterator
 
 import torch
@@ -54,17 +53,17 @@ def lower_rate(scene: Scene) -> Iterator[Repair]:
     divergence = scene.finding.divergence
     if scene.finding.cause != "divergence" or divergence is None or divergence.layer is None:
         return
-    # A rate f times too high makes a quadratic loss grow about f ** 2 times a step. Go well below that.
-    first = math.ceil(math.log10(4 * math.sqrt(min(max(divergence.rate, 1), 1e4))))
-    blamed = scene.finding.fix is not None and "learning rate" in scene.finding.fix.text
-    blamed = blamed and not any(record.never_reset for record in _optimizers(scene))
+    diagnosed = scene.finding.fix.text if scene.finding.fix else ""
+    blamed = "learning rate" in diagnosed
     made = _constructors(scene)
-    for power in (first, first + 1, first + 2):
-        changes = [_divide_rate(spot, 10**power) for spot in made]
+    for further in (1, 10, 100):
+        factor = int(divergence.lr_divisor) * further
+        changes = [_divide_rate(spot, factor) for spot in made]
         if changes and all(changes):
-            advice = f"Lower the learning rate, here by a factor of {10**power:,}."
             yield Repair(
-                advice,
+                diagnosed
+                if blamed and further == 1
+                else f"Lower the learning rate by a factor of {factor:,}.",
                 [change for change in changes if change],
                 caveat="Tune it from there.",
                 needs_a_run=not blamed,
