@@ -163,7 +163,7 @@ def producer(evidence: Evidence, element: Point) -> tuple[Call, Tensor, Index] |
     tensor = element.tensor
     if tensor is None:
         return None
-    offset = tensor.storage_offset() + sum(
+    offset = int(tensor.storage_offset()) + sum(
         at * stride for at, stride in zip(element.at, tensor.stride(), strict=True)
     )
     history = [*evidence.ancestors, *([evidence.forward] if evidence.forward else [])]
@@ -180,9 +180,9 @@ def producer(evidence: Evidence, element: Point) -> tuple[Call, Tensor, Index] |
 
 
 def _index_at(tensor: Tensor, offset: int) -> Index | None:
-    offset -= tensor.storage_offset()
+    offset -= int(tensor.storage_offset())
     index = [0] * tensor.dim()
-    for dim in sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim)):
+    for dim in sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim]):
         if tensor.shape[dim] > 1 and tensor.stride(dim):
             index[dim], offset = divmod(offset, tensor.stride(dim))
     return (

@@ -78,6 +78,6 @@ def _hints(kind: type) -> dict[str, Any]:
 def _expect(kind: type, data: Any, where: str) -> Any:
     if type(data) is not kind:
         raise FormatError(f"{where} should be {kind.__name__}, not {type(data).__name__}")
-    if kind is int and abs(data) >= 2**63:
+    if isinstance(data, int) and abs(data) >= 2**63:
         raise FormatError(f"{where} is out of range")
     return data

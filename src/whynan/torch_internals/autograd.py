@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from whynan.torch_internals.patching import Patches, Wrap
 
-current_node = torch._C._current_autograd_node
+current_node: Callable[[], Any] = torch._C._current_autograd_node
 next_node_number = torch._C._autograd._get_sequence_nr
 """How many nodes this thread has made."""
 
@@ -43,8 +43,8 @@ def wrap_custom_node_creation(patches: Patches, make_wrapper: Wrap) -> None:
 
 def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
     """Every node of the graph behind tensors or gradient edges."""
-    waiting = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-    seen = {None}
+    waiting: list[Any] = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    seen: set[Any] = {None}
     while waiting:
         if (node := waiting.pop()) not in seen:
             seen.add(node)

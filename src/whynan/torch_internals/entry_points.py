@@ -59,3 +59,7 @@ def swap_worker_loop(loop: Callable[..., None]) -> Callable[..., None]:
 
 
 run_worker_loop = worker._worker_loop
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)

@@ -66,4 +66,9 @@ def _is_only_composite(name: str) -> bool:
         "CompositeImplicitAutogradNestedTensor",
     )
     has = torch._C._dispatch_has_kernel_for_dispatch_key
-    return has(name, DispatchKey.CompositeImplicitAutograd) and not any(has(name, key) for key in own)  # type: ignore[arg-type]
+    return has(name, DispatchKey.CompositeImplicitAutograd) and not any(has(name, key) for key in own)
+
+
+def direct_call(func: Any) -> Any:
+    """What calling an operator calls, which spares a Python frame."""
+    return func._op if type(func) is torch._ops.OpOverload else func

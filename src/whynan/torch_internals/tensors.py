@@ -30,6 +30,10 @@ def readable(tensor: Tensor) -> Tensor | None:
     return tensor
 
 
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN and tensor.layout == torch.strided
+
+
 def _inside_subclass(tensor: Tensor) -> Tensor | None:
     if isinstance(tensor, FakeTensor) or torch.nn.parameter.is_lazy(tensor):
         return None

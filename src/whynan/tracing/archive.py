@@ -50,7 +50,12 @@ class Archive:
 
     def keepsake(self, source: Source) -> object:
         """What the tracer's owner wants to outlive the evidence of a computed value, made once."""
-        if self._make_keepsake and source.keepsake is None and source.evidence and source.kind is Kind.COMPUTED:
+        if (
+            self._make_keepsake
+            and source.keepsake is None
+            and source.evidence
+            and source.kind is Kind.COMPUTED
+        ):
             source.keepsake = self._make_keepsake(source, self.account(source))
         return source.keepsake
 
@@ -78,7 +83,7 @@ class Archive:
         source.evidence.is_gradient_sum = site.op.name == "add"
 
     def admit_defined(self, source: Source) -> None:
-        """For a NaN that torch writes as its answer, keep the first call of the same op: it has the operands."""
+        """For a NaN that torch writes as its answer, keep the op's first call, which has the operands."""
         self.account(source)
         first = self._tape.first_part(source.site)
         if first is not None and source.site.node is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -58,6 +58,7 @@ def tensors_in(batch: Any, depth: int = DEEPEST, most: int | None = MOST_ITEMS) 
     if isinstance(batch, Tensor):
         yield batch
     elif depth:
+        items: Iterable[Any]
         if isinstance(batch, Mapping):
             items = batch.values()
         else:

@@ -32,6 +32,11 @@ class Call(NamedTuple):
     def func(self) -> Any:
         return self.site.op.func
 
+    def aliased(self) -> Call:
+        """This call with aliases of its tensors, fit to be kept."""
+        kwargs = self.kwargs and {name: detached(value) for name, value in self.kwargs.items()}
+        return Call(self.site, detached(self.args), kwargs, detached(self.result), None, self.size)
+
     def named(self) -> dict[str, Any]:
         return self.op.bind(self.args, self.kwargs)
 
@@ -54,6 +59,8 @@ class Call(NamedTuple):
 
     def outputs(self) -> list[Tensor]:
         """The returned tensors, then those written without being returned."""
+        if type(self.result) is Tensor and not self.op.schema.written:
+            return [self.result]
         returned = [leaf for leaf in leaves(self.result) if isinstance(leaf, Tensor)]
         if self.op.first_result_only:
             return returned[:1]
@@ -132,6 +139,8 @@ def leaves(value: Any) -> Iterator[Any]:
 def written_tensors(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     if not op.schema.written:
         return []
+    if op.schema.written == ("self",) and args and isinstance(args[0], Tensor):
+        return [args[0]]
     named = op.bind(args, kwargs)
     if named.get("training") is False:  # batch norm only reads its statistics then
         return []

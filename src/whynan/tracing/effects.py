@@ -11,7 +11,7 @@ from whynan.torch_internals.autograd import next_node_number
 from whynan.torch_internals.dispatch import restore_version_counting
 from whynan.torch_internals.tensors import base_of, readable, version
 from whynan.tracing import births, collectives, propagation
-from whynan.tracing.calls import Call, detached, leaves, size_of, written_tensors
+from whynan.tracing.calls import Call, leaves, size_of, written_tensors
 from whynan.tracing.evidence import Write
 from whynan.tracing.ops import ACCUMULATES, ALLOCATES, CANNOT_GO_BAD, SCATTERS
 from whynan.tracing.sites import Site
@@ -36,7 +36,7 @@ def run(mode: TracingMode, site: Site, args: tuple[Any, ...], kwargs: dict[str, 
             restore_version_counting()
     sent = collectives.before(mode, Call(site, args, kwargs, None)) if op.schema.is_collective else []
     try:
-        result = op.func(*args, **kwargs)
+        result = op.run(*args, **kwargs)
     except Exception:
         tracer.note_contact(Call(site, args, kwargs, None))
         raise
@@ -76,6 +76,8 @@ def _before_writing(
         if is_read and values.nbytes <= room and floats(target) is not None:
             # A tensor that was written before under our eyes is known to be clean.
             at_risk = op.name not in CANNOT_GO_BAD and (is_first or not is_routine)
+            if at_risk and is_routine and mode.stepping:  # a look is cheaper than a copy
+                at_risk = not all_finite([values])
             if at_risk or ledger.taint_of(values):
                 copies[id(target)] = target.data.clone()
                 room -= values.nbytes
@@ -84,28 +86,28 @@ def _before_writing(
 
 def _computed(mode: TracingMode, live: Call, copies: dict[int, Tensor]) -> None:
     op, tracer = live.op, mode.tracer
-    call = Call(live.site, detached(live.args), {k: detached(v) for k, v in live.kwargs.items()}, None)
+    call = live.aliased()
     targets = call.written()
     if copies:
         pairs = zip(live.written(), targets, strict=True)
         copies = {id(alias): copies[id(target)] for target, alias in pairs if id(target) in copies}
-    call = call._replace(result=detached(live.result), copies=copies)
     outputs = call.outputs()
+    size = size_of([*outputs, *copies.values()]) + tracer.tape.least_size
+    call = Call(call.site, call.args, call.kwargs, call.result, copies, size)
     if op.name in SCATTERS and op.in_place and call.only_moves:
         # The target may be a huge buffer, and only the values put into it are new.
         finite = all_finite(call.inputs()[1:]) and not births.has_bad_number(call)
     else:
         finite = all_finite(outputs)
-    call = call._replace(size=size_of([*outputs, *copies.values()]) + tracer.tape.least_size)
-    if not finite or tracer.ledger.taints:
+    if not finite:
         propagation.follow(mode, call, finite, live.args)
-        if not finite:
-            written = map(base_of, live.written())
-            tracer.suspect(target for target in written if isinstance(target, torch.nn.Parameter))
-        elif op.name not in SCATTERS:
-            for values in map(readable, targets):
-                if values is not None and covers_storage(values):
-                    tracer.ledger.forget(values)
+        written = map(base_of, live.written())
+        tracer.suspect(target for target in written if isinstance(target, torch.nn.Parameter))
+    elif tracer.ledger.taints and tracer.ledger.any_tainted([*leaves(call.args), *targets]):
+        propagation.follow(mode, call, finite, live.args)
+        for values in map(readable, () if op.name in SCATTERS else targets):
+            if values is not None and covers_storage(values):
+                tracer.ledger.forget(values)
     tracer.tape.add(call)
 
 

@@ -46,6 +46,9 @@ class Ledger:
             values = readable(tensor)
             return None if values is None else self.taints.get(values.untyped_storage())
 
+    def any_tainted(self, arguments: Iterable[object]) -> bool:
+        return any(isinstance(argument, Tensor) and self.taint_of(argument) for argument in arguments)
+
     def shares(self, tensor: Tensor, values: Tensor) -> list[Share]:
         """The bad elements of `values` by flow. They are `tensor`'s own, or a copy from before a write."""
         taint = self.taint_of(tensor)

@@ -37,7 +37,7 @@ class TracingMode(Mode):
     """One thread's tracing, and what that thread is in the middle of."""
 
     def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.tracer = tracer
         self.nodes = NodeSites()
         self.scope: Scope | None = None
@@ -46,6 +46,8 @@ class TracingMode(Mode):
         self.fetching = False
         self.stepping = False
         self.has_closure = False
+        self.skimming = False
+        """Set during an optimizer step that is known beforehand to stay finite."""
         self._tainted = tracer.ledger.taints.data  # type: ignore[attr-defined]
 
     def __torch_dispatch__(
@@ -53,40 +55,51 @@ class TracingMode(Mode):
     ) -> Any:
         if types and has_wrapper(types):
             return NotImplemented
-        restore_lazy_keys()
+        op = BY_ID.get(id(func)) or op_for(func)
+        if op.may_redispatch:
+            restore_lazy_keys()
         kwargs = kwargs or _NO_KEYWORDS
-        tracer = self.tracer
-        if func is _DETACH or tracer.closed:
-            return func(*args, **kwargs)
+        tracer, records = self.tracer, _grad_enabled()
+        if (op.only_views and not records) or func is _DETACH or self.skimming or tracer.closed:
+            return op.run(*args, **kwargs)
         nodes = self.nodes
         if nodes.newest is not None:
             nodes.tag_newest()
-        op = BY_ID.get(id(func)) or op_for(func)
-        site = self.site(op, _frame().f_back)
+        frame = _frame().f_back
+        in_formula = frame is None or frame.f_code is ENGINE_CODE
+        site = self._formula_site(op) if in_formula else self.site(op, frame)
         if not op.is_plain:
             return effects.run(self, site, args, kwargs)
 
         try:
-            result = func(*args, **kwargs)
+            result = op.run(*args, **kwargs)
         except Exception:
             tracer.note_contact(Call(site, args, kwargs, None))
             raise
-        if _grad_enabled():
+        if records:
             nodes.newest = (result, site, next_node_number())
         try:
-            operands = tuple([arg.data if isinstance(arg, Tensor) else arg for arg in args])
+            tape = tracer.tape
+            is_passing = in_formula and not records and self.backward is not None
+            matters = self._tainted and tracer.ledger.any_tainted(args)
             if type(result) is Tensor and result.is_cpu and result.dtype in CHECKED:
                 try:
-                    kept, size, total = result.data, result.nbytes, _sum(result).item()
+                    kept, size = result.data, result.nbytes
+                    # A formula's operands have all been scanned, so some results need no scan.
+                    total = 0.0 if is_passing and op.keeps_finite and not matters else _sum(result).item()
                     finite = total - total == 0 or all_finite([kept])
                 except RuntimeError:  # not a dense tensor
                     kept, size, finite = self._scan(site, result)
             else:
                 kept, size, finite = self._scan(site, result)
-            call = _make(Call, (site, operands, kwargs, kept, None, size + tracer.tape.least_size))
-            if not finite or self._tainted:
+            if is_passing and finite and not matters:
+                tape.add_passing(_make(Call, (site, args, kwargs, kept, None, size)))
+                return result
+            operands = tuple([arg.data if isinstance(arg, Tensor) else arg for arg in args])
+            call = _make(Call, (site, operands, kwargs, kept, None, size + tape.least_size))
+            if matters or not finite:
                 propagation.follow(self, call, finite, args)
-            tracer.tape.add(call)
+            tape.add(call)
         except Exception as error:
             tracer.note_fault(f"follow {op.name}", error)
         return result
@@ -101,14 +114,17 @@ class TracingMode(Mode):
         """The site of something that `frame` is doing now."""
         tracer = self.tracer
         if frame is None or frame.f_code is ENGINE_CODE:
-            node = current_node()
-            forward = node and (node.metadata.get(SITE) or self.nodes.recover(node, self.backward))
-            return _make(Site, (op, None, 0, None, False, None, tracer.tick(), tracer.step, forward))
+            return self._formula_site(op)
         code, offset, library, direct = tracer.user_code.locate(frame)
         forward = self._differentiating(frame) if self.backward else None
         return _make(
             Site, (op, code, offset, library, direct, self.scope, tracer.tick(), tracer.step, forward)
         )
+
+    def _formula_site(self, op: Op) -> Site:
+        node, tracer = current_node(), self.tracer
+        forward = node and (node.metadata.get(SITE) or self.nodes.recover(node, self.backward))
+        return _make(Site, (op, None, 0, None, False, None, tracer.tick(), tracer.step, forward))
 
     def _differentiating(self, frame: FrameType) -> Site | None:
         """For Python code inside a backward pass: the op whose derivative it is, unless it recomputes."""

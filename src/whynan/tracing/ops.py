@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from whynan.torch_internals.schemas import Schema, schema_of
+from whynan.torch_internals.schemas import Schema, direct_call, schema_of
 
 
 def names(text: str) -> frozenset[str]:
@@ -41,6 +41,11 @@ ACCUMULATES = names("add sub mul lerp addcmul addcdiv addmm baddbmm index_add sc
 CANNOT_GO_BAD = names(
     "relu clamp clamp_min clamp_max hardtanh leaky_relu sigmoid tanh abs neg maximum minimum"
 )
+KEEPS_FINITE = names(
+    "neg clone sigmoid_backward tanh_backward threshold_backward slice_backward select_backward"
+)
+# These run one kernel that makes no lazily conjugated, negated or zero tensor of its own.
+SELF_CONTAINED = names("add sub mul neg sigmoid sigmoid_backward tanh relu sum t view")
 # Beside their result these return workspace for the backward pass, where Inf and garbage are normal.
 WORKSPACE_MAKERS = (
     "_ctc_loss",
@@ -57,6 +62,7 @@ class Op:
 
     def __init__(self, func: Any, schema: Schema) -> None:
         self.func = func
+        self.run = direct_call(func)
         self.schema = schema
         self.name = name = schema.name.removeprefix("_foreach_").removesuffix("_")
         self.in_place = schema.name.endswith("_") and bool(schema.written)
@@ -64,6 +70,9 @@ class Op:
         self.is_view = (schema.is_view or schema.changes_only_metadata or name == "_unsafe_view") and (
             name not in BRINGS_IN
         )
+        self.only_views = self.is_view and not schema.is_composite
+        self.keeps_finite = name in KEEPS_FINITE
+        self.may_redispatch = schema.name not in SELF_CONTAINED
         self.moves = name in MOVES and not self.per_tensor
         self.pointwise = not self.moves and (
             schema.is_pointwise

@@ -27,8 +27,6 @@ _NOT_ARITHMETIC = CASTS | {"abs"}  # isfinite begins with abs
 def follow(mode: TracingMode, call: Call, finite: bool, live_args: tuple[Any, ...]) -> None:
     """Update the ledger for a call. `finite` says that none of its outputs is newly bad."""
     ledger = mode.tracer.ledger
-    if finite and not any(ledger.taint_of(leaf) for leaf in leaves(call.args) if isinstance(leaf, Tensor)):
-        return
     tainted = [(tensor, taint) for tensor in call.inputs() if (taint := ledger.taint_of(tensor))]
     verdicts.follow(mode, call, tainted)
     flows = [flow for _, taint in tainted if not taint.verdict for flow in taint.flows]

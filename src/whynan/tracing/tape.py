@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import heapq
+import itertools
 from collections import deque
 from collections.abc import Iterable
 
@@ -11,7 +13,9 @@ from whynan.torch_internals.tensors import readable
 from whynan.tracing.calls import Call
 from whynan.tracing.sites import Site
 
-MOST_CALLS = 4096
+MOST_CALLS = 1024
+MOST_PASSING = 64
+LEAST_PASSING = 8
 MOST_ANCESTORS = 96
 DEEPEST = 16
 ALWAYS_KEPT_DEPTH = 4
@@ -23,7 +27,25 @@ class Tape:
         self.least_size = budget // MOST_CALLS + 1
         """What each call is charged on top of its result, which also bounds their number."""
         self.calls: deque[Call] = deque()
+        self._passing: deque[Call] = deque()
         self.size = 0
+
+    def add_passing(self, call: Call) -> None:
+        """Keep a step of a derivative for a short while, with live operands, until `end_pass`.
+
+        So they push out little of the forward pass, and their memory is reused while it is in the cache.
+        """
+        passing = self._passing
+        passing.append(call)
+        self.size += call.size
+        if len(passing) > MOST_PASSING:
+            self.size -= passing.popleft().size
+        if self.size > self.budget:
+            self.trim(self.budget)
+
+    def end_pass(self) -> None:
+        ended, self._passing = self._passing, deque()
+        self.size -= sum(call.size for call in tuple(ended))
 
     def add(self, call: Call) -> None:
         self.calls.append(call)
@@ -41,8 +63,9 @@ class Tape:
     def trim(self, most: int) -> None:
         try:
             while self.size > most:
-                self.size -= self.calls.popleft().size
-        except IndexError:
+                from_passing = len(self._passing) > LEAST_PASSING or not self.calls
+                self.size -= (self._passing if from_passing else self.calls).popleft().size
+        except IndexError:  # another thread was faster
             self.size = 0
 
     def find(self, site: Site) -> Call | None:
@@ -52,7 +75,11 @@ class Tape:
         """The first of the calls that the running expression has made so far."""
         parts: dict[object, Call] = {}
         for call in self._newest_first():
-            if call.site.code is not site.code or call.site.offset != site.offset or call.site.library != site.library:
+            if (
+                call.site.code is not site.code
+                or call.site.offset != site.offset
+                or call.site.library != site.library
+            ):
                 break
             if call.op is site.op or call.op in parts:
                 break
@@ -61,7 +88,8 @@ class Tape:
 
     def within_node(self, node: Site, since: int) -> list[Call]:
         """The calls that the derivative of `node` has made in the pass that began at `since`, in order."""
-        return [call for call in tuple(self.calls) if call.site.node is node and call.site.clock > since]
+        in_pass = itertools.takewhile(lambda call: call.site.clock > since, self._newest_first())
+        return [call for call in in_pass if call.site.node is node][::-1]
 
     def ancestors(self, tensors: Iterable[Tensor], before: int, since: int = 0) -> list[Call]:
         """The calls that made `tensors`, those that made their operands, and so on, in order."""
@@ -83,7 +111,9 @@ class Tape:
         return found[::-1]
 
     def _newest_first(self) -> Iterable[Call]:
-        return reversed(tuple(self.calls))  # other threads may append meanwhile
+        kept, passing = tuple(self.calls), tuple(self._passing)  # other threads may append meanwhile
+        tiers = (reversed(kept), map(Call.aliased, reversed(passing)))
+        return heapq.merge(*tiers, key=lambda call: -call.site.clock)
 
 
 def storage_id(tensor: Tensor) -> int:

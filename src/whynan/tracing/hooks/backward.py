@@ -38,7 +38,7 @@ def _tag_custom_node(mode: TracingMode, initialize: Function, node: Any) -> None
 
 @while_tracing
 def _run_backward(mode: TracingMode, run: Function, roots: Any, *args: Any, **kwargs: Any) -> Any:
-    tracer = mode.tracer
+    tracer, mode.skimming = mode.tracer, False
     mode.nodes.tag_newest()
     outer = mode.backward if autograd.current_node() is not None else None
     site = mode.site(_BACKWARD, sys._getframe())
@@ -58,6 +58,8 @@ def _run_backward(mode: TracingMode, run: Function, roots: Any, *args: Any, **kw
         raise
     finally:
         mode.backward = previous
+        if previous is None:
+            tracer.tape.end_pass()
         mode.nodes.tag_newest()
         for hook in this.hooks:
             hook.remove()

@@ -119,7 +119,15 @@ def _send(tracer: Tracer, tensor: Tensor) -> list[_Sent]:
     values, archive = floats(tensor), tracer.archive
     shares = [] if values is None else tracer.ledger.shares(values, values)
     return [
-        _Sent(tensor, mask, flow.source.kind, flow.value, flow.worked, archive.account(flow.source), archive.keepsake(flow.source))
+        _Sent(
+            tensor,
+            mask,
+            flow.source.kind,
+            flow.value,
+            flow.worked,
+            archive.account(flow.source),
+            archive.keepsake(flow.source),
+        )
         for flow, mask in shares
     ]
 

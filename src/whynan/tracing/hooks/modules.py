@@ -43,6 +43,7 @@ def _around(call: Function) -> Function:
 
 def _outermost(mode: TracingMode, call: Function, module: nn.Module, args: Any, kwargs: Any) -> Any:
     tracer, owner = mode.tracer, None
+    mode.skimming = False  # an exception may have cut an optimizer step short
     with tracer.guarded("look at a model's input"):
         owner = _owner(module)
         tracer.names.models[id(module if owner is None else owner)] = module if owner is None else owner
