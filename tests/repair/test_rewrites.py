@@ -1,4 +1,4 @@
-"""Each kind of fault gets the edit an expert would write, the edit cures it, and a modelling error gets none."""
+"""Each kind of fault gets the edit an expert would write, which cures it. A modelling error gets none."""
 
 import pytest
 import torch
@@ -155,7 +155,7 @@ CURED = {
         "terms = x[x > 5].square(); (terms.sum() / max(terms.numel(), 1))",
     ),
     "every target ignored": (
-        "t = torch.tensor([0, 0]); F.cross_entropy(leaf([1.0, 2.0], [3.0, 1.0]), t, ignore_index=0).backward()",
+        "t = torch.tensor([0]); F.cross_entropy(leaf([1.0, 2.0]), t, ignore_index=0).backward()",
         'reduction="sum") / (t != 0).sum().clamp(min=1)',
     ),
     "a loss module on nothing": (
@@ -206,7 +206,7 @@ CURED = {
         "eps=1e-4",
     ),
     "equal eigenvalues": (
-        "a = torch.eye(3, requires_grad=True); (torch.linalg.eigh(a)[1] * torch.randn(3, 3)).sum().backward()",
+        "a = torch.eye(3) * leaf(1.0); (torch.linalg.eigh(a)[1] * torch.randn(3, 3)).sum().backward()",
         "torch.linspace(1, 2, a.shape[-1])",
     ),
     "float32 for a square that overflows": (
