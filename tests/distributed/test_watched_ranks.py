@@ -16,9 +16,9 @@ def outcomes(tmp_path_factory):
     return run_jobs(tmp_path_factory.mktemp("jobs"), jobs)
 
 
-def finding(fault, layout):
-    """A replay cannot see into the data set, so it names the batch and no line."""
-    return [layout[1] - 1, 2, None if fault == "data" else line_of(fault)]
+def finding(fault, layout, entry):
+    """A guard cannot see into the data set, so it names the batch and no line."""
+    return [layout[1] - 1, 2, None if (fault, entry) == ("data", "guard") else line_of(fault)]
 
 
 def fingerprints(outcome, name):
@@ -34,7 +34,7 @@ def test_a_healthy_step_costs_one_collective_and_changes_nothing(layout, entry, 
         outcome.results(f"healthy {entry}")[0]["collectives"]
         - outcome.results("healthy plain")[0]["collectives"]
     )
-    assert more == (5 if entry == "guard" else 5 + 1)  # watch checks the weights as its loop ends
+    assert more == 5
 
 
 @each_layout
@@ -43,7 +43,7 @@ def test_a_healthy_step_costs_one_collective_and_changes_nothing(layout, entry, 
 def test_all_ranks_veto_replay_and_raise_the_same_finding(layout, entry, fault, outcomes):
     outcome, name = outcomes[layout], f"{fault} {entry} raise"
     seen = [(each["raised"], each["findings"]) for each in outcome.results(name)]
-    assert seen == [(True, [finding(fault, layout)])] * layout[1]
+    assert seen == [(True, [finding(fault, layout, entry)])] * layout[1]
     assert fingerprints(outcome, name) == fingerprints(outcome, "before")
 
 
@@ -52,7 +52,7 @@ def test_all_ranks_veto_replay_and_raise_the_same_finding(layout, entry, fault, 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_all_ranks_skip_the_step_and_train_on(layout, entry, fault, outcomes):
     outcome, name = outcomes[layout], f"{fault} {entry} skip"
-    findings = [finding(fault, layout)] if entry == "guard" else []
+    findings = [finding(fault, layout, entry)] if entry == "guard" else []
     seen = [(each["raised"], each["skipped"], each["findings"]) for each in outcome.results(name)]
     assert seen == [(False, 1, findings)] * layout[1]
     assert fingerprints(outcome, name) == fingerprints(outcome, "without")
@@ -92,6 +92,16 @@ def test_uneven_inputs_under_join_finish(outcomes):
     outcome = outcomes["shapes"]
     assert [each["raised"] for each in outcome.results("joining")] == [False, False]
     assert outcome.stderr.count("DDP runs under Join") == 1
+
+
+def test_a_loop_that_ends_differently_on_each_rank_issues_no_stray_collective(outcomes):
+    first, second = outcomes["shapes"].results("uneven")
+    assert first == second and first["total"] == [2] * 5
+
+
+def test_a_rank_that_keeps_away_from_the_update_joins_the_vote(outcomes):
+    first, second = outcomes["shapes"].results("own test")
+    assert first == second and first["skipped"] == 1
 
 
 def test_watching_only_one_rank_leaves_the_training_whole(outcomes):

@@ -9,7 +9,7 @@ from torch.distributed.algorithms.join import Join
 from training import BAD_STEP, Run, save
 
 import whynan
-from whynan.distributed import coupling
+from whynan.distributed import voting
 
 FAULTS = ("data", "forward", "backward", "shard")
 
@@ -88,8 +88,33 @@ def joining():
     save("joining", **seen)
 
 
+def uneven():
+    """Rank 0's loader runs out, and rank 1 breaks off at the same step."""
+    run = Run("ddp")
+    batches = list(run.loader)[: 3 + dist.get_rank()]
+    for count, batch in enumerate(whynan.watch(batches, run.model, run.optimizer)):
+        if count == 3:
+            break
+        run.step(batch)
+    total = torch.ones(5)
+    dist.all_reduce(total)
+    save("uneven", total=total.tolist(), fingerprint=run.fingerprint())
+
+
+def testing_its_own_loss():
+    """Rank 1 keeps away from the update that rank 0 goes on to."""
+    run = Run("ddp", "forward", 1)
+    watched = whynan.watch(run.loader, run.model, run.optimizer, on_failure="skip")
+    for batch in watched:
+        run.optimizer.zero_grad()
+        (loss := run.model(*batch)).backward()
+        if loss.isfinite():
+            run.optimizer.step()
+    save("own test", skipped=watched.skipped, fingerprint=run.fingerprint())
+
+
 def one_rank_watched():
-    coupling.ROLL_CALL = 0.5
+    voting.ROLL_CALL = 0.5
     run = Run("ddp")
     train(run, "watch") if dist.get_rank() == 0 else run.train()
     save("one rank watched", fingerprint=run.fingerprint())
@@ -97,7 +122,7 @@ def one_rank_watched():
 
 dist.init_process_group("gloo")
 if sys.argv[1] == "shapes":
-    for scenario in (accumulating, independent, joining, one_rank_watched):
+    for scenario in (accumulating, independent, joining, uneven, testing_its_own_loss, one_rank_watched):
         scenario()
 elif sys.argv[1] == "exception":
     save("exception", **train(Run("ddp", "exception", 1), "guard", on_failure="skip"))

@@ -20,7 +20,13 @@ def merge(by_rank: Mapping[int, Sequence[Finding]], *, count_makers: bool = True
     """
     told = [(rank, findings) for rank, findings in sorted(by_rank.items()) if findings]
     told.sort(key=lambda entry: (*_earliness(entry[1][0]), entry[1][0].rank != entry[0]))
-    every = [finding for _, findings in told for finding in findings]
+    confessed = {rank for rank, findings in told if any(each.rank == rank for each in findings)}
+    every = [
+        each
+        for rank, findings in told
+        for each in findings
+        if each.origin or each.rank == rank or each.rank not in confessed
+    ]
     best = min(map(_ignorance, every), default=0)
     merged = []
     for finding in distinct(each for each in every if _ignorance(each) == best):

@@ -11,13 +11,15 @@ import contextlib
 import json
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakSet
 
 from whynan.distributed.board import Board, Unreachable, current_board, pack, unpack, wait_until
 from whynan.distributed.merging import merge
 from whynan.distributed.telling import DEFERENCE, record
 from whynan.errors import NonFiniteError
 from whynan.results.finding import Finding
-from whynan.torch_internals.process_groups import disconnect
+from whynan.torch_internals.process_groups import all_groups, disconnect
 
 # How long a rank waits, in seconds, for:
 STRAGGLERS = 5.0  # the others to come to the same stop
@@ -33,6 +35,8 @@ class Stop:
     def __init__(self) -> None:
         self._round: int | None = None
         self._enrolled = False
+        self._groups: WeakSet[Any] = WeakSet()
+        """A `finally` block may destroy them before the stop is heard of, which closes no connection."""
         with contextlib.suppress(Unreachable):
             if board := current_board():
                 self._round = board.count("stops")
@@ -44,6 +48,7 @@ class Stop:
                 self._round = board.count("stops")
             board.count(self._key("training"), 1)
             self._enrolled = True
+            self._groups.update(all_groups())
 
     def withdraw(self) -> None:
         if self._enrolled:
@@ -106,7 +111,7 @@ class Stop:
     def _leave(self, board: Board, together: bool) -> None:
         self.withdraw()
         if not together:
-            disconnect()
+            disconnect({*self._groups, *all_groups()})
         with contextlib.suppress(Unreachable):
             informed = self._key("informed")
             board.count(informed, 1)

@@ -28,6 +28,14 @@ def is_first_to_tell(finding: Finding) -> bool:
     return True
 
 
+def note_told(findings: Iterable[Finding]) -> None:
+    """Count these as printed by another rank, so that every rank's next trace may tell of them again."""
+    with contextlib.suppress(Unreachable):
+        if board := current_board():
+            for finding in findings:
+                _telling(board, finding.key)
+
+
 def say_once(message: str, topic: str = "") -> None:
     """Print a remark, unless another rank has made one on the same `topic`, or the very same."""
     with contextlib.suppress(Unreachable):

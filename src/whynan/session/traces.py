@@ -10,7 +10,7 @@ from typing import Literal, Self
 
 from whynan.distributed.merging import distinct
 from whynan.distributed.stopping import Stop
-from whynan.distributed.telling import is_first_to_tell, say_once, warn_once
+from whynan.distributed.telling import is_first_to_tell, note_told, say_once, warn_once
 from whynan.errors import NonFiniteError
 from whynan.recording import Recorder, Sink
 from whynan.recording.attached import attached
@@ -90,7 +90,7 @@ class Trace:
 
     def _respond_to_exception(self, error: BaseException | None, traceback: TracebackType | None) -> None:
         if stopped_elsewhere := self._stop.behind(error):
-            self._agreed = stopped_elsewhere.findings
+            self._accept(stopped_elsewhere)
             raise stopped_elsewhere from None
         if findings := self._inquiry.behind_exception:
             if self._on_failure == "raise":
@@ -118,10 +118,16 @@ class Trace:
 
     def _error(self, findings: list[Finding]) -> NonFiniteError:
         if error := self._stop.agree(findings, self.print_stop):
-            self._agreed = error.findings
-            self._printed.update(finding.key for finding in (*findings, *error.findings))
+            self._accept(error)
+            self._printed.update(finding.key for finding in findings)
             return error
         return NonFiniteError(*findings, history=self.history if findings[0].divergence else None)
+
+    def _accept(self, agreed: NonFiniteError) -> None:
+        """Take on the findings that the ranks stop for, which one of them has printed."""
+        self._agreed = agreed.findings
+        note_told(finding for finding in agreed.findings if finding.key not in self._printed)
+        self._printed.update(finding.key for finding in agreed.findings)
 
     def _respond(self, findings: list[Finding], stops: bool) -> None:
         if stops and self._on_failure == "raise":

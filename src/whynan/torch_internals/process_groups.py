@@ -44,11 +44,11 @@ def operations_issued(group: Any) -> int:
     return count
 
 
-def disconnect() -> None:
+def disconnect(groups: Iterable[Any]) -> None:
     """Break this rank's connections, so that collectives which wait for it raise and do not hang."""
-    for group in all_groups():
+    for group in groups:
         # Gloo's abort does nothing, but it closes every connection when a receive times out.
-        if "gloo" in dist.get_backend_config(group):
+        if _has_gloo(group):
             with contextlib.suppress(RuntimeError):
                 never = group.recv(
                     [torch.zeros(1, device="cpu")], (group.rank() + 1) % group.size(), 2**31 - 1
@@ -56,6 +56,11 @@ def disconnect() -> None:
                 never.wait(timedelta(milliseconds=1))
         with contextlib.suppress(RuntimeError):
             group.abort()
+
+
+def _has_gloo(group: Any) -> bool:
+    cpu = torch.device("cpu")
+    return cpu in group._device_types and group._get_backend(cpu).name() == "gloo"
 
 
 def all_groups() -> list[Any]:

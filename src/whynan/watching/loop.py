@@ -132,7 +132,10 @@ class Watch(Results, Generic[_T]):
         for iterator in list(self._iterators):
             iterator.close()
         self._entered = False
-        self._loop.leave(error, may_raise=error is None)
+        stopped = self._progress.peers.stopped_elsewhere(error)
+        self._loop.leave(stopped or error, may_raise=error is None)
+        if stopped:
+            raise stopped from None
 
 
 def watch(

@@ -135,6 +135,8 @@ class Monitor:
             self._passes_since_update = 0
         elif self._unchecked and (overdue or len(self._passes) >= MOST_UNCHECKED_PASSES):
             self._check_without_update()
+            if self._unchecked and len(self._passes) < MOST_UNCHECKED_PASSES:  # it awaits the other ranks
+                return None
         elif len(self._passes) < MOST_UNCHECKED_PASSES:
             return None
         return self._take_failure()
@@ -253,7 +255,11 @@ class Monitor:
         return self._sighting(optimizer)
 
     def _check_without_update(self) -> None:
-        self._judge(self._quick_sighting(None), None)
+        symptom = self._quick_sighting(None)
+        if self.peers.can_agree_now(symptom):
+            self._judge(symptom, None)
+        elif symptom is None:
+            self._losses = []
 
     @_contained
     def _quick_sighting(self, optimizer: Optimizer | None) -> Symptom | None:
@@ -273,11 +279,13 @@ class Monitor:
 
     def _judge(self, symptom: Symptom | None, optimizer: Optimizer | None) -> None:
         self._losses, self._unchecked = [], False
-        if symptom := self.peers.agree(symptom):
+        if symptom := self.peers.agree(symptom, optimizer):
             self.failure = failure = self._failure(symptom, optimizer)
             failure.past_repair = self.peers.any(failure.past_repair)
             failure.obstacle = self.peers.obstacle
             failure.is_solitary = failure.obstacle is not None
+            if self.peers.any(self.broken):  # that rank has kept no batch
+                failure.obstacle = "whynan had stopped watching on one of the ranks"
 
     def _failure(self, symptom: Symptom, optimizer: Optimizer | None) -> Failure:
         spoiled = self._spoiled() or []

@@ -1,13 +1,14 @@
-"""Agreeing with the other processes that train the same model."""
+"""Agreement between the processes of a distributed run."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
+from torch.optim import Optimizer
 
+from whynan.distributed import voting
 from whynan.distributed.board import pack, unpack
 from whynan.distributed.coupling import Coupling, is_in_a_job
 from whynan.distributed.merging import listing, merge
@@ -15,9 +16,8 @@ from whynan.distributed.stopping import Speak, Stop
 from whynan.distributed.telling import say_once
 from whynan.errors import NonFiniteError
 from whynan.results.finding import Finding, Symptom
-from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.process_groups import device_for_collectives
-from whynan.watching.parts import Parts
+from whynan.watching.parts import Parts, parameters_of
 
 _TELLING_FIRST = ("scale", "loss", "buffer", "parameter", "gradient")
 """A bad gradient reaches every rank, so it says least about where it came from."""
@@ -26,64 +26,76 @@ _TELLING_FIRST = ("scale", "loss", "buffer", "parameter", "gradient")
 class Peers:
     """The ranks whose steps are tied to this one's. With none, every method answers at once.
 
-    All of them call `agree`, `any` and `choose` at the same points of a step, so each is a collective.
+    A vote is due only when the shared model is about to be updated, which all ranks must do. Anywhere
+    else their loops may differ, so a vote is held there only if every rank turns out to have a symptom.
     """
 
     def __init__(self) -> None:
         self.speaks = True
         """Whether it falls to this process to tell of the latest failure."""
         self.obstacle: str | None = None
-        """Why the step is tied to other ranks and yet cannot be replayed or skipped with them."""
+        """Why the latest failure is tied to other ranks and yet cannot be replayed or skipped with them."""
         self._coupling: Coupling | None = None
         self._stop: Stop | None = None
         self._device = torch.device("cpu")
+        self._known: WeakSet[Optimizer] = WeakSet()
+        self._watched_by_all: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
+        self._obstacles_told: set[str] = set()
+        self._is_on_the_side = False
+        self._has_voted = False
 
     def begin_step(self, parts: Parts) -> None:
+        self._is_on_the_side = self._has_voted = False
         if not is_in_a_job():
             self._coupling = None
             return
-        if self._coupling is None:
-            self._coupling, self._stop = Coupling(parts.parameters()), Stop()
+        if self._coupling is None or not self._known.issuperset(parts.optimizers):
+            self._coupling, self._known = Coupling(parts.parameters()), WeakSet(parts.optimizers)
             self._device = device_for_collectives(parts.accelerators)
         self._coupling.begin_step()
-        if self._stop and not self.alone:
+        self._stop = self._stop or Stop()
+        if not self.alone:
             self._stop.enrol()
 
     @property
     def alone(self) -> bool:
         """Whether a replay may be cut short, since no other process waits for its collectives."""
-        return self._coupling is None or not is_in_a_job() or self._coupling.span() == 1
+        if self._coupling is None or not is_in_a_job():
+            return True
+        return not self.has_communicated if self._is_on_the_side else self._coupling.span() == 1
 
     @property
     def has_communicated(self) -> bool:
         """Whether the step has issued a collective, which a replay would issue again."""
         return self._coupling is not None and is_in_a_job() and self._coupling.reach() > 1
 
-    def agree(self, symptom: Symptom | None) -> Symptom | None:
-        """The symptom that all act on, given this process's own. A healthy step costs one all-reduce."""
-        self.speaks = True
-        if not self._can_vote():
+    def can_agree_now(self, symptom: Symptom | None) -> bool:
+        """Whether a step that has come to no update can be judged, or must wait for the next vote."""
+        return self.alone or (symptom is not None and voting.all_ask_for_vote())
+
+    def agree(self, symptom: Symptom | None, optimizer: Optimizer | None) -> Symptom | None:
+        """The symptom that all act on, given this process's own. A healthy update costs one all-reduce."""
+        self.speaks, self.obstacle, self._has_voted = True, None, False
+        if self._coupling is None:
             return symptom
-        if not self.any(symptom is not None):
+        self._is_on_the_side = bool(optimizer and self._coupling.is_on_the_side(parameters_of(optimizer)))
+        if self.alone:
+            return symptom
+        if optimizer is not None and not self._is_on_the_side:
+            self.obstacle = self._obstacle_to_voting(self._coupling, optimizer)
+        elif symptom is None:
             return None
-        speaker, kind, text = self._gather(symptom and (symptom.kind, symptom.text), _most_telling)
-        self.speaks = speaker == dist.get_rank()
-        return Symptom(kind, text)
+        elif not voting.all_ask_for_vote():
+            self.obstacle = "The other ranks had gone on when this one found it"
+        return symptom if self.obstacle else self._vote(symptom)
 
     def any(self, holds: bool) -> bool:
-        """Whether something holds in any process."""
-        if not self._can_vote():
-            return holds
-        with untraced():
-            flag = torch.full((1,), holds, dtype=torch.int32, device=self._device)
-            dist.all_reduce(flag, dist.ReduceOp.MAX)
-            return bool(flag)
+        """Whether something holds in any of the processes that have agreed on a failure."""
+        return voting.on_any_rank(holds, self._device) if self._has_voted else holds
 
     def choose(self, findings: list[Finding]) -> list[Finding]:
         """The findings that all report, given this process's own. At least one process has some."""
-        if not self._can_vote():
-            return findings
-        return unpack(self._gather(pack(findings), _merged))
+        return unpack(voting.combined(pack(findings), _merged)) if self._has_voted else findings
 
     def error(self, findings: list[Finding], speak: Speak) -> NonFiniteError:
         """What to raise. Of tied ranks one will `speak`, and any that wait in a collective are freed."""
@@ -93,22 +105,25 @@ class Peers:
     def stopped_elsewhere(self, error: BaseException | None) -> NonFiniteError | None:
         return self._stop.behind(error) if self._stop else None
 
-    def _can_vote(self) -> bool:
-        obstacle = None if self._coupling is None or self.alone else self._coupling.obstacle()
-        if obstacle and obstacle != self.obstacle:
+    def _obstacle_to_voting(self, coupling: Coupling, optimizer: Optimizer) -> str | None:
+        if (obstacle := coupling.obstacle()) is None:
+            if optimizer not in self._watched_by_all:
+                self._watched_by_all[optimizer] = voting.all_answer_roll_call()
+            obstacle = None if self._watched_by_all[optimizer] else "Not every rank is watched"
+        if obstacle and obstacle not in self._obstacles_told:
+            self._obstacles_told.add(obstacle)
             say_once(f"{obstacle}. A step that fails will stop the run, without a replay or a skip.")
-        self.obstacle = obstacle
-        return not (obstacle or self.alone)
+        return obstacle
 
-    @staticmethod
-    def _gather(own: Any, combine: Callable[[list[Any]], Any]) -> Any:
-        """What rank 0 makes of every rank's `own`."""
-        every = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
-        with untraced():
-            dist.gather_object(own, every, dst=0)
-            outcome = [combine(every) if every else None]
-            dist.broadcast_object_list(outcome, src=0)
-        return outcome[0]
+    def _vote(self, symptom: Symptom | None) -> Symptom | None:
+        if symptom is not None:
+            voting.ask_for_vote()  # a rank whose own test keeps it from the update may be waiting for that
+        self._has_voted = True
+        if not self.any(symptom is not None):
+            return None
+        speaker, kind, text = voting.combined(symptom and (symptom.kind, symptom.text), _most_telling)
+        self.speaks = speaker == dist.get_rank()
+        return Symptom(kind, text)
 
 
 def _merged(packed: list[str]) -> str:

@@ -151,7 +151,7 @@ class Watcher:
             findings = [loading.traced_to_data_set(each, failure, self.policy.settings) for each in findings]
         if failure.spoiled:
             findings = [dataclasses.replace(finding, rank=own_rank()) for finding in findings]
-        if hindrance and not peers.alone:  # the others may be waiting for the rest of this rank's replay
+        if hindrance and replay and not peers.alone:  # the others may be waiting for the rest of its replay
             failure.is_solitary = True
         return findings if failure.is_solitary else peers.choose(findings)
 
@@ -166,8 +166,7 @@ class Watcher:
             if failure.past_repair:
                 return []
             if replay is not None and replay.findings:
-                findings = [accounts.in_context(finding, failure) for finding in replay.findings]
-                return [loading.with_indices_noted(finding, replay.indices) for finding in findings]
+                return [_in_context(finding, failure, replay) for finding in replay.findings]
             if hindrance:
                 return [accounts.not_replayed(failure, hindrance, history)]
             if replay is not None and replay.ran_compiled_code:
@@ -255,6 +254,12 @@ class Watcher:
         if is_ours := is_first_to_tell(finding):
             print_finding(finding)
         return is_ours
+
+
+def _in_context(finding: Finding, failure: Failure, replay: Replay) -> Finding:
+    if finding.rank not in (None, own_rank()):  # this rank's batch has nothing to do with it
+        return finding
+    return loading.with_indices_noted(accounts.in_context(finding, failure), replay.indices)
 
 
 def _may_be_numerical(error: BaseException) -> bool:

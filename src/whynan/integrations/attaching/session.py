@@ -103,8 +103,11 @@ class Attachment:
     ) -> None:
         with self._exits:
             if os.getpid() == self._process:
-                self._loops.leave(error)
-                self._sum_up(error)
+                stopped = next(filter(None, (run.peers.stopped_elsewhere(error) for run in self._runs)), None)
+                self._loops.leave(stopped or error)
+                self._sum_up(stopped or error)
+                if stopped:
+                    raise stopped from None
 
     def _sum_up(self, error: BaseException | None) -> None:
         if self.findings or isinstance(error, NonFiniteError | KeyboardInterrupt):
