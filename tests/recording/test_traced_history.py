@@ -319,15 +319,16 @@ def test_the_advice_names_the_likelier_fault_and_a_rate_that_works(inputs, targe
 def test_of_two_adversaries_the_one_whose_weights_grew_first_is_blamed():
     def train():
         forger, critic = torch.nn.Linear(8, 8), Regressor()
-        forging = torch.optim.SGD(forger.parameters(), 0.05)
-        judging = torch.optim.SGD(critic.parameters(), 0.2)
+        forging = torch.optim.SGD(forger.parameters(), 0.01)
+        judging = torch.optim.SGD(critic.parameters(), 0.6)
         while True:
-            for _ in range(3):
-                judging.zero_grad()
-                (critic(forger(torch.randn(16, 8))) - critic(torch.randn(16, 8) + 3)).mean().backward()
-                judging.step()
             forging.zero_grad()
-            (-critic(forger(torch.randn(16, 8)))).mean().backward()
+            (critic(forger(torch.randn(16, 8))) - 1).square().mean().backward()
             forging.step()
+            judging.zero_grad()
+            fake, real = critic(forger(torch.randn(16, 8))), critic(torch.randn(16, 8) + 3)
+            (fake.square() + (real - 1).square()).mean().backward()
+            judging.step()
 
-    assert diverged(train).divergence.layer in ("body", "last")
+    finding = diverged(train)
+    assert finding.divergence.layer in ("body", "last") and "it was 0.6" in finding.fix.text
