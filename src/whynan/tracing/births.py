@@ -94,7 +94,7 @@ def from_number(mode: TracingMode, call: Call) -> Flow | None:
     return Flow.start(Source(kind, call.site, value, mode.phase(call.site)))
 
 
-def brought_in(mode: TracingMode, call: Call, at: int, values: Tensor) -> Flow:
+def brought_in(mode: TracingMode, call: Call, at: int, values: Tensor, subject: str = "") -> Flow:
     """The flow of bad values in a tensor made from NumPy, a list or a file."""
     value = spell_bad(values)
     if call.op.name != "set" and (returning := _returning(mode, call.site, value)):
@@ -103,6 +103,7 @@ def brought_in(mode: TracingMode, call: Call, at: int, values: Tensor) -> Flow:
     if value != "NaN" and (is_literal or _looks_like_mask(values)):
         return Flow.start(Source(Kind.MASK, call.site, value, mode.phase(call.site)))
     source = _source(mode, Kind.MISSING if is_literal else Kind.OUTSIDE, call, at, values, bad_mask(values))
+    source.subject = subject
     mode.tracer.archive.settle(source)
     return Flow.start(source)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from types import FrameType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -43,6 +43,8 @@ class TracingMode(Mode):
         self.scope: Scope | None = None
         self.backward: BackwardPass | None = None
         self.batch: Batch | None = None
+        self.started_by: tuple[CodeType | None, int] = (None, 0)
+        """The user's line that started this thread's work. It stands in where no user code runs."""
         self.fetching = False
         self.stepping = False
         self.has_closure = False
@@ -117,6 +119,8 @@ class TracingMode(Mode):
             return self._formula_site(op)
         code, offset, library, direct = tracer.user_code.locate(frame)
         forward = self._differentiating(frame) if self.backward else None
+        if code is None and forward is None:
+            code, offset = self.started_by
         return _make(
             Site, (op, code, offset, library, direct, self.scope, tracer.tick(), tracer.step, forward)
         )

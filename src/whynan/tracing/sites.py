@@ -7,6 +7,7 @@ import os
 import site as site_module
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -125,7 +126,8 @@ class UserCode:
         parent_file = getattr(sys.modules.get(package), "__file__", None) if "." in module else None
         if package == "transformers_modules" or (parent_file and self._is_installed(parent_file)):
             return LIBRARY
-        return USER
+        # PyTorch Geometric names such code after the user's own module, in a temporary file.
+        return LIBRARY if file.startswith(os.path.join(tempfile.gettempdir(), f"{module}_")) else USER
 
     def _is_installed(self, file: str) -> bool:
         if file.startswith("<"):

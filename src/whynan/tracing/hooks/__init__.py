@@ -10,7 +10,16 @@ from collections.abc import Iterator
 from whynan.torch_internals.compiling import eager_execution
 from whynan.torch_internals.dispatch import innermost_mode
 from whynan.torch_internals.patching import Patches
-from whynan.tracing.hooks import anomaly, backward, escapes, loaders, modules, optimizers, threads
+from whynan.tracing.hooks import (
+    anomaly,
+    backward,
+    checkpoints,
+    escapes,
+    loaders,
+    modules,
+    optimizers,
+    threads,
+)
 from whynan.tracing.hooks.active import active_mode
 
 _lock = threading.RLock()
@@ -42,6 +51,7 @@ def _install() -> None:
         for part in (backward, escapes, modules, threads):
             part.install(patches)
         loaders.install(patches, installed)
+        undo.enter_context(checkpoints.hooked())
         undo.enter_context(optimizers.hooked(patches))
         undo.enter_context(anomaly.suspended())
         undo.enter_context(eager_execution(_note_compiled_call))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -19,12 +20,14 @@ def install(patches: Patches) -> None:
 
 def _traced(mode: TracingMode, function: Function) -> Function:
     tracer, fetching = mode.tracer, mode.fetching
+    caller = tracer.user_code.innermost(sys._getframe())
+    started_by = mode.started_by if caller is None else (caller.f_code, caller.f_lasti)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if tracer.closed:
             return function(*args, **kwargs)
         with tracer.on_this_thread() as own:
-            own.fetching = fetching
+            own.fetching, own.started_by = fetching, started_by
             return function(*args, **kwargs)
 
     return run
