@@ -14,6 +14,7 @@ RULES: tuple[Rule, ...] = (
     masks.softmax_row,
     masks.arithmetic,
     reductions.ignored_targets,
+    reductions.ignored_targets_summed,
     reductions.too_few_for_a_deviation,
     reductions.over_nothing,
     functions.division,

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
-from whynan.diagnosis import points, wording
+from whynan.diagnosis import points, precursors, wording
 from whynan.diagnosis.scene import Ruling, Scene
 
 
@@ -26,6 +27,17 @@ def ignored_targets(scene: Scene) -> Ruling | None:
         f"{reason}, so the mean is 0 / 0.",
         'Make sure each batch keeps a target, or use reduction="sum" and divide by a count of at least 1.',
     )
+
+
+def ignored_targets_summed(scene: Scene) -> Ruling | None:
+    """The same mean taken by hand, as the Hugging Face Trainer takes it over accumulated batches."""
+    if scene.kernel != "div" or (count := scene.operand("other")) is None or count.value != 0:
+        return None
+    for step in precursors.steps_behind(scene.evidence, scene.operand("self")):
+        if ruling := ignored_targets(replace(scene, call=step.call)):
+            advice = "Make sure each batch keeps a target (truncation can cut them all off), or skip it."
+            return replace(ruling, advice=advice)
+    return None
 
 
 def too_few_for_a_deviation(scene: Scene) -> Ruling | None:
