@@ -80,7 +80,7 @@ def _joined(found: Finding, seen: Finding, name: str) -> Finding:
         rank=seen.rank,
         samples=seen.samples,
         symptom=seen.symptom,
-        spread=(*found.spread, *seen.spread),
+        spread=seen.spread,
         notes=(*found.notes, note, *seen.notes),
         capsule=seen.capsule,
     )

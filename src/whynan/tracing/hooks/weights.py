@@ -38,7 +38,13 @@ def check_state(
 
 
 def named(mode: TracingMode, tensor: Tensor, kind: str = "parameter") -> tuple[Tensor, Subject]:
-    return tensor, lambda: f"the {kind} {name}" if (name := mode.tracer.names.of(tensor)) else f"a {kind}"
+    def subject() -> str:
+        name = mode.tracer.names.of(tensor)
+        if name.startswith("the "):  # a replay's names say what they are
+            return name
+        return f"the {kind} {name}" if name else f"a {kind}"
+
+    return tensor, subject
 
 
 def harms_a_weight(flow: Flow) -> bool:
