@@ -13,7 +13,13 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from whynan.torch_internals.patching import Function, Patches, Wrap
-from whynan.torch_internals.training import add_step_hooks, never_compiled, passing_through, remove_step_hooks
+from whynan.torch_internals.training import (
+    add_step_hooks,
+    never_compiled,
+    passing_through,
+    remove_step_hooks,
+    swap_compiler,
+)
 from whynan.watching.parts import parameters_of
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -55,6 +61,7 @@ class Hooks:
         self._scaled: tuple[list[Tensor], GradScaler] | None = None
         self._stepping_scaler: GradScaler | None = None
         self._hidden: list[tuple[Tensor, Tensor]] = []
+        self._compiler: Any = None
         self._diversions = [
             (torch.autograd, "backward", _diverting(self._backward)),
             (GradScaler, "scale", _diverting(self._scale)),
@@ -72,6 +79,7 @@ class Hooks:
         for optimizer in self._optimizers:
             remove_step_hooks(optimizer)
         self._optimizers, self._thread, self._scaled, self._depth = (), None, None, 0
+        self._compiler = None
         self._patches.undo()
         self._reveal_gradients()
 
@@ -111,8 +119,24 @@ class Hooks:
             self._stepping_scaler = None
         return result
 
-    @never_compiled
+    @passing_through
     def _on_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _Arguments | None:
+        arguments = self._enter_step(optimizer, args, kwargs)
+        if self._hidden and self._depth == 1:
+            # torch.compile would find no op in an update without gradients, and give up on it for good.
+            self._compiler = swap_compiler(None)
+        return arguments
+
+    @passing_through
+    def _on_stepped(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._compiler is not None and self._depth == 1:
+            self._compiler = swap_compiler(self._compiler)
+        self._leave_step(optimizer)
+
+    @never_compiled
+    def _enter_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _Arguments | None:
         self._depth += 1
@@ -127,7 +151,7 @@ class Hooks:
         return None
 
     @never_compiled
-    def _on_stepped(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _leave_step(self, optimizer: Optimizer) -> None:
         self._depth -= 1
         if self._depth == 0:
             self._reveal_gradients()
