@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator, Iterable, Iterator
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar, Unpack
@@ -9,6 +10,7 @@ from weakref import WeakSet
 
 from whynan.torch_internals.samplers import with_indices
 from whynan.torch_internals.training import inside_compiled_call, never_compiled
+from whynan.watching import epilogue
 from whynan.watching.failure import Failure
 from whynan.watching.parts import Models, Optimizers, Parts
 from whynan.watching.policy import Options, Policy
@@ -118,8 +120,11 @@ class Watch(Results, Generic[_T]):
         except GeneratorExit:
             if self._entered:  # `__exit__` will learn whether it was a break or an exception
                 self._loop.watcher.monitor.pause()
-            else:
+            elif self._loop.in_pass:
+                known = len(self._progress.findings)
                 self._loop.leave(None, may_raise=False)
+                if len(self._progress.findings) == known and not self._progress.is_traced:
+                    epilogue.prepare(sys._getframe(), self._progress.recorder.step)
             raise
 
     def __enter__(self) -> Self:

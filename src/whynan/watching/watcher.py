@@ -19,10 +19,9 @@ from whynan.results.history import History
 from whynan.session import debugger
 from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.training import never_compiled
-from whynan.tracing.tracer import ABOUT_VALUES
 from whynan.watching import accounts, loading
 from whynan.watching.capsule import StepSaver
-from whynan.watching.failure import Failure
+from whynan.watching.failure import Failure, hints_at_a_fault
 from whynan.watching.monitor import Monitor
 from whynan.watching.parts import Parts
 from whynan.watching.policy import Policy
@@ -120,8 +119,7 @@ class Watcher:
             return
         if failure is None:
             return
-        concerns_us = failure.spoiled or failure.is_overwrite or ABOUT_VALUES.search(str(error))
-        if failure.symptom.kind == "exception" and not concerns_us:
+        if failure.symptom.kind == "exception" and not (failure.spoiled or hints_at_a_fault(error)):
             return
         if error is None and self.may_skip(failure):
             self.skip(failure)

@@ -1,0 +1,44 @@
+"""A last word for a program that dies of an exception in a watched loop's body.
+
+The loop's iterator is closed without being told of the exception. So this notes where the program was
+then, and at exit looks for that very instruction in the traceback that ended it.
+"""
+
+from __future__ import annotations
+
+import atexit
+import inspect
+import sys
+from types import CodeType, FrameType, TracebackType
+
+from whynan.reports.text import say
+from whynan.watching.failure import hints_at_a_fault
+
+
+def prepare(frame: FrameType | None, step: int) -> None:
+    """`frame` is that which closes the iterator: the loop's own, or a wrapper's such as tqdm's."""
+    while frame is not None and frame.f_code.co_flags & inspect.CO_GENERATOR:
+        frame = frame.f_back
+    atexit.unregister(_speak)
+    if frame is not None:
+        atexit.register(_speak, frame.f_code, frame.f_lasti, step)
+
+
+def _speak(code: CodeType, offset: int, step: int) -> None:
+    error = getattr(sys, "last_value", None)
+    if (
+        isinstance(error, Exception)
+        and hints_at_a_fault(error)
+        and _passes(error.__traceback__, code, offset)
+    ):
+        say(
+            f"watch cannot explain this {type(error).__name__} in step {step}, because it cannot replay a "
+            "loop body that raised. Put the step in a function under @whynan.guard, or run the script "
+            "under `whynan run`."
+        )
+
+
+def _passes(traceback: TracebackType | None, code: CodeType, offset: int) -> bool:
+    while traceback is not None and (traceback.tb_frame.f_code, traceback.tb_lasti) != (code, offset):
+        traceback = traceback.tb_next
+    return traceback is not None
