@@ -1,6 +1,6 @@
 """With left padding, a causal mask leaves the first query no key."""
 
-# expect: cause=infinite-constant phase=forward
+# expect: cause=infinite-constant|masked-branch
 import torch
 from torch import nn
 

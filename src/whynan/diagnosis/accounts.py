@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from whynan.diagnosis import derivatives, precursors
@@ -21,6 +22,7 @@ from whynan.tracing.values import first_index
 
 GRID_ROWS, GRID_COLUMNS = 16, 48
 MOST_LAYERS = 40
+MOST_MASK_LINES = 3
 
 
 def account_for(source: Source) -> Finding:
@@ -75,6 +77,8 @@ def _computed(finding: Finding, source: Source, evidence: Evidence) -> Finding:
         garbage = _uninitialized(replace(finding, elements=None, samples=None, layers=()), behind.unwritten)
         return replace(garbage, related=related_at(site, "read-it", ruling.headline))
     related, notes = masks_written(source.masks) + behind.related, []
+    if ruling.cause == "infinite-constant" and not any(flow.source.site.direct for flow in source.masks):
+        related += _boolean_masks(evidence, site)
     if in_formula:
         operands = (*elements.operands, *derivatives.operands_shown(scene, visible))
         result = elements.result if evidence.leaving is None else number(evidence.leaving.item())
@@ -106,6 +110,17 @@ def _computed(finding: Finding, source: Source, evidence: Evidence) -> Finding:
     )
 
 
+def _boolean_masks(evidence: Evidence, origin: Site) -> tuple[Related, ...]:
+    """Where torch wrote the infinities itself, the user's part is the boolean mask that it was given."""
+    lines: dict[tuple[str, int], Related] = {}
+    for call in evidence.ancestors:
+        if any(output.dtype == torch.bool for output in call.outputs()):
+            lines |= {(place.file, place.line): place for place in related_at(call.site, "wrote-the-mask")}
+    if here := place_of(origin):
+        lines.pop((here.file, here.line), None)
+    return tuple(lines.values())[-MOST_MASK_LINES:]
+
+
 def _operands(scene: Scene | None) -> list[Operand]:
     if scene is None or scene.call.only_moves or scene.call.site.home is not scene.call.site:
         return []
@@ -113,7 +128,8 @@ def _operands(scene: Scene | None) -> list[Operand]:
     if scene.kernel in PRODUCTS:
         return [Operand("largest term", " * ".join(number(value) for _, value in named))] if named else []
     among = "" if scene.call.op.pointwise else "an element of "
-    return [Operand(among + name, number(value)) for name, value in named if not is_literal(name)]
+    shown = (Operand(among + name, number(value)) for name, value in named if not is_literal(name))
+    return list(dict.fromkeys(shown))
 
 
 def _defined(finding: Finding, source: Source) -> Finding:
@@ -160,13 +176,18 @@ def _given(finding: Finding, source: Source) -> Finding:
         headline = "a NaN that was written on purpose was used as a number"
         explanation = "This line marks values as missing. They were not all masked out before the arithmetic."
         advice = "Select the valid entries before computing with them."
+    elif finding.elements is None:
+        headline = f"{op_phrase(source.site)} was given {source.value} as a Python number"
+        explanation = "No torch op made it: it was computed in Python or NumPy before this line."
+        advice = "Check how the numbers that this line uses are computed."
+        if source.phase == "optimizer":
+            headline = f"a setting of the optimizer is {source.value}"
+            advice = "Check the learning rate and its schedule, then the optimizer's other settings."
     else:
         headline = f"{source.value} came in from outside torch" + (
             f", in {source.subject}" if source.subject else ""
         )
-        explanation = (
-            "No torch op made it: it was already in the array, file or number that this line brings in."
-        )
+        explanation = "No torch op made it: it was already in the data that this line brings in."
         advice = "Find it with np.isfinite where the data is made, and drop or impute it there."
     return replace(finding, cause="bad-input", headline=headline, explanation=explanation, fix=Fix(advice))
 

@@ -151,6 +151,8 @@ def _singular(scene: Scene, forward: Scene | None, which: str) -> Ruling:
     explanation, advice = _FORMULAS.get(kernel_name(home), general)
     culprit = forward.most_extreme() if forward else None
     base = forward.operand("self") if forward and kernel_name(home) == "pow" else None
+    if kernel_name(home) == "pow" and scene.call.site.order == 2:
+        explanation = "The second derivative of x ** p has the factor x ** (p - 2), infinite at 0 when p < 2."
     if base and base.value and base.value.real < 0:
         culprit, advice = base, "Keep the base positive where the exponent is learned."
         explanation = "The derivative of x ** p by p is x ** p * log(x), which is NaN for x < 0."

@@ -55,13 +55,14 @@ def _absorbed(finding: Finding, absorber: Site, value: str) -> Finding:
 
 def _masked_branch(finding: Finding, selection: Site, source: Source) -> Finding:
     value = source.value
+    detail = f"{finding.explanation} " if source.masks else ""
     advice = "Make the operand safe before this op: mask its input too, not only its output."
     return replace(
         finding,
         cause="masked-branch",
         phase="backward",
         headline=f"{op_phrase(selection)} hides {value} from the loss, but not from the gradient",
-        explanation=f"Here {finding.headline}. That element is discarded, but the backward pass "
+        explanation=f"Here {finding.headline}. {detail}That element is discarded, but the backward pass "
         f"still goes through it with a gradient of 0, and 0 * {value.lstrip('-')} is NaN.",
         related=related_at(selection, "hid-it") + finding.related,
         fix=finding.fix if source.masks else Fix(advice),

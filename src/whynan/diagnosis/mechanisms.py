@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +13,8 @@ import torch
 from whynan.diagnosis.points import Point
 from whynan.diagnosis.wording import Number, dtype_name, is_literal, is_role, number, op_phrase, operand_names
 from whynan.tracing.calls import Call
-from whynan.tracing.ops import SELECTS
+from whynan.tracing.ops import CASTS, SELECTS
+from whynan.tracing.values import CHECKED
 
 _NEVER_ZERO = ("exp", "exp2", "sigmoid", "softplus", "_softmax", "_safe_softmax", "erfc", "special_ndtr")
 _MULTIPLIES = (
@@ -32,6 +34,7 @@ _MULTIPLIES = (
 _SATURATES = ("sigmoid", "tanh", "erf", "_softmax", "_safe_softmax", "special_ndtr", "cos", "exp")
 _CLAMPS = ("clamp", "clamp_min", "clamp_max", "hardtanh", "relu", "maximum", "minimum", "threshold")
 _ADDS = ("add", "sub", "rsub")
+_INTEGER_ARITHMETIC = {name: getattr(operator, name) for name in ("add", "sub", "mul", "pow")}
 _CANCELLED = 1e-3
 
 
@@ -135,6 +138,22 @@ def _rounding(step: Step) -> Mechanism | None:
     return None
 
 
+def _rounded_onto_an_edge(step: Step) -> Mechanism | None:
+    if step.kernel in CASTS and abs(step.value) == 1 and step.known and step.known[0] != step.value:
+        text = f"{dtype_name(step.dtype)} rounded {number(step.known[0])} to exactly {number(step.value)}"
+        return Mechanism("rounding", text)
+    return None
+
+
+def _wraparound(step: Step) -> Mechanism | None:
+    if step.kernel in _INTEGER_ARITHMETIC and len(step.known) == 2:
+        exact = _INTEGER_ARITHMETIC[step.kernel](*step.known)
+        if not torch.iinfo(step.dtype).min <= exact <= torch.iinfo(step.dtype).max:
+            text = f"{step.op} wrapped around in {dtype_name(step.dtype)}, from {exact} to {step.value:.0f}"
+            return Mechanism("wraparound", text, is_precision=False)
+    return None
+
+
 def _cancellation(step: Step) -> Mechanism | None:
     if step.kernel not in _ADDS or len(step.known) != 2 or not all(step.known):
         return None
@@ -157,9 +176,12 @@ _MECHANISMS: tuple[Callable[[Step], Mechanism | None], ...] = (
     _clamp,
     _written,
     _rounding,
+    _rounded_onto_an_edge,
     _cancellation,
 )
 
 
 def mechanism_of(step: Step) -> Mechanism | None:
+    if step.dtype not in CHECKED:
+        return _wraparound(step)
     return next(filter(None, (recognize(step) for recognize in _MECHANISMS)), None)

@@ -149,7 +149,9 @@ def _deciding_element(evidence: Evidence, call: Call, recorded: Call, index: Ind
     selector = [slice(None) if d in dims else next(outer) for d in range(values.dim())]
     group = values[tuple(selector)]
     name = call.op.name
-    if name == "prod":
+    if name in ("sum", "mean") and not group.is_complex() and group.sum() < 0:
+        weights = -group
+    elif name == "prod":
         weights = group.abs().log().abs()
     else:
         weights = group if name in ("max", "amax") else -group if name in ("min", "amin") else group.abs()

@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
+
 from whynan.diagnosis import points
 from whynan.diagnosis.mechanisms import Mechanism, Step, mechanism_of
 from whynan.diagnosis.points import Point
@@ -40,7 +42,9 @@ def steps_behind(evidence: Evidence, element: Point | None) -> Iterator[Step]:
             return
         call, output, index = made
         if output.dtype not in CHECKED:
-            yield Step(call, evidence.result.dtype, value, [])
+            is_integer = call.op.pointwise and not (output.is_floating_point() or output.dtype == torch.bool)
+            operands = points.makers(evidence, call, index) if is_integer else []
+            yield Step(call, output.dtype if is_integer else evidence.result.dtype, value, operands)
             return
         step = Step(call, output.dtype, value, points.makers(evidence, call, index))
         yield step

@@ -33,6 +33,7 @@ _PLAIN_NAMES = {
     "clamp_min": "clamp",
     "clamp_max": "clamp",
 }
+_CASTS = ("cast", "to", "half", "float", "double", "bfloat16", "type", "type_as")
 _NOUNS = {
     "add": "a sum",
     "sub": "a subtraction",
@@ -42,18 +43,23 @@ _NOUNS = {
     "addcmul": "a product",
     "pow": "a power",
     "matmul": "a matrix product",
-    "cast": "a cast",
+    **dict.fromkeys(_CASTS, "a cast"),
+    "copy": "an assignment",
+    "step": "the optimizer step",
     "index": "indexing",
     "index_put": "an indexed assignment",
     "slice": "a slice",
     "select": "indexing",
 }
+_POSITIONS = ("one ", "left side", "right side")
+_COMPARISON = re.compile(r" (<|>|[<>=!]=) (?![^(\[]*[\])])")
 _SYNONYMS = {"square": "pow", "true_divide": "div", "divide": "div", "multiply": "mul", "clip": "clamp"}
 _ROLES = {
     "div": {"self": "numerator", "other": "denominator"},
     "reciprocal": {"self": "denominator"},
     "addcdiv": {"self": "old value", "tensor1": "numerator", "tensor2": "denominator", "value": "factor"},
     "pow": {"self": "base"},
+    "xlogy": {"self": "factor", "other": "argument of the log"},
     "mul": {"self": "one factor", "other": "the other"},
     "add": {"self": "one term", "other": "the other"},
     "sub": {"self": "left side", "other": "right side"},
@@ -74,6 +80,11 @@ def number(value: Number) -> str:
     spellings = (f"{value + 0.0:.{digits}g}" for digits in range(5 if 1e4 <= abs(value) < 1e5 else 4, 18))
     text = next(text for text in spellings if abs(float(text)) != 1 or abs(value) == 1)
     return re.sub(r"e\+?(-?)0?", r"e\1", text)
+
+
+def in_a_sentence(name: str) -> str:
+    """An operand's name, with an article if it is only a role."""
+    return f"the {name}" if name in ("input", "base", "denominator", "argument of the log") else name
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -112,7 +123,7 @@ def op_phrase(site: Site) -> str:
 
 def _is_same(called: str, kernel: str) -> bool:
     if kernel == "cast":
-        return called in ("to", "half", "float", "bfloat16", "type", "type_as", "tensor", "as_tensor", "cast")
+        return called in (*_CASTS, "tensor", "as_tensor")
     return _SYNONYMS.get(called, called) == kernel or (called, kernel) in (
         ("div", "reciprocal"),
         ("div", "mul"),
@@ -124,6 +135,8 @@ def operand_names(call: Call) -> dict[str, str]:
     arguments = list(call.op.bind(call.args, {}))
     roles = _ROLES.get(call.op.name, {})
     names = {name: roles.get(name, "input" if name == "self" else name) for name in call.named()}
+    if names.get("other") == "the other" and not isinstance(call.get("other"), Tensor):
+        names["other"] = "constant"
     spelled, kernel = spelled_call(call.site), kernel_name(call.site)
     texts = list(spelled.operands)
     if call.site.code is None and call.site.library is None:
@@ -138,15 +151,15 @@ def operand_names(call: Call) -> dict[str, str]:
         # `2 * x` arrives as `x * 2`, so only a literal tells which side is the tensor.
         texts = [text for text in texts if not is_literal(text)]
         texts = texts if len(texts) == 1 else []
-    usable = {
-        name: text for name, text in zip(arguments, texts, strict=False) if text and len(text) <= LONGEST_NAME
-    }
-    return names | usable
+    for name, text in zip(arguments, texts, strict=False):
+        if text and len(text) <= LONGEST_NAME:
+            names[name] = f"({text})" if _COMPARISON.search(text) else text
+    return names
 
 
 def is_role(name: str) -> bool:
     """Whether an operand's name says only where it stands, and so adds nothing to its value."""
-    return name in ("input", "one factor", "one term", "the other", "left side", "right side", "alpha")
+    return name in ("input", "src", "alpha", "constant", "the other") or name.startswith(_POSITIONS)
 
 
 def is_literal(text: str | None) -> bool:

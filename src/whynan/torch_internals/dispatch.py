@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch._C import DispatchKey
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+
+T = TypeVar("T")
 
 _depth = torch._C._len_torch_dispatch_stack
 _mode_at = torch._C._get_dispatch_stack_at
@@ -112,3 +115,16 @@ def has_wrapper(types: tuple[type, ...]) -> bool:
     return any(
         kind is not torch.Tensor and not issubclass(kind, FakeTensor | torch.nn.Parameter) for kind in types
     )
+
+
+def without_warnings(work: Callable[[], T]) -> T:
+    """Operators print their C++ warnings directly, unless a tensor method further out collects them."""
+    results: list[T] = []
+
+    def once(_: float) -> float:
+        results.append(work())
+        return 0
+
+    with warnings.catch_warnings(action="ignore"):
+        torch.zeros(1, device="cpu").apply_(once)
+    return results[0]

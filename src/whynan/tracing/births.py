@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from whynan.torch_internals.autograd import current_node
-from whynan.tracing import collectives, syntax
+from whynan.tracing import collectives, round_trips, syntax
 from whynan.tracing.calls import Call
 from whynan.tracing.evidence import Evidence
 from whynan.tracing.graph import SOURCES
@@ -19,7 +19,7 @@ from whynan.tracing.ops import CASTS, MOVES
 from whynan.tracing.places import library_of, place_of
 from whynan.tracing.sites import Site
 from whynan.tracing.sources import Flow, Kind, Source
-from whynan.tracing.values import bad_mask, first_index, floats, has_nan, spell_bad
+from whynan.tracing.values import Index, bad_mask, first_index, floats, has_nan, spell_bad
 
 if TYPE_CHECKING:
     from whynan.tracing.mode import TracingMode
@@ -83,7 +83,7 @@ def from_number(mode: TracingMode, call: Call) -> Flow | None:
     if number is None:
         return None
     value = "NaN" if cmath.isnan(number) else "-inf" if number.real < 0 else "inf"
-    if returning := _returning(mode, call.site, value):
+    if returning := _returning(mode, call.site, value, (), call.only_moves):
         return returning
     if value == "NaN" and call.only_moves and _is_torchs_own(call.site):
         source = Source(Kind.COMPUTED, call.site, value, mode.phase(call.site))
@@ -97,10 +97,13 @@ def from_number(mode: TracingMode, call: Call) -> Flow | None:
 def brought_in(mode: TracingMode, call: Call, at: int, values: Tensor, subject: str = "") -> Flow:
     """The flow of bad values in a tensor made from NumPy, a list or a file."""
     value = spell_bad(values)
-    if call.op.name != "set" and (returning := _returning(mode, call.site, value)):
+    is_mask_like = value != "NaN" and _looks_like_mask(values)
+    if call.op.name != "set" and (
+        returning := _returning(mode, call.site, value, values.shape, is_mask_like)
+    ):
         return returning.through(call.site, value, mode.phase(call.site), works=False)
     is_literal = call.op.name != "set" and _is_spelled(call.site)
-    if value != "NaN" and (is_literal or _looks_like_mask(values)):
+    if is_mask_like or (is_literal and value != "NaN"):
         return Flow.start(Source(Kind.MASK, call.site, value, mode.phase(call.site)))
     source = _source(mode, Kind.MISSING if is_literal else Kind.OUTSIDE, call, at, values, bad_mask(values))
     source.subject = subject
@@ -131,17 +134,9 @@ def _source(mode: TracingMode, kind: Kind, call: Call, at: int, values: Tensor, 
     return Source(kind, call.site, spell_bad(first), mode.phase(call.site), evidence=evidence)
 
 
-def _returning(mode: TracingMode, site: Site, value: str) -> Flow | None:
-    """A computed value that left for Python and is now coming back."""
-    escaped = mode.tracer.escaped
-    if (
-        escaped
-        and escaped.value == value
-        and site.step <= mode.tracer.escaped_at + 1
-        and not _is_spelled(site)
-    ):
-        return escaped
-    return None
+def _returning(mode: TracingMode, site: Site, value: str, shape: Index, is_mask_like: bool) -> Flow | None:
+    flow = round_trips.returning(mode.tracer.escaped, site, value, shape, is_mask_like)
+    return None if flow is None or _is_spelled(site) else flow
 
 
 def _is_torchs_own(site: Site) -> bool:

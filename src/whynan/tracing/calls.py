@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from whynan.torch_internals.dispatch import without_warnings
 from whynan.tracing.ops import Op
 from whynan.tracing.sites import Site
 from whynan.tracing.values import floats
@@ -124,8 +124,8 @@ class Call(NamedTuple):
         return self.substituted(safely).run()
 
     def run(self) -> list[Tensor]:
-        with warnings.catch_warnings(action="ignore"):  # the real call has given them
-            return self._replace(result=self.func(*self.args, **self.kwargs)).outputs()
+        result = without_warnings(lambda: self.func(*self.args, **self.kwargs))  # the real call gave them
+        return self._replace(result=result).outputs()
 
 
 def leaves(value: Any) -> Iterator[Any]:

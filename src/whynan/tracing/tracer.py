@@ -6,7 +6,9 @@ import contextlib
 import itertools
 import re
 import sys
+import textwrap
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -24,6 +26,7 @@ from whynan.tracing.ledger import Ledger, distinct
 from whynan.tracing.mode import TracingMode
 from whynan.tracing.names import Names
 from whynan.tracing.ops import pseudo_op
+from whynan.tracing.round_trips import MOST_ESCAPES, Escape
 from whynan.tracing.sites import Site, UserCode
 from whynan.tracing.sources import Flow, Kind
 from whynan.tracing.tape import Tape
@@ -32,8 +35,10 @@ from whynan.tracing.values import all_finite, bad_mask, floats, spell_bad
 
 CONTACT_WINDOW = 12
 """How many ops may lie between the last sight of a bad value and an exception that it provoked."""
+MOST_CONTACTS = 4
 ABOUT_VALUES = re.compile(
-    r"\b(nans?|infs?|infinity)\b|finite|constraint|support|between 0 and 1|converge|singular|probabilit",
+    r"\b(nans?|infs?|infinity)\b|finite|constraint|support|between 0 and 1|converge|singular|probabilit"
+    r"|linalg|illegal value|>=? 0|negative|positive|simplex",
     re.IGNORECASE,
 )
 _clock = itertools.count(1)
@@ -92,10 +97,9 @@ class Tracer:
         self.weights_checked_at = 0
         self.suspects: dict[int, Tensor] = {}
         """Parameters that bad values were written to. An initializer may still clamp them away."""
-        self.escaped: Flow | None = None
-        self.escaped_at = 0
+        self.escaped: deque[Escape] = deque(maxlen=MOST_ESCAPES)
         self.overwrite: Overwrite | None = None
-        self._contact: Call | None = None
+        self._contacts: deque[Call] = deque(maxlen=MOST_CONTACTS)
         self._faults: set[str] = set()
 
     @contextlib.contextmanager
@@ -119,7 +123,8 @@ class Tracer:
         self.closed = True
         self.tape.trim(0)
         self.suspects.clear()
-        self.escaped = self._contact = None
+        self.escaped.clear()
+        self._contacts.clear()
 
     @contextlib.contextmanager
     def guarded(self, task: str) -> Iterator[None]:
@@ -180,7 +185,7 @@ class Tracer:
             self.note_contact(Call(site._replace(op=pseudo_op("escape")), (tensor,), {}, None))
         if text and (flows := [flow for flow in flows if flow.is_computed]):
             value = spell_bad(floats(tensor).data)  # type: ignore[union-attr]
-            self.escaped, self.escaped_at = flows[0]._replace(value=value), self.step
+            self.escaped.append(Escape(flows[0]._replace(value=value), site, tuple(tensor.shape)))
             self.remark("escape", text.format(value), flows, site)
 
     def suspect(self, parameters: Iterable[Tensor]) -> None:
@@ -188,7 +193,7 @@ class Tracer:
 
     def note_contact(self, call: Call) -> None:
         """Remember a call that may have read bad values, in case an exception follows."""
-        self._contact = Call(call.site, detached(call.args), {}, None)
+        self._contacts.append(Call(call.site, detached(call.args), {}, None))
 
     def alarm_behind(self, mode: TracingMode, error: BaseException) -> Alarm | None:
         """The alarm for an exception that bad values or an in-place write provoked."""
@@ -196,25 +201,23 @@ class Tracer:
         if self.overwrite and "modified by an inplace operation" in str(error):
             text = 'the backward pass raised "modified by an inplace operation"'
             return Alarm("exception", text, self.overwrite.refused_at, overwrite=self.overwrite)
-        call = self._contact
-        if (
-            call is None
-            or now.clock - call.site.clock > CONTACT_WINDOW
-            or not ABOUT_VALUES.search(str(error))
-        ):
+        if not ABOUT_VALUES.search(str(error)):
             return None
-        flows = [flow for tensor in call.inputs() for flow in self.flows_in(mode, tensor, call.site)]
-        if not flows:
-            return None
-        message = re.sub(r"\s+", " ", str(error))
-        message = message if len(message) <= 90 else message[:87] + "..."
-        return Alarm("exception", f'{type(error).__name__} was raised: "{message}"', call.site, blamed(flows))
+        message = textwrap.shorten(str(error)[:200], 90, placeholder=" ...")
+        text = f'{type(error).__name__.lstrip("_")} was raised: "{message}"'
+        for call in reversed(tuple(self._contacts)):
+            if now.clock - call.site.clock > CONTACT_WINDOW:
+                break
+            if flows := [flow for tensor in call.inputs() for flow in self.flows_in(mode, tensor, call.site)]:
+                return Alarm("exception", text, call.site, blamed(flows))
+        return None
 
 
 def blamed(flows: list[Flow]) -> tuple[Flow, ...]:
     """The flows to report, earliest first. Decoys count only where there is nothing else."""
     flows = distinct(flows)
-    real = [flow for flow in flows if not flow.source.is_decoy]
+    unseen = [flow for flow in flows if flow.source.kind is Kind.UNSEEN]  # more of them tell nothing new
+    real = [flow for flow in flows if not flow.source.is_decoy and flow not in unseen[1:]]
     return tuple(real or [flow for flow in flows if flow.source.kind is Kind.RECEIVED][:1] or flows[:1])
 
 

@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from whynan.diagnosis.scene import Ruling, Scene
-from whynan.diagnosis.wording import number
+from whynan.diagnosis.wording import in_a_sentence, number
 
 _ROUNDING = 1e-3
 """An operand this close to the domain was meant to be inside it."""
@@ -40,8 +40,7 @@ def division(scene: Scene) -> Ruling | None:
     denominator = scene.operand(_DENOMINATORS.get(scene.kernel, ""))
     if denominator is None or denominator.value:
         return None
-    name = scene.names[denominator.argument]
-    name = f"the {name}" if name == "denominator" else name
+    name = in_a_sentence(scene.names[denominator.argument])
     if scene.evidence.result.isnan():
         headline = f"{scene.op} computed 0 / 0"
         explanation = f"The numerator and {name} are both 0, and 0 / 0 has no value."
@@ -58,7 +57,7 @@ def power(scene: Scene) -> Ruling | None:
     base, exponent = scene.operand("self"), scene.operand("exponent")
     if scene.kernel != "pow" or base is None or exponent is None or exponent.value is None:
         return None
-    name, raised = scene.names["self"], number(exponent.value)
+    name, raised = in_a_sentence(scene.names["self"]), number(exponent.value)
     if base.value is None:  # overwritten, so the result has to tell
         is_zero, is_negative = (
             exponent.value.real < 0 and scene.source.value != "NaN",
@@ -90,7 +89,8 @@ def restricted_domain(scene: Scene) -> Ruling | None:
         domain = Domain(0, math.inf, (operand.value.real,)) if at_pole and operand.value is not None else None
     if domain is None or (operand := scene.operand(domain.argument)) is None:
         return None
-    name, value, kernel = scene.names[domain.argument], operand.value, scene.kernel.removeprefix("special_")
+    name, value = in_a_sentence(scene.names[domain.argument]), operand.value
+    kernel = "log" if scene.kernel == "xlogy" else scene.kernel.removeprefix("special_")
     wanted = (
         f"at least {domain.low}" if domain.high == math.inf else f"between {domain.low} and {domain.high}"
     )

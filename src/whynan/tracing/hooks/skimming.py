@@ -44,7 +44,9 @@ def try_skimming(mode: TracingMode, optimizer: Optimizer) -> bool:
     for written in (*weights, *states):
         ledger.note_write(written, Write(site, version(written)))
     tape = mode.tracer.tape
-    tape.add(Call(site, (), {}, tuple(written.data for written in (*weights, *states)), None, tape.least_size))
+    tape.add(
+        Call(site, (), {}, tuple(written.data for written in (*weights, *states)), None, tape.least_size)
+    )
     return True
 
 
