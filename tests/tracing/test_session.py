@@ -63,7 +63,7 @@ def test_traces_nest():
             fail()
 
 
-@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+@pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:Error detected")
 def test_detect_anomaly_is_suspended_and_restored():
     def harmless():
         x = leaf(-1.0, 1.0)

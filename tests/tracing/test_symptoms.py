@@ -33,7 +33,7 @@ def train(model, optimizer, steps):
         ("check", lambda x: whynan.check({"outputs": [x]})),
         ("exception", lambda x: torch.multinomial(x, 1)),
         ("exception", lambda x: F.binary_cross_entropy(x, torch.ones(3))),
-        ("exception", lambda x: torch.distributions.Normal(x, 1.0)),
+        ("exception", lambda x: torch.distributions.Normal(x, 1.0, validate_args=True)),
         ("exception", lambda x: torch.linalg.cholesky(x.diag())),
         ("exception", lambda x: torch.linalg.svd(x.diag())),
         ("exception", lambda x: int(x.sum().item())),
@@ -151,7 +151,7 @@ def test_an_unrelated_exception_is_left_as_it_is():
 
 
 def test_the_exception_that_a_value_provoked_is_the_cause_of_the_error():
-    error = failure(lambda: torch.distributions.Normal(nan_in_the_middle(), 1.0))
+    error = failure(lambda: torch.distributions.Normal(nan_in_the_middle(), 1.0, validate_args=True))
     assert isinstance(error.__cause__, ValueError)
 
 

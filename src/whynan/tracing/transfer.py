@@ -134,16 +134,20 @@ class Transfer:
         shares = self._held.get(id(value), [])
         if values is not None and not shares and not tame:
             return values
-        if value.layout != torch.strided or value.is_nested:
-            raise ValueError("only dense tensors can be healed")
-        stand_in = _harmless_like(value)
+        if value.is_nested:
+            raise ValueError("a nested tensor cannot be healed")
+        copy = value.clone()  # some kernels need the original memory layout
+        stored, values = floats(copy), floats(values)
+        assert stored is not None
+        stand_in = _harmless_like(stored)
         healed = stand_in if tame or values is None else values
         for flow, mask in shares:
             healed = torch.where(mask, 0 if flow.source.is_decoy else stand_in, healed)
         for flow, mask in shares:
             if flow.source.key in kept:
                 healed = torch.where(mask, torch.nan if values is None else values, healed)
-        return torch.empty_like(value).copy_(healed)  # some kernels need the original memory layout
+        stored.copy_(healed)
+        return copy
 
 
 def _harmless_like(tensor: Tensor) -> Tensor:

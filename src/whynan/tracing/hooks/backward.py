@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from typing import Any
 
@@ -16,6 +17,7 @@ from whynan.tracing.hooks.active import while_tracing
 from whynan.tracing.hooks.weights import check_suspects
 from whynan.tracing.mode import TracingMode
 from whynan.tracing.ops import pseudo_op
+from whynan.tracing.places import place_of
 from whynan.tracing.sites import Site
 from whynan.tracing.tracer import blamed, describe
 from whynan.tracing.values import all_finite, floats
@@ -150,7 +152,13 @@ def _overwrite(mode: TracingMode, roots: Any, message: str, site: Site) -> Overw
     values = readable(tensor)
     writes = () if values is None else mode.tracer.ledger.writes.get(values.untyped_storage(), ())
     later = [write for write in writes if write.site.clock > saved_by.clock]
-    # A write through `.data` counts no version, and is innocent.
     expected = int(message.partition("expected version ")[2].split()[0])
     counted = [write.site for write in later if write.version is not None and write.version >= expected]
+    counted.sort(key=_is_through_data)
     return Overwrite(saved_by, counted[0] if counted else None, mode.tracer.names.of(tensor), site)
+
+
+def _is_through_data(write: Site) -> bool:
+    """`.data` has a version counter of its own, which starts at 0, so such a write is innocent."""
+    place = place_of(write)
+    return place is not None and re.search(r"\.data\b", place.source[place.column :]) is not None
