@@ -90,7 +90,7 @@ def describe(finding: Finding) -> str:
 
 def _objection(finding: Finding, fix: Fix, attempt: Attempt, after: Finding | None) -> str | None:
     if after is not None:
-        if (after.step or 0) < (finding.step or 0):
+        if (after.step or 0) < (finding.step or 0) and not finding.cause == after.cause == "divergence":
             return f"it fails sooner: {describe(after)}"
         return f"it still fails: {describe(after)}" if _is_same_fault(finding, fix, after) else None
     if attempt.report is None or attempt.status:
@@ -103,7 +103,9 @@ def _objection(finding: Finding, fix: Fix, attempt: Attempt, after: Finding | No
 
 def _is_same_fault(before: Finding, fix: Fix, after: Finding) -> bool:
     old, new = before.origin, after.origin
-    if old is None or new is None or before.cause == after.cause == "divergence":
+    if before.cause == after.cause == "divergence":  # with its gradients reset, a rate may still be too high
+        return not _is_never_reset(before) or _is_never_reset(after)
+    if old is None or new is None:
         return True
     added = 0  # lines, by the edits above the new origin
     for edit in sorted((edit for edit in fix.edits if edit.file == new.file), key=lambda edit: edit.line):
@@ -114,6 +116,10 @@ def _is_same_fault(before: Finding, fix: Fix, after: Finding) -> bool:
             return _marked(new) == _marked(old) or _marked(new) not in edit.before
         added += length - (edit.end_line - edit.line + 1)
     return (new.file, new.line - added, _marked(new)) == (old.file, old.line, _marked(old))
+
+
+def _is_never_reset(finding: Finding) -> bool:
+    return any(related.role == "never-reset" for related in finding.related)
 
 
 def _marked(place: Place) -> str:

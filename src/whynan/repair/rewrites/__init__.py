@@ -24,6 +24,7 @@ Rewrite = Callable[[Scene], Iterable[Repair]]
 # The best come first: those that leave the mathematics as it is, then those that change it the least.
 REWRITES: tuple[Rewrite, ...] = (
     training.reset_gradients,
+    training.reset_by_hand,
     training.lower_rate,
     training.larger_adam_epsilon,
     in_place.out_of_place,

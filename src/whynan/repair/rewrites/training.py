@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from whynan.repair import templates
+from whynan.repair import rates, templates
 from whynan.repair.scene import Repair, Scene, Spot
 from whynan.repair.source import Change
 from whynan.repair.templates import number
@@ -39,6 +40,18 @@ def reset_gradients(scene: Scene) -> Iterator[Repair]:
         yield Repair("Reset the gradients once for each update.", [change])
 
 
+def reset_by_hand(scene: Scene) -> Iterator[Repair]:
+    if not any(record.by_hand and record.never_reset for record in _optimizers(scene)):
+        return
+    changes = [
+        file.insert_after(file.statement(gradient), f"{file.text_of(gradient)} = None")
+        for file in scene.files
+        for _, gradient in rates.updates_by_hand(file)
+    ]
+    if changes and scene.finding.cause == "divergence":
+        yield Repair("Reset each gradient after its update.", changes)
+
+
 def _stepped_optimizer(spot: Spot) -> ast.expr | None:
     """The `optimizer` of `optimizer.step()` or of `scaler.step(optimizer)`."""
     match spot.node:
@@ -55,30 +68,54 @@ def lower_rate(scene: Scene) -> Iterator[Repair]:
         return
     diagnosed = scene.finding.fix.text if scene.finding.fix else ""
     blamed = "learning rate" in diagnosed
-    made = _constructors(scene)
+    found = _rates(scene)
     for further in (1, 10, 100):
         factor = int(divergence.lr_divisor) * further
-        changes = [_divide_rate(spot, factor) for spot in made]
-        if changes and all(changes):
+        if changes := [_divided(rate, factor) for rate in found]:
             yield Repair(
                 diagnosed
                 if blamed and further == 1
                 else f"Lower the learning rate by a factor of {factor:,}.",
-                [change for change in changes if change],
+                changes,
                 caveat="Tune it from there.",
                 needs_a_run=not blamed,
             )
 
 
-def _divide_rate(spot: Spot, factor: int) -> Change | None:
-    use = spot.usage
-    rate = use.argument(1, "lr") if use else None
-    if rate is None:
-        return None
-    if isinstance(value := literal(rate), int | float):
-        return spot.file.replace(rate, number(value / factor))
-    text = templates.fill(f"{{x}} / {factor}", spot.file, rate, {"x": spot.file.text_of(rate)})
-    return spot.file.replace(rate, text) if text else None
+def _rates(scene: Scene) -> list[Spot]:
+    """Every expression that the learning rate is proportional to, or none if one cannot be found."""
+    if any(record.by_hand for record in _optimizers(scene)):
+        found = [Spot(file, rate) for file in scene.files for rate, _ in rates.updates_by_hand(file)]
+    else:
+        given = [rates.of_optimizer(spot) for spot in _constructors(scene)]
+        files = dict.fromkeys([*scene.files, *(spot.file for spots in given for spot in spots)])
+        scheduled = [spot for file in files for spot in rates.of_schedules(file)]
+        found = [*itertools.chain(*given), *scheduled] if all(given) else scheduled
+    return _at_their_definitions(found)
+
+
+def _at_their_definitions(spots: list[Spot]) -> list[Spot]:
+    """With a variable's one assignment in the place of its uses, where those are all among `spots`."""
+    nodes = {spot.node for spot in spots}
+    moved: dict[ast.AST, Spot] = {}
+    for spot in spots:
+        name = spot.node.id if isinstance(spot.node, ast.Name) else None
+        uses = {node for node in spot.file.parents if isinstance(node, ast.Name) and node.id == name}
+        match [spot.file.parents[use] for use in uses - nodes]:
+            case [ast.Assign([ast.Name()], ast.Constant() as value)]:
+                moved[value] = Spot(spot.file, value)
+            case _:
+                moved[spot.node] = spot
+    return list(moved.values())
+
+
+def _divided(rate: Spot, factor: int) -> Change:
+    file, node = rate.file, rate.node
+    if isinstance(value := literal(node), int | float):
+        return file.replace(node, number(value / factor))
+    if isinstance(node, ast.List | ast.Tuple):  # one for each group
+        return file.replace(node, file.text_with(node, [_divided(Spot(file, e), factor) for e in node.elts]))
+    return file.replace(node, str(templates.fill(f"{{x}} / {factor}", file, node, {"x": file.text_of(node)})))
 
 
 def larger_adam_epsilon(scene: Scene) -> Iterator[Repair]:

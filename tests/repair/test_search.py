@@ -1,0 +1,97 @@
+"""What `whynan fix` accepts as a cure. Each attempt runs in this process, to spare importing torch."""
+
+import pytest
+import torch
+from repair_scripts import write_script
+
+from whynan.cli import FOUND, MISUSED, fix, main
+from whynan.repair.attempts import Attempt
+from whynan.repair.overlay import Overlay
+from whynan.results import report
+
+BY_HAND = """
+w, x, rate = leaf(0.0, 0.0), 3 * torch.randn(16, 2), 0.5
+for step in range(200):
+    (x @ w - 1).square().mean().backward()
+    with torch.no_grad():
+        w -= rate * w.grad
+"""
+ROOT_AT_STEP_3 = """
+w = leaf(1.0)
+optimizer = torch.optim.SGD([w], lr={rate})
+for step in range(40):
+    optimizer.zero_grad()
+    (w.square() + 1e-9 * (w * (step - 3)).abs().sqrt()).sum().backward()
+    optimizer.step()
+    {then}
+"""
+
+
+@pytest.fixture
+def mend(tmp_path, monkeypatch, capfd):
+    def attempt(child, arguments, seed, drafts, last_step, on_step):
+        patches = Overlay({str(path): draft.content for path, draft in drafts.items()}).install()
+        torch.manual_seed(seed)
+        try:
+            status = main(["run", "--json", "report.json", *arguments])
+        finally:
+            patches.undo()
+        return Attempt(report.load(tmp_path / "report.json"), status, "")
+
+    def mend(body, *options):
+        script = write_script(tmp_path, body)
+        status = main(["fix", *options, script.name])
+        output = capfd.readouterr()
+        return status, output.out, " ".join(output.err.split())
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(fix, "attempt", attempt)
+    return mend
+
+
+def test_without_apply_the_diff_is_printed_and_no_file_is_edited(mend, tmp_path):
+    status, diff, told = mend(ROOT_AT_STEP_3.format(rate=0.1, then=""))
+    assert status == 0 and "it recurs, at step 3" in told and "cured: with this diff it ran for 40" in told
+    assert ".abs().clamp(min=1e-12).sqrt()" in diff
+    assert "clamp" not in (tmp_path / "train.py").read_text()
+
+
+def test_a_run_that_stays_finite_but_diverges_is_no_cure(mend):
+    status, diff, told = mend(ROOT_AT_STEP_3.format(rate=1.3, then=""))
+    assert (status, diff) == (FOUND, "") and "it stays finite but diverges" in told
+
+
+def test_a_script_that_then_ends_in_an_error_is_not_cured(mend):
+    status, _, told = mend(ROOT_AT_STEP_3.format(rate=0.1, then="assert step < 20"))
+    assert status == FOUND and "no cure: the script ended with status 1" in told
+
+
+def test_a_second_fault_with_no_edit_is_shown_and_nothing_is_written(mend, tmp_path):
+    body = ROOT_AT_STEP_3.format(rate=0.1, then="leaf(10.5 - step).log().backward()")
+    status, diff, told = mend(body, "--apply")
+    assert status == FOUND and "clamp" in diff and "the one above remains" in told
+    assert "clamp" not in (tmp_path / "train.py").read_text()
+
+
+def test_a_missing_reset_and_then_too_high_a_rate_are_both_mended(mend):
+    status, diff, told = mend(BY_HAND)
+    assert status == 0, told
+    assert "+        w.grad = None" in diff and "w -= rate / 100 * w.grad" in diff
+
+
+def test_a_file_that_changes_meanwhile_is_not_written(mend, tmp_path):
+    touch = "if step == 30: print('# mine', file=open('train.py', 'a'), flush=True)"
+    status, _, told = mend(ROOT_AT_STEP_3.format(rate=0.1, then=touch), "--apply")
+    assert status == MISUSED and "has changed since it was read" in told
+    source = (tmp_path / "train.py").read_text()
+    assert source.endswith("# mine\n") and "clamp" not in source
+
+
+def test_a_healthy_script_is_run_once(mend):
+    status, diff, told = mend("leaf(1.0).sqrt().backward()")
+    assert (status, diff) == (0, "") and "it did not fail" in told and "recurs" not in told
+
+
+def test_too_few_steps_to_pass_the_failure_are_refused(mend):
+    status, _, told = mend(ROOT_AT_STEP_3.format(rate=0.1, then=""), "--steps", "3")
+    assert status == MISUSED and "would stop before the failure" in told
