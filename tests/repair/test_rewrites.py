@@ -16,6 +16,16 @@ for step in range({}):
     optimizer.step()
 """
 
+BY_HAND = """
+w, x = leaf(0.0, 0.0), 3 * torch.randn(16, 2)
+rate = 0.5
+for step in range(60):
+    (x @ w - 1).square().mean().backward()
+    with torch.no_grad():
+        w -= rate * w.grad
+        w.grad.zero_()
+"""
+
 # name: (script, text that the edit must contain)
 CURED = {
     "log of softmax": (
@@ -271,6 +281,69 @@ CURED = {
         "table = np.sqrt(np.arange(-1, 8))\nx = torch.from_numpy(table)\n(x * leaf(1.0)).sum().backward()",
         "torch.from_numpy(table).nan_to_num(",
     ),
+    "gaps in two parts of one table": (
+        """
+        table = np.ones((8, 2))
+        table[0, 0] = table[7, 1] = np.nan
+        x, y = torch.tensor(table[:, 0]), torch.tensor(table[:, 1])
+        for rows in (slice(4), slice(4, 8)):
+            (leaf(1.0) * x[rows] - y[rows]).sum().backward()
+        """,
+        "torch.tensor(table[:, 1]).nan_to_num(",
+    ),
+    "a root in place": (
+        "d = leaf(0.0, 1.0) * 2\nd.sqrt_()\nd.sum().backward()",
+        "d.clamp_(min=1e-12).sqrt_()",
+    ),
+    "a power in place": ("d = leaf(0.0) * 2\nd **= 0.5\nd.backward()", "d.clamp_(min=1e-12)\nd **= 0.5"),
+    "a root of the same form that other data fails": (
+        """
+        for p, n in ((0.0, 1.0), (1.0, 0.0)):
+            a = leaf(0.0, 0.0)
+            near = (a - p).square().sum().sqrt()
+            far = (a - n).square().sum().sqrt()
+            (near - far + a.exp().sqrt().sum()).backward()
+        """,
+        "far = (a - n).square().sum().clamp(min=1e-12).sqrt()\n    (near - far + a.exp().sqrt()",
+    ),
+    "a quotient that the first NaN concealed": (
+        """
+        p, y = leaf([0.5, 0.5]), torch.tensor([[1.0, 0.0]])
+        precision, recall = (p * y)[0] / p[0], (p * y).sum(0) / y.sum(0)
+        (precision * recall / (precision + recall)).sum().backward()
+        """,
+        "(precision + recall + 1e-8)",
+    ),
+    "a guard around another, through a view and dropout": (
+        """
+        x = torch.zeros(2, 2)
+        x[:, 0] = F.dropout(leaf(0.0, 1.0), 0.01)
+        torch.sqrt(x.T[0] / x.sum(1)).sum().backward()
+        """,
+        "torch.sqrt((x.T[0] / (x.sum(1) + 1e-8)).clamp(min=1e-12))",
+    ),
+    "a root of data is left as it is": (
+        "x, t = leaf(0.0, 1.0), torch.tensor([0.0, 4.0]); (x / x - t.sqrt()).sum().backward()",
+        "(x / (x + 1e-8) - t.sqrt())",
+    ),
+    "an infinity that the program looks for is left as it is": (
+        """
+        x, scale = leaf(0.0, 1.0), torch.tensor([0.0, 4.0]).rsqrt()
+        (x / x).sqrt().mul(scale.masked_fill(scale.isinf(), 0)).sum().backward()
+        """,
+        "4.0]).rsqrt()\n(x / (x + 1e-8)).clamp(min=1e-12).sqrt()",
+    ),
+    "the rates of parameter groups": (
+        TRAIN.replace("model.parameters(), {}", '[{{"params": model.parameters(), "lr": 0.5}}]').format(
+            60, "optimizer.zero_grad()"
+        ),
+        '"lr": 0.005',
+    ),
+    "a rate that a schedule sets": (
+        TRAIN.format("lr=1e-3", 60, 'optimizer.zero_grad(); optimizer.param_groups[0]["lr"] = 0.5'),
+        '["lr"] = 0.005',
+    ),
+    "the rate of an update by hand": (BY_HAND, "rate = 0.005"),
     "a rate that is too high": (TRAIN.format("lr=0.5", 60, "optimizer.zero_grad()"), "lr=0.005"),
     "gradients never reset": (
         TRAIN.format("0.02, 0.9", 300, ""),
@@ -284,6 +357,10 @@ LEFT_ALONE = {
     "a small product of the wrong sign": "(leaf(-1e-9, 1.0) * 2).sqrt().sum().backward()",
     "an exponential that really is that large": "leaf(300.0).exp().sum().backward()",
     "a number over zero in the loss": "(leaf(1.0, 2.0) / torch.tensor([0.0, 1.0])).sum().backward()",
+    "a variance of 0, whose log a clamp would mend but not the quotient by it": (
+        "var = leaf(-1.0, 2.0).relu(); (var.log() + torch.ones(2) / var).sum().backward()"
+    ),
+    "a quotient too large to be cast back": "(torch.ones(2) / leaf(1e-30, 1.0) ** 2).sum().backward()",
     "a target that is masked": (
         "x = leaf([1.0, 2.0]); F.cross_entropy(x.masked_fill(x > 1, -math.inf), torch.tensor([1])).backward()"
     ),
@@ -325,6 +402,7 @@ def test_the_report_says_what_was_tried_and_what_changes(tmp_path):
     )
     assert "+ leaf(0.0, 1.0, 4.0).clamp(min=1e-12).sqrt()" in report
     assert "value and gradient are finite, and 2 healthy elements are unchanged (tolerance 0.0001)" in report
+    assert "the whole step's loss and gradients are finite" in report
     assert "passes back no gradient" in report
 
 

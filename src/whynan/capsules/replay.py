@@ -66,7 +66,7 @@ def _bytes_for_all_pairs(op: Op, tensors: Mapping[str, Tensor]) -> int:
     """About what a kernel needs that pairs each position of its first argument with each of a sequence."""
     values = [arguments.decode(argument, tensors) for argument in op.args]
     longest = max(max(value.shape, default=1) for value in values if isinstance(value, Tensor))
-    return 8 * math.prod(values[0].shape[:-1]) * longest  # type: ignore[no-any-return]
+    return 8 * math.prod(values[0].shape[:-1]) * longest
 
 
 def _conclude(piece: Slice, tensors: dict[str, Tensor]) -> list[Tensor]:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from whynan.repair.scene import Spot
 from whynan.repair.steps import Step
-from whynan.repair.templates import number
-from whynan.repair.trial import is_float, largest
+from whynan.repair.templates import evaluate, number
+from whynan.repair.trial import Result, Trial, is_float, largest
 
 ROUNDINGS = 64
 """How many units of rounding beyond the edge an operand may lie and still count as on it."""
@@ -66,15 +66,12 @@ class Guard:
     """For a clamp, its lower bound and any upper one."""
 
 
-def critical_operand(spot: Spot | None, step: Step | None) -> Operand | None:
+def critical_operand(
+    spot: Spot | None, step: Step | None, *, even_if_written: bool = False
+) -> Operand | None:
     """The operand that can make the op at a spot fail: the denominator, the base or the only one."""
     use = spot and spot.usage
-    if (
-        spot is None
-        or use is None
-        or step is None
-        or (use.in_place and use.name != "div" and spot.is_statement)
-    ):
+    if spot is None or use is None or step is None or (writes_its_operand(spot) and not even_if_written):
         return None
     if use.name == "div" and step.name in ("div", "reciprocal"):  # 1 / x arrives as a reciprocal
         node, argument = use.argument(1, "other"), "other" if step.name == "div" else "self"
@@ -85,6 +82,12 @@ def critical_operand(spot: Spot | None, step: Step | None) -> Operand | None:
     else:
         return None
     return None if node is None else Operand(spot, node, step, argument)
+
+
+def writes_its_operand(spot: Spot) -> bool:
+    """As `x.sqrt_()` and `x **= 0.5` do. A guarded copy of `x` would lose the result."""
+    use = spot.usage
+    return use is not None and use.in_place and use.name != "div" and spot.is_statement
 
 
 def guards(operand: Operand) -> list[Guard]:
@@ -138,6 +141,21 @@ def _denominator_guards(operand: Operand) -> list[Guard]:
     if operand.step.name == "div" and is_float(value) and not ((value == 0) & (top != 0)).any():
         return [*sums, Guard("{x}.masked_fill({x} == 0, 1)", "0 / 0 is taken as 0.")]
     return sums
+
+
+def try_alone(operand: Operand, guard: Guard, trial: Trial, *, must_fail: bool = True) -> Result | None:
+    """Try a guard on the operand's own op, whatever came of its result."""
+
+    def before(x: Any) -> Tensor:
+        return operand.step.run(**{operand.argument: x})[0]
+
+    def after(x: Any) -> Tensor:
+        return before(evaluate(guard.template, x=x))
+
+    value = operand.value.detach() if isinstance(operand.value, Tensor) else operand.value
+    return trial.compare(
+        before, after, [value], may_move=guard.may_move if must_fail else None, must_fail=must_fail
+    )
 
 
 def is_near(operand: Operand) -> bool:

@@ -59,12 +59,12 @@ class Scene:
     finding: Finding
     record: Record
     history: History | None
-    _files: dict[str, SourceFile | None] = field(default_factory=dict)
+    parsed: dict[str, SourceFile | None] = field(default_factory=dict)
 
     def file(self, path: str) -> SourceFile | None:
-        if path not in self._files:
-            self._files[path] = SourceFile.read(path) if not _is_installed(path) else None
-        return self._files[path]
+        if path not in self.parsed:
+            self.parsed[path] = SourceFile.read(path) if not _is_installed(path) else None
+        return self.parsed[path]
 
     def spot(self, place: Place | None) -> Spot | None:
         """None if the place is in a library, or no longer reads as it did."""

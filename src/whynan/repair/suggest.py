@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -29,6 +27,8 @@ class Suggestion:
     finding: Finding
     changes: Sequence[Change] = ()
     """Those of the best edit."""
+    advice: str = ""
+    """What the finding advised before it had an edit."""
 
 
 def suggest(
@@ -55,8 +55,9 @@ def _suggest(
         return Suggestion(finding)
     fixes, shown = [fix for _, fix in offers], not offers[0][0].needs_a_run
     best = fixes.pop(0) if shown else finding.fix or Fix("")
+    advice = finding.fix.text if finding.fix else ""
     finding = dataclasses.replace(finding, fix=dataclasses.replace(best, alternatives=tuple(fixes)))
-    return Suggestion(finding, offers[0][0].changes if shown else ())
+    return Suggestion(finding, offers[0][0].changes if shown else (), advice)
 
 
 def _offers(scene: Scene) -> Iterator[tuple[Repair, Fix]]:
@@ -68,44 +69,3 @@ def _offers(scene: Scene) -> Iterator[tuple[Repair, Fix]]:
                 seen.add(edits)
                 trial = repair.trial.replace("Tried on ", f"Tried on {scene.record.part}", 1)
                 yield repair, Fix(repair.advice, edits, trial, repair.caveat)
-
-
-def joined(suggestions: Sequence[Suggestion]) -> list[Fix | None]:
-    """The fixes for the origins of one symptom. It needs them all, so the first takes in the rest."""
-    first, fixes = suggestions[0], [each.finding.fix for each in suggestions]
-    fix, origin, changes = first.finding.fix, first.finding.origin, list(first.changes)
-    if fix is None or origin is None or not changes:
-        return fixes
-    caveats, others = [fix.caveat], 0
-    for index, other in enumerate(suggestions[1:], 1):
-        more = _beyond(changes, other.changes) if other.changes else None
-        if more is not None and other.finding.fix and edits_for([*changes, *more]):
-            changes += more
-            others += bool(more)
-            caveats += [other.finding.fix.caveat] if more else []
-            fixes[index] = Fix(f"The edit offered for line {origin.line} mends this too.")
-    if others:
-        also = "another origin" if others == 1 else f"{others} other origins"
-        fixes[0] = dataclasses.replace(
-            fix,
-            text=f"{fix.text} The edit also mends {also} of the same symptom.",
-            edits=edits_for(changes),
-            caveat=" ".join(dict.fromkeys(caveats)),
-        )
-    return fixes
-
-
-def _beyond(made: Sequence[Change], wanted: Sequence[Change]) -> list[Change] | None:
-    """Those of `wanted` that are not made already, or None if one clashes with what is."""
-    files = {change.file.path: change.file for change in made}
-    wanted = [dataclasses.replace(each, file=files.get(each.file.path, each.file)) for each in wanted]
-    more = [change for change in wanted if change not in made]
-    for one, other in itertools.product(made, more):
-        overlap = one.start < other.end and other.start < one.end
-        if one.file is other.file and (overlap or _new_variables(one) & _new_variables(other)):
-            return None
-    return more
-
-
-def _new_variables(change: Change) -> set[str]:
-    return set(re.findall(r"^(\w+) = ", change.text)) - change.file.names

@@ -35,6 +35,11 @@ class Result:
     def largest_mended(self) -> float:
         return largest(self.value[self.failed])
 
+    @property
+    def is_huge(self) -> bool:
+        """Whether the mended elements dwarf the healthy ones."""
+        return self.largest_mended > 1e3 * max(largest(self.value[~self.failed]), 1)
+
 
 @dataclass(frozen=True)
 class Trial:

@@ -162,7 +162,7 @@ class Borrower:
         """`changes`, with the new statements, and with each named expression that they leave replaced."""
         file = self._file
         left = [
-            file.replace(node, name)
+            file.replace_expression(node, name)
             for node, name in self._names.items()
             if not any(c.start <= file.span(node)[0] and file.span(node)[1] <= c.end for c in changes)
         ]

@@ -145,7 +145,7 @@ class Inquiry:
             findings += self._deliveries.trace_back(finding, source.site) if is_received else [finding]
         findings = list({finding.key: finding for finding in reversed(findings)}.values())[::-1]
         with self._tracer.guarded("join the edits of several origins"):
-            return self._remedies.together(findings)
+            return self._remedies.together(findings, alarm, self._tracer)
         return findings
 
     def _diagnose(self, alarm: Alarm, flow: Flow) -> Finding:

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from whynan.capsules.saving import save
 from whynan.capsules.slicing import Excerpt, excerpt
-from whynan.repair.suggest import Suggestion, joined, suggest
+from whynan.repair.joining import joined
+from whynan.repair.rehearsal import Rehearsal
+from whynan.repair.suggest import Suggestion, suggest
 from whynan.results.finding import Cause, Finding, Fix
 from whynan.results.history import History
 from whynan.torch_internals.workbench import aside
+from whynan.tracing.alarms import Alarm
+from whynan.tracing.calls import Call
 from whynan.tracing.evidence import Evidence
 from whynan.tracing.places import place_of
 from whynan.tracing.sources import Kind, Source
@@ -68,14 +75,14 @@ class Remedies:
         self._suggestions[finding.key] = suggestion
         return self._with_capsule(suggestion.finding, evidence, early.excerpt if early else None)
 
-    def together(self, findings: list[Finding]) -> list[Finding]:
-        """The findings of one symptom, with edits that can all be made at once."""
+    def together(self, findings: list[Finding], alarm: Alarm, tracer: Tracer) -> list[Finding]:
+        """The findings of one symptom, with edits that can all be made at once and carry the step through."""
         keys = tuple(finding.key for finding in findings)
-        if len(keys) < 2:
-            return findings
-        if keys not in self._joined:
-            self._joined[keys] = joined([self._suggestions.get(f.key, Suggestion(f)) for f in findings])
-        pairs = zip(findings, self._joined[keys], strict=True)
+        if keys and keys not in self._joined:
+            suggestions = [self._suggestions.get(f.key, Suggestion(f)) for f in findings]
+            recent = tuple(tracer.tape.calls)
+            self._joined[keys] = aside(lambda: joined(suggestions, lambda: _rehearsal(alarm, recent)))
+        pairs = zip(findings, self._joined.get(keys, ()), strict=True)
         return [dataclasses.replace(finding, fix=fix) for finding, fix in pairs]
 
     def with_bare_capsule(self, finding: Finding) -> Finding:
@@ -93,6 +100,13 @@ class Remedies:
         if finding.capsule:
             self._capsules[finding.key] = finding.capsule
         return finding
+
+
+def _rehearsal(alarm: Alarm, recent: Sequence[Call]) -> Rehearsal | None:
+    evidence = alarm.flows[0].source.evidence
+    if evidence is None or len(alarm.roots) != 1 or type(alarm.roots[0]) is not Tensor:
+        return None
+    return Rehearsal.of(alarm.roots[0], recent, evidence)
 
 
 def _where_harm_was_done(finding: Finding, tracer: Tracer) -> Evidence | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from whynan.results.finding import SymptomKind
 from whynan.tracing.sites import Site
@@ -28,3 +30,5 @@ class Alarm:
     stops: bool = True
     """False where the program may be handling the value itself."""
     overwrite: Overwrite | None = None
+    roots: Sequence[Any] = ()
+    """What was given to `backward`, for a bad loss or gradient."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,19 +11,35 @@ import torch
 from torch import Tensor
 
 from whynan.repair import templates
-from whynan.repair.guards import DOMAINS, Guard, Operand, critical_operand, guards, is_near
+from whynan.repair.guards import (
+    DOMAINS,
+    Guard,
+    Operand,
+    critical_operand,
+    guards,
+    is_near,
+    try_alone,
+    writes_its_operand,
+)
 from whynan.repair.scene import Repair, Scene, Spot
 from whynan.repair.source import Change, SourceFile
 from whynan.repair.steps import Step, run_chain
-from whynan.repair.trial import Result, largest
+from whynan.repair.thinning import is_small
+from whynan.repair.trial import Result, Trial
 from whynan.repair.usage import calls_named, literal, usage
 from whynan.repair.variables import Borrower, resolve
 
 CAUSES = ("domain", "divide-by-zero", "singular-gradient", "empty-reduction", "overflow")
+FORM_DEPTHS = {"div": 1, "sqrt": 2, "rsqrt": 2, "pow": 2}
+"""How many of the last ops two operands must share to count as alike."""
+REDUCTIONS = frozenset({"sum", "mean", "norm", "std", "var"})
 
 
 def stay_inside(scene: Scene) -> Iterator[Repair]:
-    cause, operand = scene.finding.cause, critical_operand(scene.origin, scene.record.forward)
+    cause, operand = (
+        scene.finding.cause,
+        critical_operand(scene.origin, scene.record.forward, even_if_written=True),
+    )
     if cause not in CAUSES or operand is None or (cause == "overflow" and not scene.record.order):
         return
     if operand.step.name in DOMAINS and not is_near(operand):
@@ -66,13 +83,23 @@ def guarded(
     for guard in choices:
         if (result := _try(scene, operand, guard, operand.value)) is None:
             continue
-        others = [node for node in also or _twins(scene, operand, guard) if node in file.parents]
+        if writes_its_operand(operand.spot):
+            clamped = _clamped_in_place(operand, guard)
+            return _judged(scene, operand, guard, result, clamped, advice) if clamped else None
+        alike = also or _twins(scene, operand, guard) or _lookalikes(scene, operand, guard)
+        others = [node for node in alike if node in file.parents]
         borrower, changes = Borrower(file), []
         for node in (operand.node, *others):
             if (written := _write(file, node, guard, borrower)) is None:
                 return None
             changes += written
-        return _judged(scene, operand, guard, result, borrower.completed(changes), advice)
+        repair = _judged(scene, operand, guard, result, borrower.completed(changes), advice)
+        if repair and others:
+            same = (
+                "Another op of the same form gets" if len(others) == 1 else "Other ops of the same form get"
+            )
+            return dataclasses.replace(repair, advice=f"{repair.advice} {same} the same guard.")
+        return repair
     return None
 
 
@@ -84,6 +111,18 @@ def _write(file: SourceFile, node: ast.expr, guard: Guard, borrower: Borrower) -
     if text is None or (text := templates.fill(guard.template, file, node, {"x": text})) is None:
         return None
     return [file.replace_expression(node, text)]
+
+
+def _clamped_in_place(operand: Operand, guard: Guard) -> list[Change]:
+    file, node = operand.spot.file, operand.node
+    template = guard.template.replace(".clamp(", ".clamp_(")
+    text = str(templates.fill(template, file, node, {"x": file.text_of(node)}))
+    if not guard.bounds or (isinstance(operand.spot.node, ast.AugAssign) and not isinstance(node, ast.Name)):
+        return []  # an index may give a copy
+    statement = operand.spot.node
+    return [
+        file.insert_before(statement, text) if isinstance(statement, ast.stmt) else file.replace(node, text)
+    ]
 
 
 def _tightened(file: SourceFile, node: ast.expr, guard: Guard) -> list[Change]:
@@ -135,6 +174,37 @@ def _twins(scene: Scene, operand: Operand, guard: Guard) -> list[ast.expr]:
     return twins if twins and _try(scene, operand, guard, 1 - operand.value, must_fail=False) else []
 
 
+def _lookalikes(scene: Scene, operand: Operand, guard: Guard) -> list[ast.expr]:
+    """The operands of the function's other roots or quotients of the same form, which other data would fail.
+
+    Those are the negative's distance for the positive's, and one class's count for another's.
+    """
+    file, use = operand.spot.file, operand.spot.usage
+    depth = FORM_DEPTHS.get(operand.step.name, 0)
+    form, found = _form(file, operand.node, depth), []
+    if use is None or not depth or len(form) < depth or not REDUCTIONS.intersection(form):
+        return []
+    for step in scene.record.nearby:
+        other = critical_operand(scene.spot_of(step), step) if step.name == operand.step.name else None
+        if other is None or other.spot.file is not file or other.node in found or not is_small(step):
+            continue
+        if _nested(file, other.spot.node, operand.spot.node) or _form(file, other.node, depth) != form:
+            continue
+        same_kind = isinstance(other.value, Tensor) and other.value.dtype == getattr(
+            operand.value, "dtype", None
+        )
+        same_kind = same_kind and other.step.call.get("exponent") == operand.step.call.get("exponent")
+        if same_kind and step.run()[0].isfinite().all() and try_alone(other, guard, Trial(), must_fail=False):
+            found.append(other.node)
+    return [node for node in found if not any(node is not n and _nested(file, node, n) for n in found)]
+
+
+def _form(file: SourceFile, node: ast.expr, depth: int) -> tuple[str, ...]:
+    """The last ops that made a value, as ("sum", "pow")."""
+    use = usage(file, resolve(file, node)) if depth else None
+    return (use.name, *_form(file, use.subject, depth - 1)) if use and use.subject else ()
+
+
 def _nested(file: SourceFile, one: ast.AST, other: ast.AST) -> bool:
     return one is other or one in file.ancestors(other) or other in file.ancestors(one)
 
@@ -158,7 +228,7 @@ def _judged(
     is_division = operand.step.name in ("div", "reciprocal")
     # Where the loss was finite, something has already absorbed or discarded the infinite values.
     absorbed = finding.symptom is not None and finding.symptom.kind == "gradient"
-    huge = not absorbed and result.largest_mended > 1e3 * max(largest(result.value[~result.failed]), 1)
+    huge = not absorbed and result.is_huge
     if huge:
         caveat += f" The bad elements become as large as {result.largest_mended:.3g}."
     underflow = any(related.mechanism == "underflow" for related in finding.related)

@@ -22,6 +22,7 @@ ZEROED = {
 }
 CONVERSIONS = ("from_numpy", "tensor", "as_tensor", "Tensor", "FloatTensor")
 INITIALISER = re.compile(r"_?(reset|init)\w*")
+IMPUTED = "{x}.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)"
 MOST_IMPUTED = 0.25
 WEIGHTS = re.compile(r"state_dict|Parameter|register_buffer|from_pretrained|\.(weight|bias)\b")
 
@@ -117,9 +118,22 @@ def impute(scene: Scene) -> Iterator[Repair]:
     lines = [place.source for place in (finding.origin, *finding.related, *finding.spread) if place]
     if masked or any(map(WEIGHTS.search, lines)) or elements.count > MOST_IMPUTED * math.prod(elements.shape):
         return
-    if text := templates.fill(
-        "{x}.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)", file, call, {"x": file.text_of(call)}
-    ):
-        advice = "Mend or drop these records where they are made. If they are missing values, impute them."
-        caveat = f"It puts 0 for {count(elements.count, 'value')} here: right only if 0 is neutral for them."
-        yield Repair(advice, [file.replace_expression(call, text)], caveat=caveat)
+    changes = []
+    for each in (call, *_other_parts(file, call)):
+        text = templates.fill(IMPUTED, file, each, {"x": file.text_of(each)})
+        changes.append(file.replace_expression(each, str(text)))
+    advice = "Mend or drop these records where they are made. If they are missing values, impute them."
+    caveat = f"It puts 0 for {count(elements.count, 'value')} here: right only if 0 is neutral for them."
+    yield Repair(advice, changes, caveat=caveat)
+
+
+def _other_parts(file: SourceFile, conversion: ast.expr) -> Iterator[ast.Call]:
+    """For `torch.tensor(table[:, :4])`, the function's conversions of other parts of the same table."""
+
+    def table(node: ast.expr) -> str | None:
+        use = usage(file, node)
+        return ast.dump(use.subject.value) if use and isinstance(use.subject, ast.Subscript) else None
+
+    for call in calls_named(file, *CONVERSIONS, within=file.scope(conversion)):
+        if call is not conversion and table(conversion) and table(call) == table(conversion):
+            yield call

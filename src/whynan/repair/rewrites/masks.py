@@ -104,7 +104,8 @@ def tolerant_attention(scene: Scene) -> Iterator[Repair]:
     if not isinstance(call, ast.Call) or step.call.site.direct:
         return
     caveat = "A query with no key then gets an attention of 0."
-    if step.name == "_softmax" and is_explicit(call) and len(call.args) == 3 and _drops_weights(spot):
+    inputs = len(call.args) + sum(keyword.arg in ("query", "key", "value") for keyword in call.keywords)
+    if step.name == "_softmax" and is_explicit(call) and inputs == 3 and _drops_weights(spot):
         if trial := _try_sdpa(step.call.get("self")):
             advice = "Do not ask for the attention weights, which are unused: torch then handles empty rows."
             yield Repair(advice, [spot.file.set_keyword(call, "need_weights", "False")], trial, caveat)

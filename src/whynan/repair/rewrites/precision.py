@@ -60,7 +60,9 @@ def widen_expression(scene: Scene) -> Iterator[Repair]:
 
     # Only values are judged: the gradient of this intermediate one is not what reaches the operand.
     result = ends and Trial(order=0).compare(before, lambda x: before(x.to(wide)), [value], in_float64=True)
-    if not ends or not result or largest(result.value) > torch.finfo(wide).max ** 0.9:
+    is_cast_back = ends and scene.origin and scene.origin.node in ends
+    most = torch.finfo(value.dtype).max if is_cast_back else torch.finfo(wide).max ** 0.9
+    if not ends or not result or largest(result.value) > most:
         return
     changes = _casts(spot, use.subject, f".{METHODS[wide]}()", ends, f".{METHODS[value.dtype]}()")
     name, lines = _name(wide), sorted({end.lineno for end in ends})

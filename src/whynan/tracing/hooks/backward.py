@@ -97,7 +97,7 @@ def _loss_alarm(mode: TracingMode, roots: Any, site: Site) -> Alarm | None:
         for root in roots:
             flows = mode.tracer.flows_in(mode, root, site)
             if flows and (root.numel() == 1 or any(not flow.source.is_decoy for flow in flows)):
-                return Alarm("loss", describe("the loss", root), site, blamed(flows))
+                return Alarm("loss", describe("the loss", root), site, blamed(flows), roots=[root])
     return None
 
 
@@ -130,7 +130,7 @@ def _gradient_alarm(mode: TracingMode, roots: Any, pairs: list[tuple[Any, Any]],
         and all_finite([loss])
     ):
         text += f", though the loss is finite ({loss.item():.4g})"
-    return Alarm("gradient", text, site, flows)
+    return Alarm("gradient", text, site, flows, roots=roots)
 
 
 def _cause(mode: TracingMode, flow: Any) -> str | None:
