@@ -332,3 +332,32 @@ def test_of_two_adversaries_the_one_whose_weights_grew_first_is_blamed():
 
     finding = diverged(train)
     assert finding.divergence.layer in ("body", "last") and "it was 0.6" in finding.fix.text
+
+
+def fit_a_stack(depth, size, rate, after_step=lambda model, x: None):
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(depth)))
+    optimizer, x = torch.optim.SGD(model.parameters(), rate), size * torch.randn(64, 4)
+    for _ in range(50):
+        optimizer.zero_grad()
+        F.mse_loss(model(x), x).backward()
+        optimizer.step()
+        after_step(model, x)
+
+
+def test_a_runaway_of_two_updates():
+    assert diverged(lambda: fit_a_stack(7, 10, 10)).step == 2
+
+
+def test_one_ruinous_update_is_measured_though_no_step_follows_it():
+    torch.manual_seed(0)
+    with pytest.raises(whynan.NonFiniteError, match="The update of step 0 was") as caught, whynan.trace():
+        fit_a_stack(2, 1e5, 0.1)
+    assert (caught.value.finding.cause, caught.value.finding.step) == ("overflow", 1)
+
+
+def test_a_divergence_that_overflows_at_several_lines_is_one_finding(capsys):
+    torch.manual_seed(0)
+    with whynan.trace(on_failure="warn") as trace:
+        fit_a_stack(1, 10, 1, lambda model, x: model(x).square().sum().item())
+    assert [finding.cause for finding in trace.findings] == ["divergence"]
+    assert capsys.readouterr().err.count("[divergence]") == 1

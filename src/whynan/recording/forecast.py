@@ -39,6 +39,9 @@ class Forecaster:
         growth = growths[0]
         if is_learning(everything.get(("loss", None)), growth.onset) and growth.peak < BEYOND_ANY_TARGET:
             return None
+        rates = [each.values.get(("lr", None), 0) for each in log.rows if each.step >= growth.onset]
+        if rates[-1] < max(rates[-4:]) / 2:  # what drove it has just been eased
+            return None
         # Growth that the weights take no part in comes from the data, and the run may well come through.
         weights = [s for s in everything.values() if s.quantity == "weight" and s.layer is not None]
         if (layer := leader(weight_growth(weights, growth.onset), 2.0)) is None:
@@ -48,11 +51,11 @@ class Forecaster:
         left = min(each.steps_until(limit) for limit, each in racing.items())
         left = int(float(f"{left:.2g}"))
         signed = dict(growth.series.points())
-        advice = (
-            "The gradients are not reset in each step: call zero_grad() before backward()."
-            if never_reset
-            else "A lower learning rate is the usual cure."
-        )
+        advice = "A lower learning rate is the usual cure."
+        if never_reset:
+            advice = "The gradients are not reset in each step: call zero_grad() before backward()."
+        elif max(list(signed.values())[-4:]) < 0:
+            advice = "The loss may have no lower bound."
         text = (
             f"training is diverging at step {row.step}: {growth.series.name} has gone from "
             f"{figure(signed[growth.onset])} to {figure(signed[row.step])} since step {growth.onset}, "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import sys
@@ -315,6 +316,11 @@ class Recorder:
         if self._understudy is not None and self._understudy.step and not self._tracks:
             return self._understudy.history()
         tracks = [track for track in self._tracks if track.log.rows]
+        for track in tracks:
+            # The history must be had even where the weights are out of reach, as on a device that failed.
+            with contextlib.suppress(RuntimeError), untraced(), torch.no_grad():
+                if (optimizer := track.optimizer()) is not None:
+                    track.measure_last_update(_parameters(optimizer))
         known = [*self._births, *(track.optimizer() for track in self._tracks)]
         return History(
             steps=self.step,

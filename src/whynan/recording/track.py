@@ -110,13 +110,9 @@ class Track:
         sample = Sample()
         if not (self.due or self._probes):
             return sample
-        weights = {id(p): local_values(p) for p in parameters if p.is_floating_point() or p.is_complex()}
-        probes = {key: t.take(_spread(t.numel(), t.device)) for key, t in weights.items() if t.numel()}
-        changes = {
-            key: probes[key] - old.to(probes[key])
-            for key, old in self._probes.items()
-            if key in probes and old.shape == probes[key].shape
-        }
+        weights = _weights(parameters)
+        probes = _probe(weights)
+        changes = self._changes(probes)
         sample.lists["update"] = list(changes), transfer.norms(list(changes.values()))
         if not self.due:
             return sample
@@ -131,6 +127,27 @@ class Track:
             sample.lists[name] = keys, transfer.scalars([tensors[key] for key in keys])
         return sample
 
+    def _changes(self, probes: dict[int, Tensor]) -> dict[int, Tensor]:
+        return {
+            key: probes[key] - old.to(probes[key])
+            for key, old in self._probes.items()
+            if key in probes and old.shape == probes[key].shape
+        }
+
+    def measure_last_update(self, parameters: Sequence[Tensor]) -> None:
+        """The next step would measure it, but after a ruinous update there is none."""
+        changes, transfer = self._changes(_probe(_weights(parameters)) if self._probes else {}), Transfer()
+        sizes = transfer.norms(list(changes.values()))
+        transfer.complete()
+        mend_overflows(sizes, list(changes.values()))
+        if any(sizes):
+            self._note_update(zip(changes, sizes, strict=True))
+
+    def _note_update(self, changes: Iterable[tuple[int, float]]) -> None:
+        self.log.rows[-1].values |= self._norms(
+            "update", ((k, size * self._shares[k]) for k, size in changes)
+        )
+
     def mend(self, sample: Sample, parameters: Sequence[Tensor]) -> None:
         keys, found = sample.lists.get("weight", ((), []))
         if math.inf in found:
@@ -144,8 +161,7 @@ class Track:
         if inputs := self._peaks("input", sample.of("input")):
             values["input", None] = inputs["input", None]
         if self.log.rows:  # an update shows only in the next step's weights
-            changes = ((key, size * self._shares[key]) for key, size in sample.of("update"))
-            self.log.rows[-1].values |= self._norms("update", changes)
+            self._note_update(sample.of("update"))
         if "leftover" in sample.lists:
             self._note_resets({self.layers[key] for key, size in sample.of("leftover") if size != 0})
         if sample.half:
@@ -197,6 +213,14 @@ class Track:
             return get_args(Quantity).index(series.quantity), layer
 
         return sorted(self.log.series(index).values(), key=place)
+
+
+def _weights(parameters: Sequence[Tensor]) -> dict[int, Tensor]:
+    return {id(p): local_values(p) for p in parameters if p.is_floating_point() or p.is_complex()}
+
+
+def _probe(weights: dict[int, Tensor]) -> dict[int, Tensor]:
+    return {key: t.take(_spread(t.numel(), t.device)) for key, t in weights.items() if t.numel()}
 
 
 @functools.lru_cache(maxsize=256)

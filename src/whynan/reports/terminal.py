@@ -49,7 +49,7 @@ def print_finding(*findings: Finding) -> None:
 def lines(first: Finding, *others: Finding) -> list[Line]:
     """The reports of some findings. Later overflows on the way to the same symptom get a line each."""
     repeats = [other for other in others if other.origin and _story(other) == _story(first)]
-    blocks = [*_blocks(first), _repeats([] if first.divergence else repeats, first.origin)]
+    blocks = [*_blocks(first), _repeats(repeats, first.origin)]
     blocks += [block for other in others if other not in repeats for block in _blocks(other)]
     result: list[Line] = []
     for block in map(list, blocks):

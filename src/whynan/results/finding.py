@@ -190,6 +190,8 @@ class Finding:
     @property
     def key(self) -> tuple[object, ...]:
         """Equal for findings that tell of the same fault, at whatever step."""
+        if self.divergence is not None:  # it overflows at one line after another
+            return (self.cause, self.divergence.onset)
         if self.origin is None:
             return (self.headline,)
         return (self.origin.file, self.origin.line, self.origin.column, self.origin.op, self.origin.library)

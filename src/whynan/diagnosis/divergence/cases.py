@@ -83,7 +83,7 @@ def examine(history: History, index: int, finding: Finding) -> Case | None:
     if not growths and not exponential:
         growths = _brief_growths(wholes, in_half)
     if not growths:
-        return None
+        return _sudden(history, index, now, in_half)
     growths = [after_learning(growth, history.whole("loss", index)) for growth in growths]
     if len(growths) > 1 and _ran_ahead(growths[1], growths[0]):
         growths[:2] = growths[1], growths[0]
@@ -99,7 +99,18 @@ def examine(history: History, index: int, finding: Finding) -> Case | None:
         return Case(history, index, growths, onset, leader(multiples, 2.0))
     if not exponential and max(growth.rises for growth in growths) >= LONG:
         return Case(history, index, growths, onset, None)
-    return None
+    return _sudden(history, index, now, in_half)
+
+
+def _sudden(history: History, index: int, now: int, in_half: bool) -> Case | None:
+    """A runaway of two or three steps: the loss leapt with the weights, and the last update outdid them."""
+    loss = history.whole("loss", index)
+    growth = loss and find_growth(loss, least_rises=1, least_factor=5 if in_half else 100)
+    if not growth or growth.steps[-1] < now - len(history.optimizers):
+        return None
+    multiples = weight_growth(history.by_layer("weight", index), growth.onset)
+    case = Case(history, index, [growth], growth.onset, leader(multiples, 2.0))
+    return case if case.layer is not None and case.update_shares().get(growth.steps[-1], 0) > 1 else None
 
 
 def _brief_growths(wholes: list[Series], in_half: bool) -> list[Growth]:

@@ -39,7 +39,7 @@ def _large_updates(history: History, now: int) -> Iterator[str]:
             if step >= now - 3 and 0 < sizes.get(step, 0) < size < math.inf:
                 yield (
                     f"The update of step {step} was {times(size / sizes[step])} as large as the weights, "
-                    "so the learning rate may be too high."
+                    "so the learning rate may be too high for the scale of the data."
                 )
 
 

@@ -112,7 +112,10 @@ def _settings(case: Case, found: Reasons) -> None:
 def _bound(case: Case, found: Reasons) -> None:
     if case.loss_fell:
         found.evidence.append("The loss fell all the while, so the optimizer was doing what it was asked.")
-        found.cures.append("The loss has no lower bound: check its sign, or constrain what lets it fall.")
+        found.cures.append(
+            "The loss has no lower bound: check its sign, check that a likelihood is given "
+            "log-probabilities, or constrain what lets it fall."
+        )
 
 
 def _leap(case: Case, found: Reasons) -> None:
