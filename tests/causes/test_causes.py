@@ -130,3 +130,12 @@ def test_explain_does_not_import_torch():
         "import sys, whynan.cli; whynan.cli.main(['explain', 'domain']); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_the_manual_quotes_a_real_report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text(re.sub("  # <- .*", "", page("divide-by-zero").example))
+    with pytest.raises(whynan.NonFiniteError) as caught, whynan.trace():
+        runpy.run_path(str(tmp_path / "train.py"), run_name="__main__")
+    up_to_the_trial = str(caught.value.finding).partition("Tried")[0]
+    assert up_to_the_trial in (DOCS.parent / "reports.md").read_text(encoding="utf-8")

@@ -91,7 +91,7 @@ FINDING = Finding(
             ),
         ),
         "On the recorded operands the result is finite, and the other 125 elements are unchanged.",
-        (Fix("Raise the temperature."),),
+        alternatives=(Fix("Raise the temperature."),),
     ),
     layers=(
         Layer("", "Model"),

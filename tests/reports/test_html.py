@@ -9,7 +9,7 @@ import pytest
 from reports.report_samples import FINDING, REPORT, history, with_texts
 
 from whynan.reports.html import report_page
-from whynan.results.finding import Elements, Finding, Fix, Layer, Origin
+from whynan.results.finding import Edit, Elements, Finding, Fix, Hop, Layer, Origin, Place, Symptom
 from whynan.results.history import History, Series
 from whynan.results.report import Report
 
@@ -58,7 +58,14 @@ def test_a_span_over_lines_with_tabs_and_wide_characters_is_marked():
 
 def test_the_path_runs_from_the_farthest_precursor_to_the_symptom():
     path = re.search(r'<ol class="wn-path">.*?</ol>', page_of(), re.DOTALL)[0]
-    assert re.findall(r">line (\d+)", path) == ["29", "30", "31", "44", "57", "58"]
+    assert re.findall(r'"wn-where"[^>]*>[^<]*?(\d+)<', path) == [
+        "29",
+        "30",
+        str(FINDING.origin.library.line),
+        "44",
+        "57",
+        "58",
+    ]
 
 
 def test_a_value_is_hidden_between_its_forward_and_its_backward_hops():
@@ -160,3 +167,23 @@ def test_a_page_stays_under_a_megabyte_when_everything_is_long(character):
     assert len(page.encode()) < 1_000_000
     assert "were cut" in page
     assert "training diverged from step 80" in page
+
+
+def test_a_diff_shows_unchanged_lines_once_and_marks_whole_numbers():
+    edit = Edit(file="a.py", line=1, end_line=3, before="SGD(\n  lr=0.1,\n)", text="SGD(\n  lr=0.01,\n)")
+    page = page_of(fix=Fix("Lower it.", (edit,)))
+    assert re.findall('"wn-gutter">(.*?)<', page)[:4] == [" ", "-", "+", " "]
+    assert marks(page)[:2] == ["0.1", "0.01"]
+
+
+def test_the_path_shows_the_librarys_line_and_repeats_no_source():
+    call = Place(file="train.py", line=9, source="trainer.train()")
+    origin = Origin(**call.span(), op="log", library=Place(file="lib.py", line=4, source="x.log()"))
+    hop = Hop(**call.span(), op="add", phase="forward", value="NaN")
+    page = page_of(origin=origin, related=(), spread=(hop, hop), symptom=Symptom("loss", "it is NaN", call))
+    path = re.search(r'<ol class="wn-path">.*?</ol>', page, re.DOTALL)[0]
+    assert re.findall("<code>(.*?)</code>", path) == ["x.log()", "trainer.train()"]
+
+
+def test_the_page_gives_the_command_that_replays_a_capsule():
+    assert "whynan replay 'my capsules/001'" in html.unescape(page_of(capsule="my capsules/001"))

@@ -26,6 +26,7 @@ PHASES = {
     "optimizer": "optimizer step",
 }
 FLOAT64 = {None: "", True: "Redone in float64, it stays finite.", False: "It fails in float64 too."}
+DIFF_STYLES = {"-": "red", "+": "green", " ": ""}
 ROLES = {
     "made-the-operand": "Set up by",
     "hid-it": "Hidden by",
@@ -214,6 +215,16 @@ def _hop(hop: Hop, home: Place | None, new_phase: bool, new_value: bool) -> str:
     return " ".join(words)
 
 
+def differences(before: list[str], after: list[str]) -> Iterator[tuple[str, str, str | None]]:
+    """Each line of a diff: its sign, its text, and the line that it replaces or becomes, if there is one."""
+    for kind, old, old_end, new, new_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
+        gone, come = before[old:old_end], after[new:new_end]
+        sides = [(" ", gone, [])] if kind == "equal" else [("-", gone, come), ("+", come, gone)]
+        for sign, rows, others in sides:
+            for at, row in enumerate(rows):
+                yield sign, row, others[at] if len(others) == len(rows) else None
+
+
 def _fix(fix: Fix | None) -> Iterator[Line]:
     if fix is None:
         return
@@ -223,18 +234,18 @@ def _fix(fix: Fix | None) -> Iterator[Line]:
         yield [(margin, ""), (f"{short_path(edit.file)}:{edit.line}", "cyan")]
         before, after = edit.before.splitlines(), edit.text.splitlines()
         indent = min((len(row) - len(row.lstrip()) for row in before + after if row.strip()), default=0)
-        for kind, old, old_end, new, new_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
-            sides = [("-", "red", before[old:old_end]), ("+", "green", after[new:new_end])]
-            for sign, style, rows in [(" ", "", before[old:old_end])] if kind == "equal" else sides:
-                for row in rows:
-                    yield [(margin, ""), (f"{sign} {row[indent:].expandtabs(4)}", style)]
+        for sign, row, _ in differences(before, after):
+            yield [(margin, ""), (f"{sign} {row[indent:].expandtabs(4)}", DIFF_STYLES[sign])]
     yield from _labelled("", f"{fix.trial} {fix.caveat}".strip())
 
 
 def _notes(finding: Finding) -> Iterator[Line]:
     yield from _labelled("Note", *finding.notes)
     if finding.capsule:
-        yield [("Capsule".ljust(LABEL_WIDTH), "bold"), (f"whynan replay {shlex.quote(short_path(finding.capsule))}", "")]
+        yield [
+            ("Capsule".ljust(LABEL_WIDTH), "bold"),
+            (f"whynan replay {shlex.quote(short_path(finding.capsule))}", ""),
+        ]
 
 
 def _labelled(label: str, *paragraphs: str) -> Iterator[Line]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -105,7 +106,9 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(short_path=terminal.short_path, number="{:,}".format, product=math.prod)
+    environment.filters.update(
+        short_path=terminal.short_path, number="{:,}".format, product=math.prod, quoted=shlex.quote
+    )
     environment.globals.update(
         views=views,
         SIZE=charts.SIZE,

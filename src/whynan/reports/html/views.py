@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from whynan.reports.html.budget import Budget
-from whynan.reports.terminal import ROLES
+from whynan.reports.terminal import ROLES, differences
 from whynan.results.finding import Edit, Elements, Finding, Hop, Layer, Place, Related
 
 MOST_SOURCE_LINES = 12
@@ -16,6 +16,7 @@ MOST_CELLS = 96
 """Along each side of the map of elements."""
 MOST_TREE_ROWS = 24
 MOST_TREE_DEPTH = 10
+DIFF_KINDS = {"-": "old", "+": "new", " ": ""}
 AFTER_THE_ORIGIN = ("hid-it", "read-it")
 
 
@@ -46,23 +47,18 @@ def source_rows(place: Place, most: int = MOST_SOURCE_LINES) -> list[CodeRow]:
 
 
 def diff_rows(edit: Edit) -> list[CodeRow]:
-    """The edit's lines. Where they pair up, the part that changes is marked."""
+    """The edit's lines, unchanged ones once. Where they pair up, the part that changes is marked."""
     old, new = (text.removesuffix("\n").split("\n") if text else [] for text in (edit.before, edit.text))
     indent, result = _shared_indent(old + new), []
-    for sign, kind, rows, others in (("-", "old", old, new), ("+", "new", new, old)):
-        unchanged = set(others)
-        for number, row in enumerate(rows):
-            if row in unchanged:
-                start = end = len(row)
-            else:
-                start, end = _change(row, others[number]) if len(rows) == len(others) else (0, 0)
-            result.append(_split(sign, row, indent, start, end, kind))
+    for sign, row, counterpart in differences(old, new):
+        start, end = (0, 0) if counterpart is None else _change(row, counterpart)
+        result.append(_split(sign, row, indent, start, end, DIFF_KINDS[sign]))
     return result
 
 
 def _change(row: str, other: str) -> tuple[int, int]:
-    """The span of `row` that differs from `other`, in whole words."""
-    words, others = (re.findall(r"\w+|\W", text) for text in (row, other))
+    """The span of `row` that differs from `other`, in whole words and numbers."""
+    words, others = (re.findall(r"\d[\d.]*(?:e-?\d+)?|\w+|\W", text) for text in (row, other))
     head = _shared_start(words, others)
     tail = _shared_start(words[head:][::-1], others[head:][::-1])
     return len("".join(words[:head])), len("".join(words[: len(words) - tail]))
@@ -103,7 +99,7 @@ def path(finding: Finding, budget: Budget) -> list[Stop]:
     stops = [_related_stop("precursor", each) for each in related[::-1] if each.role not in AFTER_THE_ORIGIN]
     if origin := finding.origin:
         value = finding.elements.result if finding.elements else ""
-        stops.append(Stop(kind="origin", label="Origin", place=origin, badge=value))
+        stops.append(Stop(kind="origin", label="Origin", place=origin.library or origin, badge=value))
     # A value is hidden in the forward pass, and comes back where the backward pass begins.
     turn = next((index for index, hop in enumerate(hops) if hop.phase == "backward"), len(hops))
     stops += [_related_stop("related", each) for each in related if each.role == "read-it"]
