@@ -7,6 +7,7 @@ import importlib.machinery
 import importlib.util
 import os
 import pkgutil
+import re
 import sys
 import threading
 import types
@@ -37,10 +38,11 @@ def prepare(program: Program) -> None:
             with open(program.target, "rb"):
                 home = os.path.dirname(os.path.realpath(program.target))
         except OSError as error:
-            raise ProgramError(f"cannot open {program.target}: {(error.strerror or '').lower()}") from None
+            reason = f"{(error.strerror or '').lower()}{_hint(program.target)}"
+            raise ProgramError(f"cannot open {program.target}: {reason}") from None
     if not sys.flags.safe_path:
         sys.path[0] = home
-    sys.argv[:] = [program.target, *program.arguments]
+    sys.argv[:] = ["-m" if program.is_module else program.target, *program.arguments]
     if program.is_module:
         package = program.target.partition(".")[0]
         if not package or importlib.util.find_spec(package) is None:
@@ -54,7 +56,7 @@ def run_program(program: Program) -> None:
     vars(main).update(__builtins__=builtins, __annotations__={}, __cached__=None)
     spec = _spec(program)
     if spec is None:
-        path = os.path.abspath(program.target)
+        path = os.path.join(os.getcwd(), program.target)  # python leaves each ".." in
         loader = importlib.machinery.SourceFileLoader("__main__", path)
         vars(main).update(__file__=path, __loader__=loader)
         code = loader.source_to_code(loader.get_data(path), path)
@@ -67,6 +69,8 @@ def run_program(program: Program) -> None:
             __cached__=spec.cached,
         )
         code = spec.loader.get_code(spec.name)  # type: ignore[union-attr]
+        if code is None:  # it is built in, or written in C
+            raise ProgramError(f"there is no module to run in {program.target}")
         if program.is_module:
             sys.argv[0] = spec.origin or program.target
     sys.modules["__main__"] = main
@@ -76,9 +80,9 @@ def run_program(program: Program) -> None:
 
 def _spec(program: Program) -> importlib.machinery.ModuleSpec | None:
     if program.is_module:
-        spec = importlib.util.find_spec(program.target)
+        spec = _find(program.target)
         if spec is not None and spec.submodule_search_locations is not None:
-            spec = importlib.util.find_spec(f"{program.target}.__main__")
+            spec = _find(f"{program.target}.__main__")
     elif (importer := pkgutil.get_importer(os.path.abspath(program.target))) is not None:
         spec = importer.find_spec("__main__")
     else:
@@ -86,3 +90,21 @@ def _spec(program: Program) -> importlib.machinery.ModuleSpec | None:
     if spec is None:
         raise ProgramError(f"there is no module to run in {program.target}")
     return spec
+
+
+def _find(name: str) -> importlib.machinery.ModuleSpec | None:
+    try:
+        return importlib.util.find_spec(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            return None
+        raise  # one of its packages imports something that is missing
+
+
+def _hint(target: str) -> str:
+    """For a whole command that was put after `whynan run`."""
+    if re.fullmatch(r"python[\d.]*", target):
+        return ". whynan run takes the place of python, as in: whynan run train.py"
+    if target in ("torchrun", "accelerate", "deepspeed"):
+        return ". Put whynan inside the launcher, as in: torchrun --nproc-per-node 2 -m whynan run train.py"
+    return ""

@@ -34,7 +34,7 @@ def _without_whynan(traceback: TracebackType | None) -> TracebackType | None:
         module = str(traceback.tb_frame.f_globals.get("__name__"))
         is_ours = module.partition(".")[0] == "whynan"
         # The handler calls each op through torch._ops, which a plain run does not.
-        if not is_ours and not (after_ours and module in ("torch._ops", "importlib._bootstrap_external")):
+        if not is_ours and not (after_ours and module.startswith(("torch._ops", "importlib."))):
             kept.append(traceback)
             after_ours = False
         after_ours |= is_ours

@@ -12,6 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+FUTURE = torch._C.Future
+"""What a collective's `get_future` returns."""
+
 
 def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()

@@ -9,6 +9,7 @@ from typing import Any
 
 from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.patching import Function, Patches
+from whynan.torch_internals.process_groups import FUTURE
 from whynan.tracing.hooks.active import while_tracing
 from whynan.tracing.mode import TracingMode
 
@@ -16,6 +17,7 @@ from whynan.tracing.mode import TracingMode
 def install(patches: Patches) -> None:
     patches.wrap(threading.Thread, "start", _start)
     patches.wrap(ThreadPoolExecutor, "submit", _submit)
+    patches.wrap(FUTURE, "then", _then)
 
 
 def _traced(mode: TracingMode, function: Function) -> Function:
@@ -54,3 +56,9 @@ def _submit(
     mode.nodes.tag_newest()
     with untraced():
         return submit(pool, _traced(mode, task), *args, **kwargs)
+
+
+@while_tracing
+def _then(mode: TracingMode, then: Function, future: Any, callback: Function) -> Any:
+    """A collective's callbacks run on the backend's threads, where DDP's hooks write the gradients."""
+    return then(future, _traced(mode, callback))
