@@ -17,9 +17,10 @@ FAILURES = [
     ("fsdp", 4, "optimizer", 3),
     ("hsdp", 4, "shard", 3),
     ("by hand", 2, "backward", 1),
+    ("compressed", 2, "cast", 1),
 ]
 LINES = {"exception": "forward"}
-PHASES = {"exception": "forward", "shard": "backward"}
+PHASES = {"exception": "forward", "shard": "backward", "cast": "backward"}
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,12 @@
 """`guard` and `watch` under torchrun."""
 
 import pytest
-from distributed.jobs import line_of, plain, run_jobs
+from distributed.jobs import line_of, plain, run_jobs, traced
 
 LAYOUTS = [("ddp", 4), ("fsdp", 2), ("hsdp", 4), ("by hand", 2)]
 FAULTS = ["data", "forward", "backward", "shard"]
+# For `run --watch`: the wrapper, how many ranks there are, the fault, and the rank that has it.
+UNCHANGED = [("ddp", 2, "forward", 0), ("fsdp", 4, "backward", 2), ("fsdp", 2, "optimizer", 1)]
 each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: f"{layout[0]}-{layout[1]}")
 each_entry = pytest.mark.parametrize("entry", ["guard", "watch"])
 
@@ -12,7 +14,15 @@ each_entry = pytest.mark.parametrize("entry", ["guard", "watch"])
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     jobs = {layout: (layout[1], plain("watched.py", layout[0])) for layout in LAYOUTS}
-    jobs |= {name: (2, plain("watched.py", name)) for name in ("exception", "shapes")}
+    jobs["shapes"] = (2, plain("watched.py", "shapes"))
+    jobs["exception"] = (2, plain("watched.py", "exception", "ddp"))
+    jobs["sharded exception"] = (4, plain("watched.py", "exception", "fsdp"))
+    for case in UNCHANGED:
+        jobs[case] = (case[1], traced("training.py", case[0], *case[2:], options=["--watch"]))
+    for fault in ("exception", "study"):
+        jobs["attached", fault] = (2, traced("training.py", "ddp", fault, 0, options=["--watch"]))
+    jobs["plain study"] = (2, plain("training.py", "ddp", "study", 0))
+    jobs["skipping"] = (2, traced("training.py", "ddp", "data", 0, options=["--watch", "--on-failure=skip"]))
     return run_jobs(tmp_path_factory.mktemp("jobs"), jobs)
 
 
@@ -22,7 +32,9 @@ def finding(fault, layout, entry):
 
 
 def fingerprints(outcome, name):
-    return [seen["fingerprint"] for seen in outcome.results(name)]
+    found = [seen["fingerprint"] for seen in outcome.results(name)]
+    assert all(found)
+    return found
 
 
 @each_layout
@@ -96,12 +108,12 @@ def test_uneven_inputs_under_join_finish(outcomes):
 
 def test_a_loop_that_ends_differently_on_each_rank_issues_no_stray_collective(outcomes):
     first, second = outcomes["shapes"].results("uneven")
-    assert first == second and first["total"] == [2] * 5
+    assert first == second and first["fingerprint"] and first["total"] == [2] * 5
 
 
 def test_a_rank_that_keeps_away_from_the_update_joins_the_vote(outcomes):
     first, second = outcomes["shapes"].results("own test")
-    assert first == second and first["skipped"] == 1
+    assert first == second and first["fingerprint"] and first["skipped"] == 1
 
 
 def test_watching_only_one_rank_leaves_the_training_whole(outcomes):
@@ -109,3 +121,32 @@ def test_watching_only_one_rank_leaves_the_training_whole(outcomes):
     first, second = fingerprints(outcome, "one rank watched")
     assert first == second
     assert outcome.stderr.count("Not every rank is watched") == 1
+
+
+def test_an_exception_that_cannot_be_replayed_ends_the_job_as_it_would_have(outcomes):
+    for outcome in (outcomes["sharded exception"], outcomes["attached", "exception"]):
+        assert outcome.status == 1 and "probability tensor contains" in outcome.stderr
+        assert "whynan: " in outcome.stderr
+
+
+@pytest.mark.parametrize("case", UNCHANGED, ids=lambda case: "-".join(map(str, case)))
+def test_an_unchanged_script_is_watched_on_every_rank(case, outcomes):
+    outcome, (_, _, fault, rank) = outcomes[case], case
+    (found,) = outcome.report["findings"]
+    line = found["origin"] and found["origin"]["line"]
+    assert (found["rank"], line) == (rank, None if fault == "optimizer" else line_of(fault))
+    assert (outcome.status, outcome.reports_printed) == (3, 1)
+
+
+def test_an_unchanged_script_skips_on_every_rank(outcomes):
+    outcome = outcomes["skipping"]
+    first, second = fingerprints(outcome, "weights")
+    assert first == second
+    assert outcome.stderr.count("skipped step 2") == outcome.stderr.count("skipped 1 step in all") == 1
+
+
+def test_what_one_rank_trains_by_itself_starts_no_vote(outcomes):
+    outcome = outcomes["attached", "study"]
+    assert (outcome.status, outcome.report["findings"]) == (0, [])
+    assert fingerprints(outcome, "weights") == fingerprints(outcomes["plain study"], "weights")
+    assert "whynan" not in outcome.stderr

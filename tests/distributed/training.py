@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -61,8 +62,10 @@ class Run:
         self.fault = fault if guilty in ("all", dist.get_rank()) else ""
         self.network = self.model = Network(norm)
         self.wrapper = wrapper
-        if wrapper == "ddp":
+        if wrapper in ("ddp", "compressed"):
             self.model = DistributedDataParallel(self.network)
+            if wrapper == "compressed":
+                self.model.register_comm_hook(None, fp16_compress_hook)
         elif wrapper in ("fsdp", "hsdp"):
             shape = (dist.get_world_size(),) if wrapper == "fsdp" else (2, dist.get_world_size() // 2)
             mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
@@ -73,7 +76,7 @@ class Run:
 
     def step(self, batch):
         self.optimizer.zero_grad()
-        self.model(*batch).backward()
+        (self.model(*batch) * (1e9 if "cast" in batch[1] else 1)).backward()  # cast
         if self.wrapper == "by hand":
             for parameter in self.model.parameters():
                 dist.all_reduce(parameter.grad)
@@ -87,11 +90,22 @@ class Run:
         for batch in self.loader:
             self.step(batch)
 
+    def study(self):
+        """Backward passes and updates that are one rank's own affair."""
+        probe = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(probe.parameters(), lr=0.01)
+        for batch in self.loader:
+            self.network(*batch).backward()
+        for inputs, _ in self.loader:
+            probe(inputs).sum().backward()
+            optimizer.step()
+
     def fingerprint(self):
-        """Of this rank's weights, buffers and optimizer state."""
+        """Of this rank's weights, buffers and optimizer state. None unless all are finite."""
         states = (tensor for state in self.optimizer.state.values() for tensor in state.values())
         tensors = [getattr(t, "to_local", t.detach)() for t in (*self.network.state_dict().values(), *states)]
-        assert all(tensor.isfinite().all() for tensor in tensors)
+        if not all(tensor.isfinite().all() for tensor in tensors):
+            return None
         return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
 
 
@@ -103,8 +117,12 @@ def main(wrapper, fault="", guilty="-1"):
     run = Run(wrapper, fault, guilty if guilty == "all" else int(guilty))
     try:
         run.train()
-        if not fault:
-            save("weights", fingerprint=run.fingerprint())
+        if fault == "study":
+            if run.fault:
+                run.study()
+            dist.barrier()
+            run.train()
+        save("weights", fingerprint=run.fingerprint())
     finally:
         dist.destroy_process_group()
 

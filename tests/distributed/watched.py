@@ -10,6 +10,7 @@ from training import BAD_STEP, Run, save
 
 import whynan
 from whynan.distributed import voting
+from whynan.torch_internals.process_groups import all_groups, operations_issued
 
 FAULTS = ("data", "forward", "backward", "shard")
 
@@ -31,7 +32,7 @@ def train(run, entry, **options):
 
 
 def collectives():
-    return dist.group.WORLD._get_sequence_number_for_group()
+    return sum(map(operations_issued, all_groups()))
 
 
 def healthy(wrapper):
@@ -125,7 +126,7 @@ if sys.argv[1] == "shapes":
     for scenario in (accumulating, independent, joining, uneven, testing_its_own_loss, one_rank_watched):
         scenario()
 elif sys.argv[1] == "exception":
-    save("exception", **train(Run("ddp", "exception", 1), "guard", on_failure="skip"))
+    save("exception", **train(Run(sys.argv[2], "exception", 1), "guard", on_failure="skip"))
 else:
     healthy(sys.argv[1])
     failing(sys.argv[1])
