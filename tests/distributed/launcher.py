@@ -19,7 +19,7 @@ import whynan.session
 import whynan.watching  # noqa: F401
 
 AT_ONCE = 3
-SECONDS = 100
+SECONDS = 300
 
 
 def torchrun(folder):

@@ -127,6 +127,7 @@ def test_an_exception_that_cannot_be_replayed_ends_the_job_as_it_would_have(outc
     for outcome in (outcomes["sharded exception"], outcomes["attached", "exception"]):
         assert outcome.status == 1 and "probability tensor contains" in outcome.stderr
         assert "whynan: " in outcome.stderr
+    assert "Rank 1 raised" in outcomes["sharded exception"].stderr
 
 
 @pytest.mark.parametrize("case", UNCHANGED, ids=lambda case: "-".join(map(str, case)))

@@ -12,7 +12,7 @@ from whynan.diagnosis.rules import judge
 from whynan.diagnosis.scene import Ruling, Scene
 from whynan.diagnosis.wording import dtype_name, kernel_name, number, op_phrase
 from whynan.results.finding import Operand
-from whynan.tracing.ops import SELECTS, SLICES
+from whynan.tracing.ops import CASTS, SELECTS, SLICES
 from whynan.tracing.sites import Site
 from whynan.tracing.values import Index, broadcast_index, broadcasts_to, unravel
 
@@ -79,6 +79,11 @@ def judge_derivative(scene: Scene) -> Ruling:
     which = "second derivative" if scene.call.site.order == 2 else "derivative"
     if scene.evidence.is_gradient_sum or home.op.name == "backward":
         limit = f"{dtype_name(scene.dtype)} ends at {number(torch.finfo(scene.dtype).max)}"
+        if scene.kernel in CASTS:
+            explanation = (
+                f"A hook casts the gradients, as DDP's compression does. They were finite, but {limit}."
+            )
+            return Ruling("overflow", "a cast of the gradients overflowed", explanation, _too_large(scene))
         explanation = f"The gradients that reach one tensor are added up. Each was finite, but {limit}."
         return Ruling(
             "overflow", f"a sum of gradients overflowed at {op_phrase(home)}", explanation, _too_large(scene)

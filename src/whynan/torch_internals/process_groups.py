@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+_UNUSED_TAG = 2**31 - 1
 FUTURE = torch._C.Future
 """What a collective's `get_future` returns."""
 
@@ -50,15 +51,21 @@ def operations_issued(group: Any) -> int:
 def disconnect(groups: Iterable[Any]) -> None:
     """Break this rank's connections, so that collectives which wait for it raise and do not hang."""
     for group in groups:
-        # Gloo's abort does nothing, but it closes every connection when a receive times out.
         if _has_gloo(group):
-            with contextlib.suppress(RuntimeError):
-                never = group.recv(
-                    [torch.zeros(1, device="cpu")], (group.rank() + 1) % group.size(), 2**31 - 1
-                )
-                never.wait(timedelta(milliseconds=1))
+            _time_out(group)
         with contextlib.suppress(RuntimeError):
             group.abort()
+
+
+def _time_out(group: Any) -> None:
+    """Gloo's abort does nothing, but it closes every connection when a receive times out."""
+    for distance in range(1, group.size()):
+        peer = (group.rank() + distance) % group.size()
+        try:
+            group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        except RuntimeError as error:
+            if "Timed out" in str(error):  # otherwise that peer had gone already
+                return
 
 
 def _has_gloo(group: Any) -> bool:

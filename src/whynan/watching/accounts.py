@@ -116,7 +116,9 @@ def only_compiled(failure: Failure) -> Finding:
 
 def not_replayed(failure: Failure, reason: str, history: History) -> Finding:
     advice = "Put the step in a function under @whynan.guard, or run the script under `whynan run`."
-    if failure.error is None and failure.optimizer is not None:
+    if failure.is_solitary and (failure.error or failure.obstacle):
+        advice = "Run the script under `whynan run`, which needs no replay."
+    elif failure.error is None and failure.optimizer is not None:
         advice += " If the loop breaks on a bad loss, let it go on: the update is vetoed anyway."
     finding = Finding(
         headline="the step failed, and could not be replayed",

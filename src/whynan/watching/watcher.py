@@ -126,6 +126,8 @@ class Watcher:
             return
         ending = f"in {type(error).__name__}" if error else "there, by break or by an exception"
         reason = f"A replay needs another turn of the loop, and the loop ended {ending}"
+        if error and failure.is_solitary:
+            reason = f"Rank {own_rank()} raised, and a replay's collectives would need every rank"
         findings = self.account_for(failure, None, reason)
         if may_raise:
             self.stop(failure, findings)
