@@ -196,6 +196,21 @@ CURED = {
         """,
         "masked_fill(x > 0, -1e4)",
     ),
+    "a mask value too large for float16": (
+        """
+        x, keep = leaf([1.0, 2.0], [3.0, 4.0], dtype=torch.half), torch.tensor([[1, 0], [0, 0]]).half()
+        (x + (1 - keep) * -1e9).softmax(-1)[:, 0].sum().backward()
+        """,
+        "(1 - keep) * -1e4",
+    ),
+    "a second derivative at 0": (
+        """
+        x = leaf(0.0, 0.5, 1.0)
+        (slope,) = torch.autograd.grad(x.pow(1.5).sum(), x, create_graph=True)
+        torch.autograd.grad(slope.sum(), x)
+        """,
+        "x.clamp(min=1e-12).pow(1.5)",
+    ),
     "attention weights that nobody reads": (
         """
         x, padding = torch.randn(3, 2, 4), torch.tensor([[True] * 3, [False] * 3])

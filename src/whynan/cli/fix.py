@@ -135,8 +135,8 @@ class _Fixer:
             print_finding(outcome.remaining)
         for draft in outcome.drafts.values():
             _print_diff(draft)
-        for fix in outcome.fixes:
-            say(f"{fix.text} {fix.caveat}".strip())
+        for advice in dict.fromkeys(f"{fix.text} {fix.caveat}".strip() for fix in outcome.fixes):
+            say(advice)
         if outcome.remaining:
             progress = (
                 "these edits remove a fault, but the one above remains"

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from whynan.repair.steps import Step
@@ -20,8 +19,8 @@ from whynan.tracing.graph import SITE
 from whynan.tracing.ops import BRINGS_IN
 from whynan.tracing.tape import storage_id
 
-MOST_BYTES = 32 << 20
-"""Of the results of the calls that are run again."""
+MOST_BYTES = 128 << 20
+"""Of the operands and results of the calls that are run again, each time that they occur."""
 TESTS = ("isnan", "isinf", "isposinf", "isneginf", "nan_to_num", "eq", "ne")
 
 Alter = Callable[[Step, bool], dict[str, Any]]
@@ -50,7 +49,7 @@ class Rehearsal:
         for call in reversed(recent):
             if wanted.isdisjoint(map(storage_id, call.outputs())):
                 continue
-            size += sum(output.nbytes for output in call.outputs() if output.layout == torch.strided)
+            size += sum(each.untyped_storage().nbytes() for each in (*call.inputs(), *call.outputs()))
             if size > MOST_BYTES or call.site.step != evidence.call.site.step:
                 break
             if call.site.node is not None:

@@ -110,7 +110,7 @@ class Record:
     def of(cls, evidence: Evidence | None, recent: Sequence[Call] = ()) -> Record:
         if evidence is None:
             return cls()
-        steps = dict(_link(evidence))
+        steps = dict(_link(evidence, recent))
         site = evidence.call.site
         culprit, nearby = steps.get(site.clock), _nearby(evidence, recent)
         if site.code is not None or site.node is None:  # this covers a backward pass that the user wrote
@@ -130,8 +130,10 @@ _Made = dict[int, tuple[Step | None, int, Tensor]]
 """By storage: the step that last wrote it, which of its outputs that was, and the output."""
 
 
-def _link(evidence: Evidence) -> Iterator[tuple[int, Step]]:
-    every = (*evidence.ancestors, evidence.forward or _from_saved(evidence), evidence.call)
+def _link(evidence: Evidence, recent: Sequence[Call]) -> Iterator[tuple[int, Step]]:
+    # A second derivative may read nothing that the user's own call made.
+    home = next((call for call in recent if call.site is evidence.call.site.home), None)
+    every = (home, *evidence.ancestors, evidence.forward or _from_saved(evidence), evidence.call)
     latest: _Made = {}
     for clock, call in sorted({call.site.clock: call for call in every if call}.items()):
         if step := _step(evidence, call, latest):

@@ -32,6 +32,7 @@ REWRITES: tuple[Rewrite, ...] = (
     gaps.mask_first,
     inputs.impute,
     identities.stable_form,
+    masks.fitting_mask,
     precision.widen_expression,
     precision.wider_format,
     branches.safe_input,

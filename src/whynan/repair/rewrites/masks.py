@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +15,14 @@ from whynan.repair.scene import Repair, Scene, Spot
 from whynan.repair.source import SourceFile
 from whynan.repair.trial import Trial, is_float, largest
 from whynan.repair.usage import imported, is_explicit, literal
+from whynan.repair.variables import resolve
 
 IN_LOG_SPACE = ("logsumexp", "logaddexp", "logcumsumexp", "_log_softmax")
 """Ops whose result rightly stays as low as the mask."""
+HALF_MASK = 1e4
+ALL_MASKED = (
+    "A row that is all masked now gets a finite result that means nothing, so leave it out of the loss."
+)
 INFINITIES = {"math.inf": 1, "numpy.inf": 1, "numpy.Inf": 1, "torch.inf": 1, "numpy.NINF": -1}
 
 
@@ -27,7 +33,7 @@ def finite_mask(scene: Scene) -> Iterator[Repair]:
     writers = [_infinities(spot) if spot else [] for spot in scene.related("wrote-the-mask")]
     if not writers or not all(writers):
         return
-    size = 1e4 if dtype == torch.float16 else 1e9
+    size = HALF_MASK if dtype == torch.float16 else 1e9
     operands = [value for _, value in step.call.operands() if is_float(value) or isinstance(value, float)]
 
     def before(*values: Tensor | float) -> Tensor:
@@ -50,10 +56,41 @@ def finite_mask(scene: Scene) -> Iterator[Repair]:
         for file, node, sign in found
     }
     trial = result.text.replace("operands:", f"operands, with {templates.number(size)} for infinity:")
-    caveat = (
-        "A row that is all masked now gets a finite result that means nothing, so leave it out of the loss."
-    )
-    yield Repair("Mask with a large finite value.", list(changes.values()), trial, caveat)
+    yield Repair("Mask with a large finite value.", list(changes.values()), trial, ALL_MASKED)
+
+
+def fitting_mask(scene: Scene) -> Iterator[Repair]:
+    """A mask value such as -1e9 is -inf in float16."""
+    spot, step = scene.origin, scene.record.forward
+    if scene.finding.cause != "overflow" or spot is None or step is None or scene.record.order:
+        return
+    file, half = spot.file, torch.finfo(torch.float16)
+    parts = (node for node in ast.walk(spot.node) if isinstance(node, ast.Constant | ast.Name))
+    sizes = {node: value for node in parts if (value := _large_number(file, node, half.max))}
+    result = step.run()[0]
+    if len(sizes) != 1 or result.dtype != torch.float16 or result.isposinf().any():
+        return
+    ((node, value),), operands = sizes.items(), [each for _, each in step.call.operands()]
+    if not any(torch.as_tensor(each).abs().eq(abs(value)).any() for each in operands):
+        return
+
+    def shrunk(each: Any) -> Any:
+        if isinstance(each, Tensor):
+            return each.clamp(-HALF_MASK, HALF_MASK) if is_float(each) and largest(each) > half.max else each
+        return max(-HALF_MASK, min(each, HALF_MASK)) if abs(each) > half.max else each
+
+    if trial := scene.trial.compare(
+        lambda *values: step.run_on(operands, values),
+        lambda *values: step.run_on(operands, list(map(shrunk, values))),
+        operands,
+    ):
+        changes = [file.replace_expression(node, templates.number(math.copysign(HALF_MASK, value)))]
+        yield Repair("Mask with a value that float16 can hold.", changes, trial.text, ALL_MASKED)
+
+
+def _large_number(file: SourceFile, node: ast.expr, limit: float) -> float:
+    value = literal(resolve(file, node))
+    return float(value) if isinstance(value, int | float) and abs(value) > limit else 0
 
 
 def _finite(value: Tensor | float, size: float) -> Tensor | float:
