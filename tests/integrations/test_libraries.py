@@ -162,3 +162,34 @@ def test_the_infinities_that_libraries_use_on_purpose_raise_no_alarm():
         graph(torch.randn(5, 4)).sum().backward()
         model.generate(torch.tensor([[3, 4]]), do_sample=True, top_k=3, num_beams=2, max_new_tokens=3)
     assert trace.findings == []
+
+
+class Root(nn.Module):
+    forward = staticmethod(torch.sqrt)  # so that no line of the user's runs inside the layer
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_layer_that_a_checkpoint_runs_again_keeps_its_line_and_path(reentrant):
+    model, ids = llama(), torch.randint(20, (2, 5))
+    mlp = model.model.layers[1].mlp
+    nn.init.normal_(mlp.gate_proj.weight, std=100)
+    mlp.act_fn = nn.Sequential(nn.Softplus(), Root())
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    finding = finding_of(lambda: model(ids, labels=ids).loss.backward())
+    assert (finding.origin.module, "model(ids" in line_of(finding.origin)) == (
+        "model.layers.1.mlp.act_fn.1",
+        True,
+    )
+
+
+def test_a_path_starts_at_the_outermost_module_whose_method_is_running():
+    class Task(nn.Module):
+        def training_step(self):
+            return self.matcher.loss()
+
+    class WithLoss(Matcher):
+        def loss(self):
+            return self.cost(torch.tensor([0.0, 0.5, 0.5]), self.points, torch.randn(4, 2))
+
+    (task := Task()).matcher = WithLoss()
+    assert finding_of(lambda: task.training_step().backward()).origin.module == "matcher.cost"

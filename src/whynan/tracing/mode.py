@@ -120,10 +120,19 @@ class TracingMode(Mode):
         code, offset, library, direct = tracer.user_code.locate(frame)
         forward = self._differentiating(frame) if self.backward else None
         if code is None and forward is None:
-            code, offset = self.started_by
+            first_run = self.checkpoint_site()
+            code, offset = (first_run.code, first_run.offset) if first_run else self.started_by
         return _make(
             Site, (op, code, offset, library, direct, self.scope, tracer.tick(), tracer.step, forward)
         )
+
+    def checkpoint_site(self) -> Site | None:
+        """Where a reentrant checkpoint was called, if the backward pass is now running its code again."""
+        node = current_node() if self.backward else None
+        if node is None or not node.name().endswith("CheckpointFunctionBackward"):
+            return None
+        site: Site = node.metadata.get(SITE) or self.nodes.recover(node, self.backward)
+        return site
 
     def _formula_site(self, op: Op) -> Site:
         node, tracer = current_node(), self.tracer

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
+import traceback
 import weakref
 from typing import Any
 
@@ -18,6 +20,8 @@ from whynan.tracing.sites import Scope
 from whynan.tracing.sources import Batch, Flow
 
 _make = tuple.__new__
+MOST_CALLERS = 16
+"""How many frames are searched for the module that a call belongs to."""
 
 
 def install(patches: Patches) -> None:
@@ -32,7 +36,8 @@ def _around(call: Function) -> Function:
         outer = mode.scope
         if outer is None and mode.backward is None and not mode.fetching:
             return _outermost(mode, call, module, args, kwargs)
-        mode.scope = _make(Scope, (weakref.ref(module), outer))
+        first_run = mode.checkpoint_site() if outer is None else None
+        mode.scope = _make(Scope, (weakref.ref(module), first_run.scope if first_run else outer))
         try:
             return call(module, *args, **kwargs)
         finally:
@@ -69,13 +74,17 @@ def _outermost(mode: TracingMode, call: Function, module: nn.Module, args: Any, 
 
 
 def _owner(module: nn.Module) -> nn.Module | None:
-    """The module whose own method, such as `training_step` or a direct `forward`, is calling `module`."""
-    frame = sys._getframe().f_back
-    while frame is not None and str(frame.f_globals.get("__name__")).startswith(
-        ("torch.nn.modules.module", "whynan")
-    ):
-        frame = frame.f_back
-    if frame is None or frame.f_code.co_varnames[:1] != ("self",):
-        return None
-    caller = frame.f_locals.get("self")
-    return caller if isinstance(caller, nn.Module) and any(m is module for m in caller.modules()) else None
+    """The outermost module whose methods, such as `training_step` or `generate`, are calling `module`."""
+    owner = None
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), MOST_CALLERS):
+        if frame.f_code.co_varnames[:1] == ("self",) and not frame.f_code.co_name.endswith("_call_impl"):
+            caller = frame.f_locals.get("self")
+            if _holds(caller, module if owner is None else owner):
+                owner = caller
+    return owner
+
+
+def _holds(holder: Any, module: nn.Module) -> bool:
+    if holder is module or not issubclass(type(holder), nn.Module):  # isinstance would wake lazy proxies
+        return False
+    return hasattr(holder, "training") and any(each is module for each in holder.modules())
