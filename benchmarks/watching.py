@@ -3,47 +3,60 @@
     python benchmarks/watching.py [WORKLOAD or memory ...] [--rounds N] [--steps N] [--device cuda]
 
 The recorder is always on. A round is 16 steps, so that each holds one of the steps sampled in full.
+"plain again" shows the noise.
 """
 
 from __future__ import annotations
 
 import argparse
 import gc
+import itertools
+import operator
 import os
+import statistics
 import sys
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
-from timing import ratios, timed
-from torch import nn
+from timing import now, timed
+from torch import Tensor, nn
 from workloads import WORKLOADS, Workload
 
 import whynan
 from whynan.recording.track import EVERY
 
-
-def plain(workload: Workload, steps: int) -> Callable[[], None]:
-    return _loop(workload.step, [workload.batch] * steps)
+WAYS = ("plain", "plain again", "guard", "watch")
 
 
-def guarded(workload: Workload, steps: int) -> Callable[[], None]:
-    return _loop(whynan.guard(workload.model, workload.optimizer)(workload.step), [workload.batch] * steps)
+def time_steps(workloads: dict[str, Workload], steps: int, device: str) -> dict[str, list[float]]:
+    """Seconds for each step of each way. They take turns step by step, so that a busy spell hits them all."""
+    seconds: dict[str, list[float]] = {way: [] for way in WAYS}
+    guarded, watched = workloads["guard"], workloads["watch"]
+    calls = {way: workloads[way].step for way in ("plain", "plain again")}
+    calls["guard"] = whynan.guard(guarded.model, guarded.optimizer)(guarded.step)
+
+    def batches() -> Iterator[tuple[Tensor, Tensor]]:
+        """The other ways run while the loop fetches, which is the only time that it is not watching."""
+        turns = deque(calls)
+        for _ in range(steps):
+            turns.rotate()
+            for way in turns:
+                seconds[way].append(timed(partial(calls[way], workloads[way].batch), 1, device))
+            began = now(device)
+            yield watched.batch
+            seconds["watch"].append(now(device) - began)
+
+    for batch in whynan.watch(batches(), watched.model, watched.optimizer):
+        watched.step(batch)
+    return seconds
 
 
-def watched(workload: Workload, steps: int) -> Callable[[], None]:
-    return _loop(workload.step, whynan.watch([workload.batch] * steps, workload.model, workload.optimizer))
-
-
-def _loop(step: Callable[..., object], batches: Iterable[object]) -> Callable[[], None]:
-    def epoch() -> None:
-        for batch in batches:
-            step(batch)
-
-    return epoch
-
-
-WAYS = {"plain": plain, "plain again": plain, "guard": guarded, "watch": watched}
+def by_round(seconds: list[float]) -> list[float]:
+    """The first round warms up."""
+    return [sum(seconds[start : start + EVERY]) for start in range(EVERY, len(seconds), EVERY)]
 
 
 def build(make: Callable[[], Workload], device: str) -> Workload:
@@ -55,14 +68,15 @@ def build(make: Callable[[], Workload], device: str) -> Workload:
 
 
 def compare_times(makers: list[Callable[[], Workload]], rounds: int, device: str) -> None:
-    print(f"{'':<16}" + "".join(f"{name:>13}" for name in list(WAYS)[1:]) + "   weights and buffers")
+    print(f"{'':<16}" + "".join(f"{name:>13}" for name in WAYS[1:]) + "   weights and buffers")
     for make in makers:
         workloads = {name: build(make, device) for name in WAYS}
-        epochs = {name: WAYS[name](workload, EVERY) for name, workload in workloads.items()}
-        found = ratios({name: lambda e=epoch: timed(e, 1, device) for name, epoch in epochs.items()}, rounds)
+        seconds = time_steps(workloads, (rounds + 1) * EVERY, device)
+        plain, *rest = (by_round(seconds[way]) for way in WAYS)
+        found = [statistics.median(map(operator.truediv, own, plain)) for own in rest]
         expected, *others = (workload.model.state_dict() for workload in workloads.values())
         same = all(torch.equal(state[key], expected[key]) for state in others for key in expected)
-        figures = "".join(f"{ratio:>13.3f}" for ratio in list(found.values())[1:])
+        figures = "".join(f"{ratio:>13.3f}" for ratio in found)
         print(f"{make.__name__:<16}{figures}   {'bit-identical' if same else 'DIFFERENT'}", flush=True)
 
 
@@ -74,7 +88,11 @@ def follow_memory(steps: int) -> None:
     model = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 4))
     batch = torch.randn(32, 16), torch.randint(4, (32,))
     workload = Workload(model, torch.optim.AdamW(model.parameters(), lr=1e-4), batch)
-    epoch = watched(workload, steps // 5)
+
+    def epoch() -> None:
+        for each in whynan.watch(itertools.repeat(batch, steps // 5), model, workload.optimizer):
+            workload.step(each)
+
     print(f"{'steps':>9}{'resident MiB':>15}{'Python blocks':>15}{'ms per step':>13}")
     for part in range(1, 6):
         seconds = timed(epoch, 1) / (steps // 5)
