@@ -500,3 +500,17 @@ def test_guard_passes_on_an_unrelated_exception_and_leaves_the_gradients_alone(e
         train(lambda *parts: whynan.guard(*parts, on_failure="skip")), train(lambda *_: lambda f: f)
     )
     assert capfd.readouterr().err == ""
+
+
+def test_a_run_of_skips_stops_though_another_optimizer_keeps_updating(run):
+    sound, unsound = torch.ones(1, requires_grad=True), torch.zeros(1, requires_grad=True)
+    optimizers = [torch.optim.SGD([sound]), torch.optim.SGD([unsound])]
+
+    def step(_):
+        for weight, optimizer in zip((sound, unsound), optimizers, strict=True):
+            optimizer.zero_grad()
+            weight.sqrt().backward()
+            optimizer.step()
+
+    with pytest.raises(whynan.NonFiniteError, match="3 steps in a row"):
+        run(step, range(8), None, *optimizers, on_failure="skip", max_skips=3)

@@ -220,7 +220,6 @@ class Monitor:
             self._rollback.restore()
         if self.failure is None and self._has_reading:
             self.recorder.keep()
-            self.progress.skipped_in_a_row = 0
         self._rollback, self._has_reading = None, False
 
     # The check.
@@ -309,6 +308,8 @@ class Monitor:
 
     def _take_failure(self) -> Failure | None:
         failure, self.failure = self.failure, None
+        if failure is None and self._passes and self.recorder.step > self._first_step:
+            self.progress.skipped_in_a_row = 0  # only now: one optimizer may update while another fails
         self._passes, self._has_reading = [], False
         if failure is not None:
             self._losses, self._unchecked = [], False
