@@ -6,7 +6,6 @@ Nothing is downloaded. Each new environment borrows this one's torch, and no why
 import json
 import os
 import shutil
-import site
 import subprocess
 import sys
 import sysconfig
@@ -41,7 +40,8 @@ class Installation:
         self.folder, self.scripts, packages = folder, Path(paths["scripts"]), Path(paths["purelib"])
         self.package = packages / "whynan"
         # A folder named in a .pth file has its own .pth files ignored, an editable whynan's among them.
-        (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+        borrowed = [path for path in sys.path if Path(path).name in ("site-packages", "dist-packages")]
+        (packages / "borrowed.pth").write_text("\n".join(borrowed))
         self.run("python", *PIP, "--ignore-installed", requirement)
 
     def run(self, program, *arguments, status=0):
@@ -117,10 +117,7 @@ def test_the_installed_command_blames_the_users_line_and_writes_its_page(from_wh
         ["-c", "import whynan; whynan.NonFiniteError, whynan.Finding"],
         ["-c", "import whynan.integrations.pytest_plugin"],
         ["-m", "whynan", "--help"],
-        *(
-            ["-m", "whynan", name, "--help"]
-            for name in ("run", "replay", "show", "compare", "explain")
-        ),
+        *(["-m", "whynan", name, "--help"] for name in ("run", "replay", "show", "compare", "explain")),
     ],
     ids=lambda arguments: " ".join(arguments[1:]),
 )

@@ -120,3 +120,24 @@ def test_it_says_so_where_a_launcher_starts_ranks_beyond_its_reach(write, run):
     result = run("train.py")
     assert (result.returncode, result.stdout) == (0, "torchrun train.py\nanything else\n")
     assert result.stderr.count("whynan: cannot trace the ranks that") == 1
+
+
+def test_ranks_whose_store_has_gone_still_sum_up_once(write, run):
+    write("""
+        import os
+        import torch
+        import torch.distributed as dist
+
+        def train(rank, folder):
+            dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+            optimizer = torch.optim.SGD(model.parameters())
+            for inputs in torch.utils.data.DataLoader(torch.tensor([[1.0], [-rank], [1.0]])):
+                model(inputs.sqrt()).sum().backward()
+                optimizer.step()
+            dist.destroy_process_group()
+
+        torch.multiprocessing.start_processes(train, (os.getcwd(),), nprocs=2, start_method="fork")
+    """)
+    result = run("--watch", "--on-failure", "skip", "train.py")
+    assert result.stderr.count("on rank 1 the loss is NaN") == result.stderr.count("1 step in all") == 1

@@ -5,7 +5,16 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable
 
-from whynan.distributed.board import Board, Unreachable, current_board, digest, pack, unpack, wait_until
+from whynan.distributed.board import (
+    Board,
+    Unreachable,
+    current_board,
+    digest,
+    own_rank,
+    pack,
+    unpack,
+    wait_until,
+)
 from whynan.distributed.merging import distinct
 from whynan.reports.text import say
 from whynan.results.finding import Finding
@@ -39,7 +48,10 @@ def note_told(findings: Iterable[Finding]) -> None:
 def say_once(message: str, topic: str = "") -> None:
     """Print a remark, unless another rank has made one on the same `topic`, or the very same."""
     with contextlib.suppress(Unreachable):
-        if (board := current_board()) and not board.claim(_telling(board, topic or message)):
+        if board := current_board():
+            if not board.claim(_telling(board, topic or message)):
+                return
+        elif own_rank():  # the store has gone with the process group, so it falls to rank 0
             return
     say(message)
 
