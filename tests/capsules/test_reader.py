@@ -156,6 +156,17 @@ def test_a_name_that_is_no_op_is_refused(sample, name):
     assert_refused(sample.with_ops((name, [])), "has no op")
 
 
+def test_attention_with_dropout_is_refused(sample):
+    args = [*[{"tensor": "x_1"}] * 3, {"real": 0.5}]
+    assert_refused(sample.with_ops((f"{allowlist.ATTENTION}.default", args)), "random numbers")
+
+
+def test_a_number_for_a_dtype_is_refused(sample):
+    assert_refused(
+        sample.with_ops(("view.dtype", [{"tensor": "x_1"}, {"integer": -1}])), "number for a dtype"
+    )
+
+
 def test_a_constant_can_only_be_a_dtype_or_its_like(sample):
     assert_refused(sample.with_ops(("log.default", [{"constant": "load"}])), "is not a dtype")
 
@@ -190,7 +201,7 @@ def test_oversized_tensors_are_refused_unread(sample):
 
 
 def test_the_number_of_ops_is_limited(sample):
-    op = ("log.default", [{"tensor": "x_1"}])
+    op = ("exp.default", [{"tensor": "x_1"}])
     assert sample.with_ops(*[op] * capsules.MOST_OPS)[0] == FOUND
     assert_refused(sample.with_ops(*[op] * (capsules.MOST_OPS + 1)), "the limit is 1 to 64")
 

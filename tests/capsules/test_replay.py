@@ -47,6 +47,22 @@ FAILURES = {
         "(torch.linalg.eigh(torch.eye(3) * leaf(1.0))[1] * torch.randn(3, 3)).sum().backward()",
         ["_linalg_eigh"],
     ),
+    "attention": (
+        "q = 1e20 * leaf([[[1.0, 2.0]]]); F.scaled_dot_product_attention(q, q, q).sum().backward()",
+        ["_scaled_dot_product_flash_attention_for_cpu"],
+    ),
+    "batch norm": (
+        "nn.BatchNorm1d(1)(leaf([3e38], [3e38], [-3e38])).sum().backward()",
+        ["_native_batch_norm_legit_functional"],
+    ),
+    "an optimizer over lists": (
+        """
+        w = nn.Parameter(torch.ones(2).half())
+        (w * torch.tensor([0.0, 1.0])).sum().backward()
+        torch.optim.Adam([w], foreach=True).step()
+        """,
+        ["_foreach_addcdiv"],
+    ),
     "CTC": (
         """
         scores = torch.randn(2, 1, 4, requires_grad=True)

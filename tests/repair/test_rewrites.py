@@ -417,8 +417,30 @@ def test_the_report_says_what_was_tried_and_what_changes(tmp_path):
     )
     assert "+ leaf(0.0, 1.0, 4.0).clamp(min=1e-12).sqrt()" in report
     assert "value and gradient are finite, and 2 healthy elements are unchanged (tolerance 0.0001)" in report
-    assert "the whole step's loss and gradients are finite" in report
+    assert "recorded ops that led to the loss gave a finite loss and gradients" in report
     assert "passes back no gradient" in report
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "torch.func.grad(lambda v: (v / v).sqrt().sum())(torch.tensor([0.0, 1.0]))",
+        """
+        from torch.utils.checkpoint import checkpoint
+        checkpoint(lambda v: (v / v).sqrt(), leaf(0.0, 1.0), use_reentrant=True).sum().backward()
+        """,
+    ],
+)
+def test_no_gradient_is_vouched_for_that_was_not_computed(body, tmp_path):
+    fix = findings_of(write_script(tmp_path, body))[0].fix
+    assert fix.trial.startswith("Tried") and "led to the loss" not in fix.trial
+
+
+def test_an_edit_that_leaves_the_step_broken_is_kept_for_a_run(tmp_path):
+    body = "x = leaf(0.0, 1.0); (x / x - 0.5).sqrt().sum().backward()"
+    fix = findings_of(write_script(tmp_path, body))[0].fix
+    assert not fix.edits and "still gives a NaN" in fix.text
+    assert "x / (x + 1e-8)" in fix.alternatives[0].edits[0].text
 
 
 def test_an_edit_that_no_operands_can_test_says_so(tmp_path):

@@ -37,7 +37,7 @@ _GROUPS = {
         _softmax _log_softmax _safe_softmax _masked_softmax _softmax_backward_data
         _log_softmax_backward_data native_layer_norm native_group_norm native_batch_norm
         _weight_norm_interface avg_pool2d avg_pool3d _adaptive_avg_pool2d
-        _scaled_dot_product_flash_attention_for_cpu
+        _native_batch_norm_legit_functional embedding_dense_backward
     """,
     "losses": """
         mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy
@@ -46,16 +46,18 @@ _GROUPS = {
     """,
     "moving data": """
         view _unsafe_view reshape t transpose permute expand squeeze unsqueeze select slice diagonal flip
-        cat stack gather index_select index_add scatter_add view_as_real view_as_complex
+        cat stack gather index_select index_add scatter_add scatter_reduce view_as_real view_as_complex
     """,
     "whole, as inference mode hands them over": """
         matmul linear einsum conv1d conv2d conv3d softmax log_softmax layer_norm group_norm rms_norm
         cosine_similarity cdist cross_entropy_loss kl_div nanmean linalg_norm to type_as
     """,
 }
+ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+"""It draws numbers only for dropout."""
 SEQUENCE_KERNELS = frozenset({"_ctc_loss", "_native_multi_head_attention", "_transformer_encoder_layer_fwd"})
 """Allowed as the last op only: their shapes do not tell how much memory they need."""
-NAMED = SEQUENCE_KERNELS | {name for group in _GROUPS.values() for name in group.split()}
+NAMED = SEQUENCE_KERNELS | {ATTENTION, *(name for group in _GROUPS.values() for name in group.split())}
 
 
 def operator(name: str) -> Operator:
@@ -63,14 +65,19 @@ def operator(name: str) -> Operator:
     found = find_aten(name)
     if found is None:
         raise FormatError(f"torch {torch.__version__} has no op {name!r}")
-    pure = not writes(found) and torch.Tag.nondeterministic_seeded not in found.tags
-    if not pure or not (name.partition(".")[0] in NAMED or torch.Tag.pointwise in found.tags):
+    base = name.partition(".")[0]
+    draws = torch.Tag.nondeterministic_seeded in found.tags and base != ATTENTION
+    if writes(found) or draws or not (base in NAMED or torch.Tag.pointwise in found.tags):
         raise FormatError(f"{name} is not among the tensor arithmetic that a capsule may run")
     return found
 
 
-def check_indices(name: str, named: dict[str, Any]) -> None:
-    """Refuse indices that a kernel would follow without checking them."""
+def check_arguments(name: str, named: dict[str, Any]) -> None:
+    """Refuse dropout, and indices that a kernel would follow without checking them."""
+    if named.get("dropout_p"):
+        raise FormatError("a capsule may not draw random numbers")
+    if name.startswith("embedding_dense_backward.") and named["scale_grad_by_freq"]:
+        raise FormatError("a capsule may not scale an embedding's gradient by frequency")
     if name.startswith("_ctc_loss."):
         log_probs, targets, lengths = named["log_probs"], named["targets"], named["target_lengths"]
         if targets.dim() == 2:  # what pads a row is never read

@@ -13,7 +13,7 @@ from torch import Tensor
 from whynan.capsules import allowlist, arguments
 from whynan.capsules.format import MOST_TENSOR_BYTES, Op, Slice
 from whynan.results.codec import FormatError
-from whynan.torch_internals.operators import named_arguments
+from whynan.torch_internals.operators import enum_arguments, named_arguments
 from whynan.torch_internals.workbench import derivatives
 
 MISFITS = (RuntimeError, TypeError, ValueError, IndexError, AttributeError, AssertionError, ArithmeticError)
@@ -84,7 +84,10 @@ def _call(op: Op, tensors: Mapping[str, Tensor]) -> list[Tensor]:
     args = [arguments.decode(argument, tensors) for argument in op.args]
     kwargs = {name: arguments.decode(argument, tensors) for name, argument in op.kwargs.items()}
     operator = allowlist.operator(op.name)
-    allowlist.check_indices(op.name, named_arguments(operator, args, kwargs))
+    given = dict(zip(named_arguments(operator, (), {}), args, strict=False), **kwargs)
+    if any(isinstance(given.get(name), int) for name in enum_arguments(operator)):
+        raise FormatError(f"{op.name} is given a number for a dtype, a layout or a memory format")
+    allowlist.check_arguments(op.name, named_arguments(operator, args, kwargs))
     results = operator(*args, **kwargs)
     return (
         [results] if isinstance(results, Tensor) else [each for each in results if isinstance(each, Tensor)]

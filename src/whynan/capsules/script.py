@@ -57,7 +57,8 @@ def _comment(text: str) -> Iterator[str]:
 def _statement(op: Op) -> str:
     keywords = [f"{name}={spell(value)}" for name, value in op.kwargs.items() if value != Argument()]
     call = f"aten.{op.name.removesuffix('.default')}({', '.join([*map(spell, op.args), *keywords])})"
-    return f"{', '.join(op.outputs)} = {call}"
+    targets = ", ".join(op.outputs)
+    return f"{f'[{targets}]' if op.name.startswith('_foreach') else targets} = {call}"
 
 
 def _differentiation(derivative: Derivative, result: str) -> Iterator[str]:

@@ -21,6 +21,9 @@ from whynan.torch_internals.operators import find_aten
 from whynan.torch_internals.workbench import aside
 from whynan.tracing.evidence import Evidence
 
+NOT_KEPT = "the operands of the failing op were not kept"
+PURE_BATCH_NORM = "_native_batch_norm_legit_functional.default"
+"""It returns the running statistics, which may be all that overflowed."""
 MOST_ROWS = 16
 MOST_PRECURSOR_OPS = 12
 MOST_PRECURSOR_BYTES = 16 << 20
@@ -48,23 +51,23 @@ def _excerpt(finding: Finding, evidence: Evidence | None) -> Excerpt:
         return Excerpt(why_no_slice="no arithmetic made the bad value")
     if finding.cause == "inplace":
         return Excerpt(why_no_slice="the fault is in the order of a write, and not in any value")
-    reason = "the operands of the failing op were not kept"
     if evidence is None:
-        return Excerpt(why_no_slice=reason)
+        return Excerpt(why_no_slice=NOT_KEPT)
+    reasons: dict[Step, str] = {}
     for steps, derivative, most_bytes in _plans(finding, Record.of(evidence), evidence.bad):
         try:
             whole = _Builder().build(steps, derivative, evidence)
             for piece, tensors in (*_cuts(*whole, evidence.bad), whole):
                 if sum(each.numel() * each.element_size() for each in tensors.values()) > most_bytes:
-                    reason = f"the operands exceed the limit of {most_bytes >> 20} MiB"
+                    reasons[steps[-1]] = f"the operands exceed the limit of {most_bytes >> 20} MiB"
                     continue
                 copies = {name: portable(tensor) for name, tensor in tensors.items()}
                 if _recurs(piece, copies, is_whole=piece is whole[0]):
                     return Excerpt(piece, copies)
-                reason = "the failing op gave a finite result when it was run again on the CPU"
+                reasons[steps[-1]] = "the failing op gave a finite result when it was run again on the CPU"
         except FormatError as error:
-            reason = str(error)
-    return Excerpt(why_no_slice=reason)
+            reasons[steps[-1]] = str(error)
+    return Excerpt(why_no_slice=next(iter(reasons.values()), NOT_KEPT))
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,13 @@ def _plans(
     # The recorded call may be only the first part of what the user called, as for logdet.
     if last and whole and whole is not last.operator and not record.order:
         yield [dataclasses.replace(last, operator=whole, shapes=last.shapes[:1])], None, MOST_TENSOR_BYTES
+    if last and last.name == "native_batch_norm" and (pure := find_aten(PURE_BATCH_NORM)):
+        statistics = [each.shape for each in last.call.written()]
+        yield (
+            [dataclasses.replace(last, operator=pure, shapes=(*last.shapes, *statistics))],
+            None,
+            MOST_TENSOR_BYTES,
+        )
     if record.culprit and record.culprit is not last:
         yield [record.culprit], None, MOST_TENSOR_BYTES
 

@@ -13,10 +13,10 @@ from whynan.repair.sequels import Outlook, look_ahead
 from whynan.repair.source import Change, edits_for
 from whynan.repair.steps import Record
 from whynan.repair.suggest import Suggestion
-from whynan.repair.trial import UNFIT
+from whynan.repair.trial import UNFIT, count
 from whynan.results.finding import Finding, Fix
 
-CARRIED_THROUGH = "With these operands guarded, the whole step's loss and gradients are finite too."
+CARRIED_THROUGH = "With a guard there, the {} that led to the loss gave a finite loss and gradients."
 FALLS_SHORT = (
     "No edit is shown: with this op guarded, the step still gives a NaN or Inf elsewhere. "
     "`whynan fix` tries the edit and goes on to that fault."
@@ -44,10 +44,9 @@ def joined(suggestions: Sequence[Suggestion], rehearse: Callable[[], Rehearsal |
     outlook = _outlook(mended, changes, rehearse)
     if outlook and outlook.is_finite:
         changes += outlook.changes()
+        carried = CARRIED_THROUGH.format(count(outlook.calls, "recorded op"))
         caveats += [guard.caveat for _, guard in outlook.sequels]
-        fix = dataclasses.replace(
-            fix, text=fix.text + _sequels(outlook), trial=f"{fix.trial} {CARRIED_THROUGH}"
-        )
+        fix = dataclasses.replace(fix, text=fix.text + _sequels(outlook), trial=f"{fix.trial} {carried}")
     fix = dataclasses.replace(fix, edits=edits_for(changes), caveat=" ".join(dict.fromkeys(caveats)).strip())
     if outlook and not outlook.is_finite:
         alternatives = (dataclasses.replace(fix, alternatives=()), *fix.alternatives)

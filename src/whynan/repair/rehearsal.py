@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from whynan.repair.steps import Step
 from whynan.repair.trial import UNFIT, is_float
@@ -44,7 +45,10 @@ class Rehearsal:
 
     @classmethod
     def of(cls, loss: Tensor, recent: Sequence[Call], evidence: Evidence) -> Rehearsal | None:
-        """None where the loss depends on a derivative, whose recorded formula would not follow an edit."""
+        """None where the loss depends on a recorded derivative or on a custom Function's own."""
+        nodes = list(nodes_behind([loss]))
+        if any(isinstance(node, BackwardCFunction) for node in nodes):
+            return None
         wanted, size, calls = {storage_id(loss)}, 0, []
         for call in reversed(recent):
             if wanted.isdisjoint(map(storage_id, call.outputs())):
@@ -56,7 +60,6 @@ class Rehearsal:
                 return None
             wanted.update(map(storage_id, call.inputs()))
             calls.append(call)
-        nodes = list(nodes_behind([loss]))
         sites = (node.metadata.get(SITE) for node in nodes)
         return cls(
             calls[::-1],
@@ -80,7 +83,8 @@ class Rehearsal:
             gradients = derivatives(loss, memory.variables, None, 1)
         except (_CannotRepeat, *UNFIT):
             return None
-        return all(bool(each.isfinite().all()) for each in (loss, *gradients))
+        # There is no gradient under torch.func, whose nodes are not tied to calls.
+        return all(bool(each.isfinite().all()) for each in (loss, *gradients)) if gradients else None
 
 
 def _run(step: Step, arguments: dict[str, Any]) -> list[Tensor]:
@@ -121,7 +125,7 @@ class _Memory:
 
         whole = call.substituted(current)
         if is_differentiated and not any(each.requires_grad for each in whole.inputs()):
-            # What it was differentiated for came from before these calls, or from a custom Function.
+            # What it was differentiated for came from before these calls.
             self.variables += [each.requires_grad_() for each in whole.inputs() if is_float(each)]
         return Step(whole, operator, (), makers)
 

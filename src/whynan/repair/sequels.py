@@ -25,6 +25,8 @@ SINGULAR = {*DOMAINS, "div", "reciprocal", "atan2"}
 class Outlook:
     is_finite: bool
     """Whether the loss and the gradients are, with the edit and with `sequels`."""
+    calls: int = 0
+    """How many were run again."""
     sequels: Sequence[tuple[Operand, Guard]] = ()
     """Other operands that need a guard for that."""
 
@@ -45,7 +47,7 @@ def look_ahead(
     if is_finite is None or not all(origin.node in guarding.met for origin in origins) or not guarding.mended:
         return None
     if is_finite:
-        return Outlook(True)
+        return Outlook(True, len(rehearsal.calls))
     is_finite, guarding = rehearse(lambda _: True)
     if not is_finite or len(guarding.sequels) > 2 * MOST_SEQUELS:
         return None if is_finite is None else Outlook(False)
@@ -53,7 +55,7 @@ def look_ahead(
     for node in reversed(list(needed)):  # a bad value that something discards is better left alone
         is_finite, fewer = rehearse((needed.keys() - {node}).__contains__)
         needed = fewer.sequels if is_finite else needed
-    return Outlook(len(needed) <= MOST_SEQUELS, list(needed.values()))
+    return Outlook(len(needed) <= MOST_SEQUELS, len(rehearsal.calls), list(needed.values()))
 
 
 class _Guarding:

@@ -170,8 +170,8 @@ def _from_saved(evidence: Evidence) -> Call | None:
 
 def _as_recorded(evidence: Evidence, call: Call) -> Call | None:
     whole = evidence.as_recorded(call)
-    if whole is None and call.op.name == "addcdiv" and call.op.in_place:
-        # An optimizer's update overwrites the weights, but its quotient fails whatever they were.
+    if whole is None and call.op.name in ("addcdiv", "native_batch_norm") and call.written():
+        # These overwrite the weights or the running statistics, and fail whatever those were.
         zeros = {id(weight): torch.zeros_like(weight) for weight in call.written()}
         return evidence.as_recorded(call._replace(copies={**(call.copies or {}), **zeros}))
     return whole

@@ -36,6 +36,13 @@ def out_of_place(operator: Operator) -> Operator | None:
     return find_aten(f"{base[:-1]}.{overload}")
 
 
+def enum_arguments(operator: Operator) -> list[str]:
+    """Those that take a dtype, a layout or a memory format. Torch takes any integer for one, unchecked."""
+    kinds = ("ScalarType", "Layout", "MemoryFormat")
+    types = {each.name: str(getattr(each, "real_type", "")) for each in operator._schema.arguments}
+    return [name for name, text in types.items() if any(kind in text for kind in kinds)]
+
+
 def named_arguments(operator: Operator, args: Any, kwargs: Any) -> dict[str, Any]:
     """A call's arguments by their names in the schema, with its defaults filled in."""
     parameters = operator._schema.arguments
