@@ -514,3 +514,11 @@ def test_a_run_of_skips_stops_though_another_optimizer_keeps_updating(run):
 
     with pytest.raises(whynan.NonFiniteError, match="3 steps in a row"):
         run(step, range(8), None, *optimizers, on_failure="skip", max_skips=3)
+
+
+def test_a_step_that_updates_several_times_is_replayed_as_far_as_the_failed_update(run):
+    model, optimizer = make()
+    update = step_of(model, optimizer)
+    with pytest.raises(whynan.NonFiniteError, match="already gone ahead") as caught:
+        run(lambda rollout: list(map(update, rollout)), [batches(4), batches(4, bad=[2])], model, optimizer)
+    assert (caught.value.finding.origin.op, caught.value.finding.step) == ("log", 6)

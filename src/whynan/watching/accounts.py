@@ -83,7 +83,7 @@ def not_reproduced(failure: Failure, history: History) -> Finding:
         "faulty hardware",
     ]
     if failure.updated:
-        suspects.insert(0, "the update that another optimizer had already made in this step")
+        suspects.insert(0, "an update that had already gone ahead in this step")
     finding = Finding(
         headline="the step failed, and did not fail again when it was replayed",
         step=failure.step,

@@ -48,7 +48,9 @@ class Failure:
     past_repair: bool = False
     """Whether any process has such weights, so that neither a replay nor a skip can help."""
     updated: bool = False
-    """Whether another optimizer's update went ahead earlier in the step."""
+    """Whether an update went ahead earlier in the step."""
+    own_updates: int = 0
+    """How many updates `optimizer` itself had made in the last pass, as in PPO's loop over minibatches."""
     is_solitary: bool = False
     """Whether other ranks share the step and are not acting on this failure, so that it cannot be skipped."""
     obstacle: str | None = None

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -92,6 +93,7 @@ class Monitor:
         self._hooks = Hooks(self)
         self._pass = contextlib.ExitStack()
         self._vetoes = 0
+        self._updates: Counter[int] = Counter()
         self._buffers = Buffers()
         self._passes: list[Pass] = []
         self._first_step = 0
@@ -112,6 +114,7 @@ class Monitor:
         self._remember(batch, indices)
         self._reached_update = self.has_trained = False
         self._vetoes = 0
+        self._updates.clear()
         self.resume(lenient=lenient)
 
     def resume(self, *, lenient: bool) -> None:
@@ -218,6 +221,7 @@ class Monitor:
     def after_update(self, optimizer: Optimizer) -> None:
         if self.failure is not None and self._rollback is not None:
             self._rollback.restore()
+        self._updates[id(optimizer)] += 1
         if self.failure is None and self._has_reading:
             self.recorder.keep()
         self._rollback, self._has_reading = None, False
@@ -297,6 +301,7 @@ class Monitor:
             spoiled=spoiled,
             past_repair=bool(spoiled),
             updated=bool(self._passes) and self.recorder.step > self._first_step,
+            own_updates=self._updates[id(optimizer)],
         )
 
     @_contained

@@ -56,6 +56,7 @@ class Replay:
         self._remedies = remedies
         self._inputs = [batches.keep(each.batch) for each in failure.passes]
         self._in_last_pass = False
+        self._updates = 0
         self._exits = contextlib.ExitStack()
 
     def __enter__(self) -> Replay:
@@ -172,11 +173,17 @@ class Replay:
         self._end_if_explained()
         if self._must_update(optimizer) and not self.findings:
             return True
-        self.after_update(optimizer)
+        self._end_if_vetoed(optimizer)
         return False
 
     def after_update(self, optimizer: Optimizer) -> None:
-        if self._in_last_pass and optimizer is self._failure.optimizer:
+        self._end_if_vetoed(optimizer)
+        self._updates += self._in_last_pass and optimizer is self._failure.optimizer
+
+    def _end_if_vetoed(self, optimizer: Optimizer) -> None:
+        """End the replay if this is the update at which the step failed."""
+        failure = self._failure
+        if self._in_last_pass and optimizer is failure.optimizer and self._updates >= failure.own_updates:
             self._on_end()
 
     def _end_if_explained(self) -> None:
