@@ -193,3 +193,14 @@ def test_a_path_starts_at_the_outermost_module_whose_method_is_running():
 
     (task := Task()).matcher = WithLoss()
     assert finding_of(lambda: task.training_step().backward()).origin.module == "matcher.cost"
+
+
+def test_a_bad_tensor_in_a_batch_of_graphs_is_named_as_the_user_reaches_it():
+    geometric = pytest.importorskip("torch_geometric")
+    graphs = [geometric.data.Data(x=torch.full((5, 4), value), edge_index=PATH) for value in (1.0, torch.nan)]
+    model = geometric.nn.GCNConv(4, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(whynan.NonFiniteError, match=r"batch\['x'\] already held NaN"):
+        for batch in whynan.watch(geometric.loader.DataLoader(graphs), model, optimizer):
+            model(batch.x, batch.edge_index).sum().backward()
+            optimizer.step()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections import UserDict
 from collections.abc import Iterable, Iterator
 from types import ModuleType
@@ -19,6 +20,8 @@ MOST_ITEMS = 4096
 MOST_DEPTH = 8
 """What lies beyond these limits is kept by reference, so that copying can never dominate a step."""
 
+_PRIVATE_STEP = re.compile(r"\._\w+(?=[.\[])")
+"""A graph's `batch['x']` is kept at `batch._store._mapping['x']`."""
 _PLAIN = (int, float, bool, str, bytes, type(None))
 _CONTAINERS = (dict, list, tuple)
 _MACHINERY = (nn.Module, nn.Parameter, Optimizer, DataLoader, Dataset, ModuleType)
@@ -52,11 +55,13 @@ def keep(batch: Any) -> Any:
 def tensors_in(batch: Any) -> Iterator[tuple[str, Tensor]]:
     """Each tensor or numeric array in `batch`, by the expression that reaches it."""
     roots = _by_name(batch) if isinstance(batch, Arguments) else {"batch": batch}
-    seen = set()
+    seen, taken = set(), set()
     for path, value in (found for name, root in roots.items() for found in _arrays_in(root, name, 0)):
         if id(value) in seen:
             continue
         seen.add(id(value))
+        path = path if (public := _PRIVATE_STEP.sub("", path)) in taken else public
+        taken.add(path)
         if isinstance(value, Tensor):
             yield path, value
         elif value.dtype.kind in "biufc" and value.dtype.char not in "gG" and value.dtype.isnative:
