@@ -167,6 +167,11 @@ def test_a_number_for_a_dtype_is_refused(sample):
     )
 
 
+def test_parameters_that_do_not_match_the_channels_are_refused(sample):
+    args = [{"tensor": "x_1"}, {"tensor": "x_1"}, {"integer": 0}]
+    assert_refused(sample.with_ops(("_weight_norm_interface.default", args)), "for each channel")
+
+
 def test_a_constant_can_only_be_a_dtype_or_its_like(sample):
     assert_refused(sample.with_ops(("log.default", [{"constant": "load"}])), "is not a dtype")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from whynan.results.codec import FormatError
 from whynan.torch_internals.operators import Operator, find_aten, writes
@@ -73,14 +74,26 @@ def operator(name: str) -> Operator:
 
 
 def check_arguments(name: str, named: dict[str, Any]) -> None:
-    """Refuse dropout, and indices that a kernel would follow without checking them."""
+    """Refuse dropout, and sizes and indices that a kernel would follow without checking them."""
     if named.get("dropout_p"):
         raise FormatError("a capsule may not draw random numbers")
     if name.startswith("embedding_dense_backward.") and named["scale_grad_by_freq"]:
         raise FormatError("a capsule may not scale an embedding's gradient by frequency")
+    if name.startswith("_weight_norm_interface."):
+        _check_channels(name, named["v"], named["dim"], [named["g"]])
+    if "native_batch_norm" in name:
+        per_channel = [named[each] for each in ("weight", "bias", "running_mean", "running_var")]
+        _check_channels(name, named["input"], 1, per_channel)
     if name.startswith("_ctc_loss."):
         log_probs, targets, lengths = named["log_probs"], named["targets"], named["target_lengths"]
         if targets.dim() == 2:  # what pads a row is never read
             targets = targets[torch.arange(targets.shape[1]) < torch.as_tensor(lengths)[:, None]]
         if ((targets < 0) | (targets >= log_probs.shape[-1])).any():
             raise FormatError("the targets of its CTC loss are out of range")
+
+
+def _check_channels(name: str, values: Tensor, dim: int, per_channel: list[Tensor | None]) -> None:
+    if not values.numel() or any(
+        each is not None and each.numel() != values.shape[dim] for each in per_channel
+    ):
+        raise FormatError(f"{name} needs one value of each parameter for each channel")

@@ -16,7 +16,7 @@ from whynan.results.codec import FormatError
 from whynan.torch_internals.operators import enum_arguments, named_arguments
 from whynan.torch_internals.workbench import derivatives
 
-MISFITS = (RuntimeError, TypeError, ValueError, IndexError, AttributeError, AssertionError, ArithmeticError)
+MISFITS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError, ArithmeticError)
 """What torch raises for arguments that do not suit an op."""
 
 
