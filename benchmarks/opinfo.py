@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_utils import set_rng_seed
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -98,7 +99,7 @@ def verdicts(op: Any, device: str, most: int) -> Iterator[tuple[str, str]]:
             continue
 
         def samples(dtype: torch.dtype = dtype, way: str = way) -> Iterator[Any]:
-            torch.manual_seed(0)
+            set_rng_seed(0)
             return iter(op.sample_inputs(device, dtype, requires_grad=way == "backward", set_seed=False))
 
         count = sum(1 for _ in itertools.islice(samples(), 40))

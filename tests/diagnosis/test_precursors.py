@@ -14,6 +14,16 @@ def underflow():
     return torch.cat([kernel * 2, kernel]).view(2, 2).T.log()  # origin
 
 
+def underflow_in_softmax():
+    chance = T([0.0, 200.0]).softmax(0)  # precursor
+    return chance.log()  # origin
+
+
+def absorption():
+    length = T([300.0, 1.0]).half().square()  # precursor
+    return (1 / length).log()  # origin
+
+
 def saturation():
     chance = T([0.0, 20.0]).sigmoid()  # precursor
     return (1 - chance).log()  # origin
@@ -63,6 +73,8 @@ def growth():
     ("program", "mechanism", "float64_avoids"),
     [
         (underflow, "underflow", True),
+        (underflow_in_softmax, "underflow", True),
+        (absorption, "absorption", True),
         (saturation, "saturation", True),
         (rounding, "rounding", ...),
         (rounding_in_a_cast, "rounding", True),

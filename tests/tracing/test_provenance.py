@@ -316,3 +316,10 @@ def test_memory_that_was_never_written(memory_filled_with_nan):
 
     assert remarks(lambda: program(2)) == []
     assert diagnose(lambda: program(1)).cause == "uninitialized"
+
+
+def test_a_model_that_is_dropped_at_once_still_gives_its_path():
+    def program():
+        nn.Sequential(nn.Identity(), nn.LPPool1d(-1, 1))(leaf(0.0)[None]).sum().backward()  # origin
+
+    assert diagnose(program).origin.module == "1"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 import operator
 from collections.abc import Callable
@@ -63,7 +64,7 @@ class Step:
     def changes_nothing(self) -> bool:
         """Whether the value came through as it was, as through a ReLU or a cast. A zero still has a story."""
         same = (abs(value - self.value) <= 1e-3 * abs(self.value) for value in self.known[:1])
-        return self.value != 0 and self.call.op.pointwise and any(same)
+        return (self.value != 0 or self.kernel in CASTS) and self.call.op.pointwise and any(same)
 
     def given(self) -> str:
         """The operands that have names, as a clause to end a sentence with."""
@@ -79,6 +80,13 @@ class Mechanism(NamedTuple):
     is_root: bool = True
     """Whether it explains the value, so that there is no need to look further back."""
     is_precision: bool = True
+
+
+def _absorbed_infinity(step: Step) -> Mechanism | None:
+    if math.isinf(abs(step.value)) and step.known and all(map(cmath.isfinite, step.known)):
+        text = f"{step.op} gave {number(step.value)}{step.given()}; what followed made that finite again"
+        return Mechanism("absorption", text, is_precision=all(step.known))
+    return None
 
 
 def _lost_epsilon(step: Step) -> Mechanism | None:
@@ -97,7 +105,10 @@ def _lost_epsilon(step: Step) -> Mechanism | None:
 
 def _underflow(step: Step) -> Mechanism | None:
     name = dtype_name(step.dtype)
-    if step.value == 0 and step.known and all(step.known) and step.kernel in _NEVER_ZERO + _MULTIPLIES:
+    cannot_be_zero = step.kernel in _NEVER_ZERO or (step.kernel in _MULTIPLIES and all(step.known))
+    if step.value == 0 and step.known and cannot_be_zero:
+        if step.kernel in _MULTIPLIES and not all(map(cmath.isfinite, step.known)):
+            return None
         if step.known[0] == -math.inf:
             return Mechanism("mask", f"{step.op} gave 0 for a masked entry", is_precision=False)
         return Mechanism("underflow", f"{step.op} underflowed to 0 in {name}{step.given()}")
@@ -109,7 +120,7 @@ def _underflow(step: Step) -> Mechanism | None:
 
 
 def _saturation(step: Step) -> Mechanism | None:
-    if step.kernel in _SATURATES and abs(step.value) == 1 and all(step.known):
+    if step.kernel in _SATURATES and abs(step.value) == 1 and (all(step.known) or "softmax" in step.kernel):
         text = (
             f"{step.op} saturated to exactly {number(step.value)} in {dtype_name(step.dtype)}{step.given()}"
         )
@@ -170,6 +181,7 @@ def _cancellation(step: Step) -> Mechanism | None:
 
 
 _MECHANISMS: tuple[Callable[[Step], Mechanism | None], ...] = (
+    _absorbed_infinity,
     _lost_epsilon,
     _underflow,
     _saturation,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,6 +16,9 @@ from whynan.tracing.calls import Call
 from whynan.tracing.evidence import Evidence
 from whynan.tracing.sources import Source
 from whynan.tracing.values import Index
+
+_WILD = math.log(1e6)
+"""A Python number counts as a culprit only this far from 1."""
 
 
 @dataclass(frozen=True)
@@ -77,9 +81,10 @@ class Scene:
         return None if tensor is None else self.evidence.intact(self.call, tensor)
 
     def most_extreme(self) -> Point | None:
-        tensors = [operand for operand in self.operands if operand.tensor is not None]
-        return max(tensors, key=lambda operand: operand.extremity, default=None)
+        return max(self._suspects(), key=lambda operand: operand.extremity, default=None)
 
     def largest(self) -> Point | None:
-        tensors = [operand for operand in self.operands if operand.tensor is not None]
-        return max(tensors, key=lambda operand: abs(operand.value or 0), default=None)
+        return max(self._suspects(), key=lambda operand: abs(operand.value or 0), default=None)
+
+    def _suspects(self) -> list[Point]:
+        return [o for o in self.operands if o.tensor is not None or _WILD < o.extremity < math.inf]

@@ -22,7 +22,6 @@ from whynan.errors import NonFiniteError
 from whynan.results.finding import Finding, SymptomKind
 from whynan.session.remedies import Remedies
 from whynan.session.settings import Settings
-from whynan.torch_internals.dispatch import without_warnings
 from whynan.tracing import hooks
 from whynan.tracing.alarms import Alarm
 from whynan.tracing.calls import Call
@@ -121,7 +120,7 @@ class Inquiry:
     def _on_alarm(self, alarm: Alarm) -> None:
         findings: list[Finding] = []
         with self._tracer.guarded("explain a finding"):
-            findings = without_warnings(lambda: self._explain(alarm))
+            findings = self._explain(alarm)
         findings = findings or [Finding(headline=alarm.text, explanation="whynan could not work out why.")]
         for finding in findings:
             if alarm.stops:

@@ -10,6 +10,9 @@ from torch._C import DispatchKey
 
 # These update their running statistics without declaring it.
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats")
+_BOUND = ("add.Tensor", "sub.Tensor", "mul.Tensor", "mm", "addmm", "t", "neg", "sigmoid", "sum.dim_IntList")
+# Taken apart under a mode, these also compute singular vectors, which changes the rounding.
+_KEPT_WHOLE = ("nuclear_norm", *(f"linalg_{name}" for name in ("svdvals", "eigvalsh", "cond", "matrix_norm")))
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor")
 
 
@@ -49,7 +52,7 @@ def schema_of(func: Any) -> Schema:
         is_view=not written and any(r.alias_info for r in declared.returns),
         is_pointwise=torch.Tag.pointwise in func.tags,
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
-        is_composite=namespace == "aten" and _is_only_composite(func.name()),
+        is_composite=namespace == "aten" and name not in _KEPT_WHOLE and _is_only_composite(func.name()),
         is_collective=namespace in _COLLECTIVES,
         changes_only_metadata=torch.Tag.inplace_view in func.tags,
     )
@@ -70,5 +73,8 @@ def _is_only_composite(name: str) -> bool:
 
 
 def direct_call(func: Any) -> Any:
-    """What calling an operator calls, which spares a Python frame."""
-    return func._op if type(func) is torch._ops.OpOverload else func
+    """The quickest way to an operator. Torch's own bindings parse arguments faster than `torch.ops`."""
+    if type(func) is not torch._ops.OpOverload:
+        return func
+    namespace, _, name = func.name().partition("::")
+    return getattr(torch, name.partition(".")[0]) if namespace == "aten" and name in _BOUND else func._op

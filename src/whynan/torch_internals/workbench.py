@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import _thread
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+from whynan.torch_internals.dispatch import without_warnings
 
 T = TypeVar("T")
 
@@ -26,13 +27,12 @@ def aside(work: Callable[[], T]) -> T:
         try:
             # A device's backward thread may be the one that waits for us.
             with torch.autograd.set_multithreading_enabled(False):
-                future.set_result(work())
+                future.set_result(without_warnings(work))
         except BaseException as error:
             future.set_exception(error)
 
-    with warnings.catch_warnings(action="ignore"):
-        _thread.start_new_thread(run, ())
-        return future.result()
+    _thread.start_new_thread(run, ())
+    return future.result()
 
 
 def derivatives(

@@ -41,6 +41,11 @@ def computed(
     for mask in [bad] if nan is None else [nan, bad & ~nan]:
         if mask.any():
             source = _source(mode, Kind.COMPUTED, call, at, output, mask)
+            if source.phase == "optimizer":  # one parameter tells for all that fail in this way
+                first = mode.failed_updates.setdefault(source.key, source)
+                if first is not source:
+                    shares.append((Flow.start(first), mask))
+                    continue
             source.masks = masks
             if source.phase == "optimizer":
                 source.subject = next(filter(None, map(mode.tracer.names.of, call.written())), "")

@@ -61,9 +61,9 @@ class Call(NamedTuple):
         """The returned tensors, then those written without being returned."""
         if type(self.result) is Tensor and not self.op.schema.written:
             return [self.result]
-        returned = [leaf for leaf in leaves(self.result) if isinstance(leaf, Tensor)]
+        returned = returned_tensors(self.op, self.result)
         if self.op.first_result_only:
-            return returned[:1]
+            return returned
         if self.op.schema.outs or (returned and self.op.in_place):
             return self.written()
         return returned + self.written()
@@ -134,6 +134,11 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield value
+
+
+def returned_tensors(op: Op, result: Any) -> list[Tensor]:
+    returned = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
+    return returned[:1] if op.first_result_only else returned
 
 
 def written_tensors(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

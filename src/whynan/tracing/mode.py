@@ -14,11 +14,11 @@ from whynan.torch_internals.autograd import ENGINE_CODE, current_node, next_node
 from whynan.torch_internals.dispatch import Mode, has_wrapper, restore_lazy_keys
 from whynan.torch_internals.entry_points import OPTIMIZER_STEP_CODE
 from whynan.tracing import effects, propagation
-from whynan.tracing.calls import Call, detached, size_of
+from whynan.tracing.calls import Call, detached, returned_tensors, size_of
 from whynan.tracing.graph import SITE, BackwardPass, NodeSites
 from whynan.tracing.ops import BY_ID, Op, op_for
 from whynan.tracing.sites import Scope, Site
-from whynan.tracing.sources import Batch
+from whynan.tracing.sources import Batch, Source
 from whynan.tracing.values import CHECKED, all_finite
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 # Looked up once: this module runs for every op.
 _DETACH = torch.ops.aten.detach.default
 _NO_KEYWORDS: dict[str, Any] = {}
+_known_op = BY_ID.get
 _make = tuple.__new__
 _frame = sys._getframe
 _sum = torch.sum
@@ -48,75 +49,102 @@ class TracingMode(Mode):
         self.fetching = False
         self.stepping = False
         self.has_closure = False
+        self.failed_updates: dict[object, Source] = {}
+        """The sources that the running optimizer step has made."""
         self.skimming = False
         """Set during an optimizer step that is known beforehand to stay finite."""
         self._tainted = tracer.ledger.taints.data  # type: ignore[attr-defined]
 
     def __torch_dispatch__(
-        self, func: Any, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: Any = None
+        self, func: Any, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: Any = _NO_KEYWORDS
     ) -> Any:
         if types and has_wrapper(types):
             return NotImplemented
-        op = BY_ID.get(id(func)) or op_for(func)
+        op = _known_op(id(func)) or op_for(func)
         if op.may_redispatch:
             restore_lazy_keys()
-        kwargs = kwargs or _NO_KEYWORDS
-        tracer, records = self.tracer, _grad_enabled()
-        if (op.only_views and not records) or func is _DETACH or self.skimming or tracer.closed:
+        records = _grad_enabled()
+        if (op.only_views and not records) or func is _DETACH or self.skimming or self.tracer.closed:
             return op.run(*args, **kwargs)
-        nodes = self.nodes
-        if nodes.newest is not None:
-            nodes.tag_newest()
-        frame = _frame().f_back
-        in_formula = frame is None or frame.f_code is ENGINE_CODE
-        site = self._formula_site(op) if in_formula else self.site(op, frame)
-        if not op.is_plain:
-            return effects.run(self, site, args, kwargs)
-
+        if self.nodes.newest is not None:
+            self.nodes.tag_newest()
         try:
+            frame = _frame(1)
+        except ValueError:  # a device's backward thread
+            frame = None
+        if frame is None or frame.f_code is ENGINE_CODE:
+            if op.is_plain and not records and self.backward is not None:
+                return self._step_of_a_formula(op, args, kwargs)
+            site = self._formula_site(op, current_node(), self.tracer.tick())
+        else:
+            site = self.site(op, frame)
+        if op.is_plain:
+            return self._compute(site, args, kwargs, records)
+        if op.only_views and not self._tainted:
             result = op.run(*args, **kwargs)
+            self.nodes.newest = (result, site, next_node_number())
+            return result
+        return effects.run(self, site, args, kwargs)
+
+    def _compute(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any], records: bool) -> Any:
+        try:
+            result = site.op.run(*args, **kwargs)
         except Exception:
-            tracer.note_contact(Call(site, args, kwargs, None))
+            self.tracer.note_contact(Call(site, args, kwargs, None))
             raise
         if records:
-            nodes.newest = (result, site, next_node_number())
+            self.nodes.newest = (result, site, next_node_number())
+        self._look(site, args, kwargs, result)
+        return result
+
+    def _step_of_a_formula(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Most ops are these. While all is finite, not even their site is worked out."""
+        result, tracer = op.run(*args, **kwargs), self.tracer
         try:
-            tape = tracer.tape
-            is_passing = in_formula and not records and self.backward is not None
-            matters = self._tainted and tracer.ledger.any_tainted(args)
+            if not (self._tainted and tracer.ledger.any_tainted(args)):
+                # The operands have all been scanned, so some results need no scan.
+                if type(result) is Tensor and result.is_cpu:
+                    total = 0.0 if op.keeps_finite else _sum(result).item()
+                    kept, size, finite = result.data, result.nbytes, total - total == 0
+                else:
+                    kept, size, finite = _scan(op, result)
+                if finite:
+                    passing = (self._call_in_passing, op, current_node(), tracer.tick(), args, kwargs, kept)
+                    tracer.tape.add_passing(passing, size)
+                    return result
+        except Exception:  # an unusual tensor, which the long way knows
+            pass
+        self._look(self._formula_site(op, current_node(), tracer.tick()), args, kwargs, result)
+        return result
+
+    def _call_in_passing(self, op: Op, node: Any, clock: int, *parts: Any) -> Call:
+        return Call(self._formula_site(op, node, clock), *parts).aliased()
+
+    def _look(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        tracer = self.tracer
+        try:
             if type(result) is Tensor and result.is_cpu and result.dtype in CHECKED:
                 try:
-                    kept, size = result.data, result.nbytes
-                    # A formula's operands have all been scanned, so some results need no scan.
-                    total = 0.0 if is_passing and op.keeps_finite and not matters else _sum(result).item()
+                    kept, size, total = result.data, result.nbytes, _sum(result).item()
                     finite = total - total == 0 or all_finite([kept])
                 except RuntimeError:  # not a dense tensor
-                    kept, size, finite = self._scan(site, result)
+                    kept, size, finite = _scan(site.op, result)
             else:
-                kept, size, finite = self._scan(site, result)
-            if is_passing and finite and not matters:
-                tape.add_passing(_make(Call, (site, args, kwargs, kept, None, size)))
-                return result
+                kept, size, finite = _scan(site.op, result)
             operands = tuple([arg.data if isinstance(arg, Tensor) else arg for arg in args])
+            tape = tracer.tape
             call = _make(Call, (site, operands, kwargs, kept, None, size + tape.least_size))
-            if matters or not finite:
+            if not finite or (self._tainted and tracer.ledger.any_tainted(args)):
                 propagation.follow(self, call, finite, args)
             tape.add(call)
         except Exception as error:
-            tracer.note_fault(f"follow {op.name}", error)
-        return result
-
-    @staticmethod
-    def _scan(site: Site, result: Any) -> tuple[Any, int, bool]:
-        kept = detached(result)
-        outputs = Call(site, (), _NO_KEYWORDS, kept).outputs()
-        return kept, size_of(outputs), all_finite(outputs)
+            tracer.note_fault(f"follow {site.op.name}", error)
 
     def site(self, op: Op, frame: FrameType | None) -> Site:
         """The site of something that `frame` is doing now."""
         tracer = self.tracer
         if frame is None or frame.f_code is ENGINE_CODE:
-            return self._formula_site(op)
+            return self._formula_site(op, current_node(), tracer.tick())
         code, offset, library, direct = tracer.user_code.locate(frame)
         forward = self._differentiating(frame) if self.backward else None
         if code is None and forward is None:
@@ -134,10 +162,9 @@ class TracingMode(Mode):
         site: Site = node.metadata.get(SITE) or self.nodes.recover(node, self.backward)
         return site
 
-    def _formula_site(self, op: Op) -> Site:
-        node, tracer = current_node(), self.tracer
+    def _formula_site(self, op: Op, node: Any, clock: int) -> Site:
         forward = node and (node.metadata.get(SITE) or self.nodes.recover(node, self.backward))
-        return _make(Site, (op, None, 0, None, False, None, tracer.tick(), tracer.step, forward))
+        return _make(Site, (op, None, 0, None, False, None, clock, self.tracer.step, forward))
 
     def _differentiating(self, frame: FrameType) -> Site | None:
         """For Python code inside a backward pass: the op whose derivative it is, unless it recomputes."""
@@ -156,6 +183,13 @@ class TracingMode(Mode):
             self.scope is not None or self.backward is not None or (self.has_closure and _grad_enabled())
         )
         return "optimizer" if self.stepping and not in_closure and optimizer_depth() else "forward"
+
+
+def _scan(op: Op, result: Any) -> tuple[Any, int, bool]:
+    """An alias of any result, its size, and whether it is finite."""
+    kept = detached(result)
+    outputs = returned_tensors(op, kept)
+    return kept, size_of(outputs), all_finite(outputs)
 
 
 def optimizer_depth() -> int:

@@ -45,7 +45,7 @@ KEEPS_FINITE = names(
     "neg clone sigmoid_backward tanh_backward threshold_backward slice_backward select_backward"
 )
 # These run one kernel that makes no lazily conjugated, negated or zero tensor of its own.
-SELF_CONTAINED = names("add sub mul neg sigmoid sigmoid_backward tanh relu sum t view")
+SELF_CONTAINED = names("add sub mul neg sigmoid sigmoid_backward tanh relu sum t view detach mm addmm")
 # Beside their result these return workspace for the backward pass, where Inf and garbage are normal.
 WORKSPACE_MAKERS = (
     "_ctc_loss",

@@ -6,6 +6,7 @@ import heapq
 import itertools
 from collections import deque
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor
 
@@ -14,11 +15,13 @@ from whynan.tracing.calls import Call
 from whynan.tracing.sites import Site
 
 MOST_CALLS = 1024
-MOST_PASSING = 64
+MOST_PASSING = 32
 LEAST_PASSING = 8
 MOST_ANCESTORS = 96
 DEEPEST = 16
 ALWAYS_KEPT_DEPTH = 4
+Passing = tuple[Any, ...]
+"""A function that makes a call, and its arguments."""
 
 
 class Tape:
@@ -27,25 +30,23 @@ class Tape:
         self.least_size = budget // MOST_CALLS + 1
         """What each call is charged on top of its result, which also bounds their number."""
         self.calls: deque[Call] = deque()
-        self._passing: deque[Call] = deque()
+        self._passing: deque[tuple[Passing, int]] = deque()
         self.size = 0
 
-    def add_passing(self, call: Call) -> None:
+    def add_passing(self, call: Passing, size: int) -> None:
         """Keep a step of a derivative for a short while, with live operands, until `end_pass`.
 
         So they push out little of the forward pass, and their memory is reused while it is in the cache.
         """
         passing = self._passing
-        passing.append(call)
-        self.size += call.size
-        if len(passing) > MOST_PASSING:
-            self.size -= passing.popleft().size
+        passing.append((call, size))
+        self.size += size - passing.popleft()[1] if len(passing) > MOST_PASSING else size
         if self.size > self.budget:
             self.trim(self.budget)
 
     def end_pass(self) -> None:
         ended, self._passing = self._passing, deque()
-        self.size -= sum(call.size for call in tuple(ended))
+        self.size -= sum(size for _, size in tuple(ended))
 
     def add(self, call: Call) -> None:
         self.calls.append(call)
@@ -64,7 +65,7 @@ class Tape:
         try:
             while self.size > most:
                 from_passing = len(self._passing) > LEAST_PASSING or not self.calls
-                self.size -= (self._passing if from_passing else self.calls).popleft().size
+                self.size -= self._passing.popleft()[1] if from_passing else self.calls.popleft().size
         except IndexError:  # another thread was faster
             self.size = 0
 
@@ -112,7 +113,7 @@ class Tape:
 
     def _newest_first(self) -> Iterable[Call]:
         kept, passing = tuple(self.calls), tuple(self._passing)  # other threads may append meanwhile
-        tiers = (reversed(kept), map(Call.aliased, reversed(passing)))
+        tiers = (reversed(kept), (make(*parts) for (make, *parts), _ in reversed(passing)))
         return heapq.merge(*tiers, key=lambda call: -call.site.clock)
 
 

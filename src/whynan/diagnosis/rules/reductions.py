@@ -15,10 +15,13 @@ def ignored_targets(scene: Scene) -> Ruling | None:
     targets, ignored = scene.tensor("target"), scene.call.get("ignore_index")
     if targets is None or not targets.numel():
         return None
+    culprit = None
     if (targets == ignored).all():
         reason = f"All {targets.numel():,} targets equal ignore_index ({ignored})"
     elif (weights := scene.tensor("weight")) is not None and weights[targets[targets != ignored]].sum() == 0:
         reason = "The class weights of this batch's targets sum to 0"
+        first = (int(targets[targets != ignored][0]),)
+        culprit = points.point(scene.evidence, scene.call, "weight", scene.call.get("weight"), first)
     else:
         return None
     return Ruling(

@@ -13,12 +13,15 @@ from torch import nn
 from whynan.torch_internals import entry_points
 from whynan.torch_internals.patching import Function, Patches
 from whynan.tracing.batches import tensors_in
+from whynan.tracing.calls import Call
 from whynan.tracing.hooks.active import active_mode
 from whynan.tracing.hooks.weights import check_models, check_state, named
 from whynan.tracing.mode import TracingMode
+from whynan.tracing.ops import pseudo_op
 from whynan.tracing.sites import Scope
 from whynan.tracing.sources import Batch, Flow
 
+_KEEP = pseudo_op("model")
 _make = tuple.__new__
 MOST_CALLERS = 16
 """How many frames are searched for the module that a call belongs to."""
@@ -64,6 +67,8 @@ def _outermost(mode: TracingMode, call: Function, module: nn.Module, args: Any, 
         result = call(module, *args, **kwargs)
     finally:
         mode.scope = None
+    # Scopes are weak, but in `Net()(x).backward()` the paths are still wanted a moment later.
+    tracer.tape.add(Call(mode.site(_KEEP, None), (module,), {}, None, None, tracer.tape.least_size))
 
     def is_new(flow: Flow) -> bool:  # -inf in a buffer is a cached mask
         return flow.is_computed and flow.value != "-inf" and flow.site.clock > began

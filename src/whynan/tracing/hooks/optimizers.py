@@ -46,6 +46,7 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
         return
     tracer = mode.tracer
     mode.stepping = mode.skimming = False
+    mode.failed_updates.clear()
     tracer.step += 1
     if tracer.weights_checked_at != tracer.bad_results:
         tracer.weights_checked_at = tracer.bad_results
