@@ -27,6 +27,7 @@ import whynan
 
 DTYPES = (torch.float32, torch.float16, torch.complex64)
 WAYS = ("forward", "backward", "inference")
+REPEATS = 10
 UNDEFINED = ("empty", "new_empty", "resize_", "resize_as_")
 """These return memory that nothing has written."""
 
@@ -84,7 +85,10 @@ def judge(op: Any, draw: Any, way: str) -> str:
         return f"FAILED: finite, but {session.findings[0].headline}"
     if op.name.startswith(UNDEFINED) or same(plain, traced):
         return "identical"
-    if not all(same(plain, results(op, draw(), way)) for _ in range(4)):
+    with whynan.trace(on_failure="warn"):
+        again = [results(op, draw(), way) for _ in range(REPEATS)]
+    others = (results(op, draw(), way) for _ in range(REPEATS))
+    if any(same(plain, each) for each in again) or not all(same(plain, each) for each in others):
         return "not repeatable"
     sample = draw()
     with EmptyMode():

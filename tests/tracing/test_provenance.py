@@ -1,5 +1,6 @@
 """The blame follows each element, whatever it passes through."""
 
+import copy
 import io
 import math
 
@@ -323,3 +324,45 @@ def test_a_model_that_is_dropped_at_once_still_gives_its_path():
         nn.Sequential(nn.Identity(), nn.LPPool1d(-1, 1))(leaf(0.0)[None]).sum().backward()  # origin
 
     assert diagnose(program).origin.module == "1"
+
+
+def through_a_file(x):
+    file = io.BytesIO()
+    torch.save(x, file)
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize(
+    "carry",
+    [copy.deepcopy, through_a_file, lambda x: torch.from_numpy(np.hstack([x.numpy(), np.ones((3, 1))]))],
+)
+def test_a_value_that_is_copied_behind_the_dispatcher_keeps_its_origin(carry):
+    diagnose(lambda: whynan.check(carry(torch.eye(3).sub(0.5).log())))  # origin
+
+
+def test_borrowed_memory_is_blamed_where_it_enters():
+    raw = bytearray(np.array([1, np.nan], dtype="float32").tobytes())
+    finding = diagnose(lambda: whynan.check(torch.frombuffer(raw, dtype=torch.float32)))  # origin
+    assert finding.cause == "bad-input"
+
+
+def test_a_lone_infinity_in_the_data_is_not_taken_for_a_mask():
+    label = np.float32("inf")
+
+    def program():
+        target = torch.tensor(label)  # origin
+        (leaf(1.0) - target).square().backward()
+
+    assert diagnose(program).cause == "bad-input"
+
+
+def test_memory_that_a_resize_added(memory_filled_with_nan):
+    assert diagnose(lambda: whynan.check(torch.ones(2).resize_(4))).cause == "uninitialized"  # origin
+
+
+def test_a_weight_that_was_never_written_is_pointed_out_even_if_it_does_no_harm():
+    with whynan.trace() as session:
+        model = nn.Linear(2, 2)
+        model.bias = nn.Parameter(torch.empty(2))
+        model(torch.ones(2))
+    assert ["the parameter bias was allocated" in note for note in session.notes] == [True]

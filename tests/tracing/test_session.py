@@ -132,7 +132,7 @@ def test_a_fault_in_a_rule_still_leaves_the_line(monkeypatch):
 
 
 def test_a_fault_does_not_hide_the_users_exception(monkeypatch):
-    monkeypatch.setattr("whynan.tracing.tracer.Tracer.alarm_behind", broken)
+    monkeypatch.setattr("whynan.session.inquiry.alarm_behind", broken)
     with pytest.raises(KeyError, match="mine"), whynan.trace():
         raise KeyError("mine")
 

@@ -17,6 +17,11 @@ def nan_in_the_middle():
     return leaf(0.5, -1.0, 0.25).sqrt()  # origin
 
 
+def refuse_negatives(x):
+    if not (x >= 0).all():
+        raise ValueError("bad boxes")
+
+
 def train(model, optimizer, steps):
     for _ in range(steps):
         optimizer.zero_grad()
@@ -36,6 +41,8 @@ def train(model, optimizer, steps):
         ("exception", lambda x: torch.distributions.Normal(x, 1.0, validate_args=True)),
         ("exception", lambda x: torch.linalg.cholesky(x.diag())),
         ("exception", lambda x: torch.linalg.svd(x.diag())),
+        ("exception", refuse_negatives),
+        ("exception", lambda x: torch.ones(3)[x.long()]),
         ("exception", lambda x: int(x.sum().item())),
     ],
 )
@@ -150,6 +157,14 @@ def test_an_unrelated_exception_is_left_as_it_is():
     assert session.findings == []
 
 
+def test_an_infinity_cast_to_an_integer_matters_only_as_an_index():
+    def buckets():
+        return torch.arange(3.0).log().long()  # origin
+
+    assert remarks(lambda: torch.ones(3)[buckets().clamp(0, 2)]) == []
+    assert diagnose(lambda: torch.ones(3)[buckets()]).cause == "divide-by-zero"
+
+
 def test_the_exception_that_a_value_provoked_is_the_cause_of_the_error():
     error = failure(lambda: torch.distributions.Normal(nan_in_the_middle(), 1.0, validate_args=True))
     assert isinstance(error.__cause__, ValueError)
@@ -188,7 +203,8 @@ def gradient_that_reaches_no_leaf():
 
 def missing_data():
     table = torch.from_numpy(np.array([[1.0, np.nan], [2.0, 3.0]]))
-    print(table.T.flatten().tolist())
+    table = (table - table.nanmean(0)) / 2
+    print(table.T.flatten().tolist(), bool(table.isnan().any()))
     return torch.where(table.isnan(), 0, table)
 
 

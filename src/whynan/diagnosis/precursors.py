@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from whynan.diagnosis.points import Point
 from whynan.diagnosis.wording import number, op_name
 from whynan.results.finding import Related
 from whynan.tracing.evidence import Evidence
-from whynan.tracing.places import place_of
+from whynan.tracing.places import library_of, place_of
 from whynan.tracing.sites import Site
 from whynan.tracing.tape import storage_id
 from whynan.tracing.values import CHECKED
@@ -62,8 +63,14 @@ def _deciding(step: Step) -> Point | None:
     extreme = max(tensors, key=lambda operand: operand.extremity)
     if extreme.extremity > _ORDINARY:
         return extreme
+    if step.value == 1:  # a saturated factor, and not a mask of 0 and 1
+        return next((o for o in tensors if o.tensor is not None and _has_fractions(o.tensor)), None)
     negative = [operand for operand in tensors if isinstance(operand.value, float) and operand.value < 0]
     return negative[0] if len(negative) == 1 and step.value.real < 0 else None
+
+
+def _has_fractions(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and bool(tensor.frac().any())
 
 
 def find(evidence: Evidence, culprit: Point | None, origin: Site, at_an_edge: bool) -> Precursors:
@@ -132,4 +139,6 @@ def _related(step: Step, text: str, mechanism: str | None) -> Related | None:
     if place is None:
         return None
     text = text if step.call.site.node is None else f"in its derivative, {text}"
+    if step.call.site.home.code and (library := library_of(step.call.site)):
+        text += f" ({os.path.basename(library.file)}:{library.line})"
     return Related(**place.span(), role="made-the-operand", text=text, mechanism=mechanism)

@@ -35,7 +35,8 @@ def spread_of(hops: list[Flow], origin: Place | None) -> tuple[Hop, ...]:
                 Hop(**place.span(), op=op_name(hop.site), phase=hop.phase, value=hop.value, repeats=repeats)
             )
         last, where = hop, here
-    if origin and stops and (stops[0].span(), stops[0].value) == (origin.span(), hops[0].value):
+    is_echo = bool(stops) and (stops[0].value == hops[0].value or hops[0].phase == "backward")
+    if origin and is_echo and stops[0].span() == origin.span():
         stops, turns = stops[1:], {turn - 1 for turn in turns}  # the origin's own derivative is no news
     ranked = sorted(range(len(stops)), key=lambda at: (at not in turns and 0 < at < len(stops) - 1, at))
     return tuple(stops[at] for at in sorted(ranked[:MOST_STOPS]))

@@ -25,6 +25,7 @@ from whynan.session.settings import Settings
 from whynan.tracing import hooks
 from whynan.tracing.alarms import Alarm
 from whynan.tracing.calls import Call
+from whynan.tracing.exceptions import alarm_behind
 from whynan.tracing.hooks import anomaly
 from whynan.tracing.hooks.weights import check_models, check_suspects
 from whynan.tracing.sources import Flow, Kind
@@ -105,7 +106,7 @@ class Inquiry:
                 check_models(self._mode)
             elif isinstance(error, Exception) and not isinstance(error, NonFiniteError):
                 with self._tracer.guarded("look behind an exception"):
-                    self._tracer.sound(self._tracer.alarm_behind(self._mode, error))
+                    self._tracer.sound(alarm_behind(self._mode, error))
 
     def check(self, tensor: Tensor, kind: SymptomKind, subject: str) -> None:
         """Treat bad values in `tensor` as a symptom that stops the run."""

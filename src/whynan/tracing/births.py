@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+import linecache
 import re
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from whynan.tracing.mode import TracingMode
 
 _SPELLED = re.compile(r"(?<![a-z])(n?inf|infinity|infty|nan)(?![a-z])(?!_to_num)", re.IGNORECASE)
+_MASK_WORDS = re.compile(r"mask|bias|best|bound|limit|neg|fill|pad|min|max", re.IGNORECASE)
 _NOT_VALUES = ("p", "ord", "min", "max")
 
 
@@ -88,7 +90,7 @@ def from_number(mode: TracingMode, call: Call) -> Flow | None:
     if number is None:
         return None
     value = "NaN" if cmath.isnan(number) else "-inf" if number.real < 0 else "inf"
-    if returning := _returning(mode, call.site, value, (), call.only_moves):
+    if returning := _returning(mode, call.site, value, (), 1, call.only_moves):
         return returning
     if value == "NaN" and call.only_moves and _is_torchs_own(call.site):
         source = Source(Kind.COMPUTED, call.site, value, mode.phase(call.site))
@@ -102,15 +104,14 @@ def from_number(mode: TracingMode, call: Call) -> Flow | None:
 def brought_in(mode: TracingMode, call: Call, at: int, values: Tensor, subject: str = "") -> Flow:
     """The flow of bad values in a tensor made from NumPy, a list or a file."""
     value = spell_bad(values)
-    is_mask_like = value != "NaN" and _looks_like_mask(values)
-    if call.op.name != "set" and (
-        returning := _returning(mode, call.site, value, values.shape, is_mask_like)
-    ):
+    bad = bad_mask(values)
+    is_mask_like = value != "NaN" and _looks_like_mask(values) and _may_be_meant(mode, call.site, value)
+    if returning := _returning(mode, call.site, value, values.shape, int(bad.count_nonzero()), is_mask_like):
         return returning.through(call.site, value, mode.phase(call.site), works=False)
     is_literal = call.op.name != "set" and _is_spelled(call.site)
     if is_mask_like or (is_literal and value != "NaN"):
         return Flow.start(Source(Kind.MASK, call.site, value, mode.phase(call.site)))
-    source = _source(mode, Kind.MISSING if is_literal else Kind.OUTSIDE, call, at, values, bad_mask(values))
+    source = _source(mode, Kind.MISSING if is_literal else Kind.OUTSIDE, call, at, values, bad)
     source.subject = subject
     mode.tracer.archive.settle(source)
     return Flow.start(source)
@@ -139,8 +140,10 @@ def _source(mode: TracingMode, kind: Kind, call: Call, at: int, values: Tensor, 
     return Source(kind, call.site, spell_bad(first), mode.phase(call.site), evidence=evidence)
 
 
-def _returning(mode: TracingMode, site: Site, value: str, shape: Index, is_mask_like: bool) -> Flow | None:
-    flow = round_trips.returning(mode.tracer.escaped, site, value, shape, is_mask_like)
+def _returning(
+    mode: TracingMode, site: Site, value: str, shape: Index, count: int, is_mask_like: bool
+) -> Flow | None:
+    flow = round_trips.returning(mode.tracer.escaped, site, value, shape, count, is_mask_like)
     return None if flow is None or _is_spelled(site) else flow
 
 
@@ -158,6 +161,22 @@ def _is_spelled(site: Site) -> bool:
     if place is None or not site.direct:
         return place is not None and site.op.moves
     return bool(_SPELLED.search(place.source.partition("#")[0]))
+
+
+def _may_be_meant(mode: TracingMode, site: Site, value: str) -> bool:
+    """A lone infinity, or a silent clip's logarithm, looks like a mask too. The code around it tells."""
+    place = place_of(site)
+    is_torchs_own = not (site.direct or mode.fetching)
+    if (
+        place is None
+        or site.library
+        or is_torchs_own
+        or site.op.name == "set"
+        or _MASK_WORDS.search(place.source)
+    ):
+        return True
+    in_file = any(_SPELLED.search(line) for line in linecache.getlines(place.file))
+    return value == "-inf" and in_file and not mode.fetching
 
 
 def _looks_like_mask(values: Tensor) -> bool:

@@ -13,7 +13,7 @@ from whynan.torch_internals.tensors import base_of, readable, version
 from whynan.tracing import births, collectives, propagation
 from whynan.tracing.calls import Call, leaves, size_of, written_tensors
 from whynan.tracing.evidence import Write
-from whynan.tracing.ops import ACCUMULATES, ALLOCATES, CANNOT_GO_BAD, SCATTERS
+from whynan.tracing.ops import ACCUMULATES, ALLOCATES, BRINGS_IN, CANNOT_GO_BAD, RESIZES, SCATTERS
 from whynan.tracing.sites import Site
 from whynan.tracing.sources import Flow, Kind, Source
 from whynan.tracing.values import all_finite, covers_storage, floats
@@ -27,6 +27,7 @@ def run(mode: TracingMode, site: Site, args: tuple[Any, ...], kwargs: dict[str, 
     if op.schema.is_composite and (result := mode.decompose(op.func, args, kwargs)) is not NotImplemented:
         return result
     copies: dict[int, Tensor] = {}
+    count = args[0].numel() if op.name in RESIZES else 0
     if op.schema.written and not op.is_view:
         try:
             copies = _before_writing(mode, site, args, kwargs)
@@ -43,7 +44,10 @@ def run(mode: TracingMode, site: Site, args: tuple[Any, ...], kwargs: dict[str, 
     if torch.is_grad_enabled():
         mode.nodes.newest = (result, site, next_node_number())
     try:
-        if op.is_view:
+        if op.name in RESIZES:
+            if result.numel() > count and not tracer.ledger.taint_of(result):
+                _allocated(mode, site, result)
+        elif op.is_view:
             if tracer.ledger.taints:
                 propagation.follow_view(mode, site, args[0], result)
         elif op.name in ALLOCATES:
@@ -103,7 +107,11 @@ def _computed(mode: TracingMode, live: Call, copies: dict[int, Tensor]) -> None:
         propagation.follow(mode, call, finite, live.args)
         written = map(base_of, live.written())
         tracer.suspect(target for target in written if isinstance(target, torch.nn.Parameter))
-    elif tracer.ledger.taints and tracer.ledger.any_tainted([*leaves(call.args), *targets]):
+    elif op.name in BRINGS_IN or not tracer.ledger.taints:
+        pass
+    elif op.name == "copy" and all(tensor.dtype == torch.uint8 for tensor in call.args[:2]):
+        tracer.ledger.copy_bytes(*call.args[:2])
+    elif tracer.ledger.any_tainted([*leaves(call.args), *targets]):
         propagation.follow(mode, call, finite, live.args)
         for values in map(readable, () if op.name in SCATTERS else targets):
             if values is not None and covers_storage(values):

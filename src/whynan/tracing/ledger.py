@@ -91,6 +91,13 @@ class Ledger:
         _view(bits, tensor)[repeated].copy_(own[repeated])
         self.taints[tensor.untyped_storage()] = Taint(tuple(flows), bits)
 
+    def copy_bytes(self, target: Tensor, source: Tensor) -> None:
+        """Carry labels over where a whole storage is copied as bytes, which is how `deepcopy` works."""
+        if covers_storage(target) and covers_storage(source) and target.shape == source.shape:
+            self.forget(target)
+            if taint := self.taint_of(source):
+                self.taints[target.untyped_storage()] = taint
+
     def forget(self, tensor: Tensor) -> None:
         self.taints.pop(tensor.untyped_storage(), None)
 
@@ -100,6 +107,8 @@ class Ledger:
         if taint is None or taint.flows[0].source.kind is not Kind.UNWRITTEN or taint.flows[0].previous:
             return None
         site = taint.flows[0].site
+        if not site.op.name.startswith(("empty", "new_empty")):  # a resized tensor keeps its old part
+            return None
         return None if site.scope or site.node or tensor.untyped_storage() in self.writes else site
 
     def note_write(self, tensor: Tensor, write: Write) -> bool:

@@ -14,6 +14,7 @@ def names(text: str) -> frozenset[str]:
 
 
 ALLOCATES = names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+RESIZES = names("resize resize_as")
 BRINGS_IN = names("lift_fresh lift_fresh_copy set from_file")
 IGNORES_SELF = ALLOCATES | names(
     """zeros_like ones_like full_like rand_like randn_like randint_like new_zeros new_ones new_full
@@ -70,7 +71,7 @@ class Op:
         self.is_view = (schema.is_view or schema.changes_only_metadata or name == "_unsafe_view") and (
             name not in BRINGS_IN
         )
-        self.only_views = self.is_view and not schema.is_composite
+        self.only_views = self.is_view and not (schema.is_composite or name in RESIZES)
         self.keeps_finite = name in KEEPS_FINITE
         self.may_redispatch = schema.name not in SELF_CONTAINED
         self.moves = name in MOVES and not self.per_tensor

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from whynan.tracing.mode import TracingMode
 
 MOST_ABSORBERS = 6
+_MISSING_DATA = (Kind.OUTSIDE, Kind.MISSING)
+"""These stay missing data while elementwise ops outside any model keep them in their places."""
 _NOT_ARITHMETIC = CASTS | {"abs"}  # isfinite begins with abs
 
 
@@ -87,13 +89,15 @@ def _label_outputs(mode: TracingMode, call: Call) -> None:
         return
     constant = births.from_number(mode, call)
     phase, works = mode.phase(call.site), not call.only_moves and call.op.name not in _NOT_ARITHMETIC
+    only_rescales = call.op.pointwise and call.site.scope is None and phase in ("data", "forward")
     largest = max((values.numel() for values in map(floats, call.inputs()) if values is not None), default=0)
 
     def onward(flow: Flow, values: Tensor, value: str) -> Flow:
         tracer.bad_results += flow.source.kind is not Kind.MASK
+        worked = works and not (only_rescales and values.dim() and flow.source.kind in _MISSING_DATA)
         if flow.site is call.site and flow.source.kind is not Kind.UNSEEN:
             return flow._replace(worked=flow.worked or works)
-        return flow.through(call.site, value, phase, works, shrank=values.numel() < largest)
+        return flow.through(call.site, value, phase, worked, shrank=values.numel() < largest)
 
     if (only := _only_flow(mode, call, constant)) is not None:
         (_, values), *_ = outputs

@@ -11,26 +11,27 @@ from whynan.tracing.places import place_of
 from whynan.tracing.sites import Site
 from whynan.tracing.sources import Flow
 
-MOST_ESCAPES = 8
-_ONLY_SHOWS = re.compile(
-    r"""\b(print|info|debug|add_scalars?|set_postfix|format|save)\(|\bf["']|\.log\(["'{]"""
-)
+MOST_ESCAPES = 32
+_ONLY_SHOWS = re.compile(r"""\b(print|info|debug|add_scalars?|set_postfix|format)\(|\bf["']|\.log\(["'{]""")
 
 
 class Escape(NamedTuple):
     flow: Flow
     site: Site
     shape: tuple[int, ...]
+    bad_elements: int
 
 
 def returning(
-    escapes: Iterable[Escape], site: Site, value: str, shape: tuple[int, ...], is_mask_like: bool
+    escapes: Iterable[Escape], site: Site, value: str, shape: tuple[int, ...], count: int, is_mask_like: bool
 ) -> Flow | None:
-    """The flow of the latest escape that could have become the `value` which enters at `site`."""
+    """The flow of the latest escape that could have become the `count` times `value` that enter at `site`."""
     for escape in reversed(tuple(escapes)):
         # Arithmetic can make anything of an infinity, and only NaN of a NaN.
         follows = escape.flow.value == value or (escape.flow.value != "NaN" and not is_mask_like)
-        if follows and site.step <= escape.site.step + 1 and _fits(escape.shape, shape):
+        is_same = (escape.flow.value, escape.bad_elements) == (value, count) and math.prod(escape.shape) > 1
+        is_recent = site.step <= escape.site.step + 1 and site.op.name != "set"  # a file may be any file
+        if (is_same or (follows and is_recent)) and _fits(escape.shape, shape):
             place = place_of(escape.site)
             if not (place and _ONLY_SHOWS.search(place.source)):
                 return escape.flow._replace(value=value)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import re
 import sys
-import textwrap
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -33,14 +31,7 @@ from whynan.tracing.tape import Tape
 from whynan.tracing.transfer import uncovered
 from whynan.tracing.values import all_finite, bad_mask, floats, spell_bad
 
-CONTACT_WINDOW = 12
-"""How many ops may lie between the last sight of a bad value and an exception that it provoked."""
-MOST_CONTACTS = 4
-ABOUT_VALUES = re.compile(
-    r"\b(nans?|infs?|infinity)\b|finite|constraint|support|between 0 and 1|converge|singular|probabilit"
-    r"|linalg|illegal value|>=? 0|negative|positive|simplex",
-    re.IGNORECASE,
-)
+MOST_CONTACTS = 6
 _clock = itertools.count(1)
 
 
@@ -99,7 +90,7 @@ class Tracer:
         """Parameters that bad values were written to. An initializer may still clamp them away."""
         self.escaped: deque[Escape] = deque(maxlen=MOST_ESCAPES)
         self.overwrite: Overwrite | None = None
-        self._contacts: deque[Call] = deque(maxlen=MOST_CONTACTS)
+        self.contacts: deque[Call] = deque(maxlen=MOST_CONTACTS)
         self._faults: set[str] = set()
 
     @contextlib.contextmanager
@@ -124,7 +115,7 @@ class Tracer:
         self.tape.trim(0)
         self.suspects.clear()
         self.escaped.clear()
-        self._contacts.clear()
+        self.contacts.clear()
 
     @contextlib.contextmanager
     def guarded(self, task: str) -> Iterator[None]:
@@ -184,8 +175,9 @@ class Tracer:
         if flows := self.known_flows(tensor):
             self.note_contact(Call(site._replace(op=pseudo_op("escape")), (tensor,), {}, None))
         if text and (flows := [flow for flow in flows if flow.is_computed]):
-            value = spell_bad(floats(tensor).data)  # type: ignore[union-attr]
-            self.escaped.append(Escape(flows[0]._replace(value=value), site, tuple(tensor.shape)))
+            values = floats(tensor).data  # type: ignore[union-attr]
+            value, count = spell_bad(values), int(bad_mask(values).count_nonzero())
+            self.escaped.append(Escape(flows[0]._replace(value=value), site, tuple(values.shape), count))
             self.remark("escape", text.format(value), flows, site)
 
     def suspect(self, parameters: Iterable[Tensor]) -> None:
@@ -193,24 +185,7 @@ class Tracer:
 
     def note_contact(self, call: Call) -> None:
         """Remember a call that may have read bad values, in case an exception follows."""
-        self._contacts.append(Call(call.site, detached(call.args), {}, None))
-
-    def alarm_behind(self, mode: TracingMode, error: BaseException) -> Alarm | None:
-        """The alarm for an exception that bad values or an in-place write provoked."""
-        now = mode.site(pseudo_op("exception"), sys._getframe())
-        if self.overwrite and "modified by an inplace operation" in str(error):
-            text = 'the backward pass raised "modified by an inplace operation"'
-            return Alarm("exception", text, self.overwrite.refused_at, overwrite=self.overwrite)
-        if not ABOUT_VALUES.search(str(error)):
-            return None
-        message = textwrap.shorten(str(error)[:200], 90, placeholder=" ...")
-        text = f'{type(error).__name__.lstrip("_")} was raised: "{message}"'
-        for call in reversed(tuple(self._contacts)):
-            if now.clock - call.site.clock > CONTACT_WINDOW:
-                break
-            if flows := [flow for tensor in call.inputs() for flow in self.flows_in(mode, tensor, call.site)]:
-                return Alarm("exception", text, call.site, blamed(flows))
-        return None
+        self.contacts.append(Call(call.site, detached(call.args), {}, None))
 
 
 def blamed(flows: list[Flow]) -> tuple[Flow, ...]:

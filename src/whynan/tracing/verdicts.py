@@ -18,7 +18,7 @@ from whynan.tracing.values import floats
 if TYPE_CHECKING:
     from whynan.tracing.mode import TracingMode
 
-TESTED, RANKED = "tested", "ranked"
+TESTED, RANKED, CAST = "tested", "ranked", "cast"
 _TO_PYTHON = "_local_scalar_dense"
 _CHOOSES = ("argmax", "argmin", "topk")
 _MAY_CHOOSE = ("max", "min", "sort")  # often called for their values alone
@@ -40,6 +40,8 @@ def follow(mode: TracingMode, call: Call, tainted: list[tuple[Tensor, Taint]]) -
 
 def _follow_verdict(mode: TracingMode, call: Call, tensor: Tensor, taint: Taint) -> None:
     flows, name = list(taint.flows), call.op.name
+    if taint.verdict == CAST:
+        return
     if taint.verdict == RANKED:
         mode.tracer.remark("decision", "a NaN decided which element was chosen", flows, call.site)
     elif name == _TO_PYTHON and tensor.dtype == torch.bool:
@@ -56,6 +58,8 @@ def _follow_value(mode: TracingMode, call: Call, tensor: Tensor) -> None:
     elif name in _CHOOSES or (name in CASTS and _is_integer(outputs[0])):
         what = "was cast to an integer" if name in CASTS else f"decided the result of {name}"
         tracer.remark("decision", f"a NaN {what}", _found(mode, tensor, "nan"), call.site)
+        if name in CASTS:  # an infinity is often cast and then clamped, so it matters only as an index
+            _mark(mode, outputs[0], [flow for flow in tracer.known_flows(tensor) if flow.is_computed], CAST)
     elif name in _MAY_CHOOSE and len(outputs) == 2:
         _mark(mode, outputs[1], _found(mode, tensor, "nan"), RANKED)
     elif call.site.direct and call.site.library is None and (sought := _sought(call)):

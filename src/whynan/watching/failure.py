@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from whynan.errors import NonFiniteError
 from whynan.results.finding import Symptom
-from whynan.tracing.tracer import ABOUT_VALUES
+from whynan.tracing.exceptions import ABOUT_VALUES
 from whynan.watching.snapshot import RandomState
 
 _OVERWRITE = "modified by an inplace operation"

@@ -29,6 +29,7 @@ def ignored_targets(scene: Scene) -> Ruling | None:
         f"{scene.op} has no target to average over",
         f"{reason}, so the mean is 0 / 0.",
         'Make sure each batch keeps a target, or use reduction="sum" and divide by a count of at least 1.',
+        culprit,
     )
 
 

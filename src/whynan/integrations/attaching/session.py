@@ -21,7 +21,7 @@ from whynan.results.history import History
 from whynan.session.settings import Settings
 from whynan.torch_internals.patching import Function, Patches
 from whynan.torch_internals.samplers import intercept_batches, with_indices
-from whynan.tracing.tracer import ABOUT_VALUES
+from whynan.tracing.exceptions import ABOUT_VALUES
 from whynan.watching import progress
 from whynan.watching.policy import OnFailure, Options, Policy
 

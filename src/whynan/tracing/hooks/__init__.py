@@ -12,8 +12,8 @@ from whynan.torch_internals.dispatch import innermost_mode
 from whynan.torch_internals.patching import Patches
 from whynan.tracing.hooks import (
     anomaly,
+    arrivals,
     backward,
-    checkpoints,
     escapes,
     loaders,
     modules,
@@ -51,7 +51,7 @@ def _install() -> None:
         for part in (backward, escapes, modules, threads):
             part.install(patches)
         loaders.install(patches, installed)
-        undo.enter_context(checkpoints.hooked())
+        undo.enter_context(arrivals.hooked(patches))
         undo.enter_context(optimizers.hooked(patches))
         undo.enter_context(anomaly.suspended())
         undo.enter_context(eager_execution(_note_compiled_call))

@@ -15,7 +15,7 @@ from whynan.torch_internals.patching import Function, Patches
 from whynan.tracing.batches import tensors_in
 from whynan.tracing.calls import Call
 from whynan.tracing.hooks.active import active_mode
-from whynan.tracing.hooks.weights import check_models, check_state, named
+from whynan.tracing.hooks.weights import check_models, check_state, named, note_unwritten
 from whynan.tracing.mode import TracingMode
 from whynan.tracing.ops import pseudo_op
 from whynan.tracing.sites import Scope
@@ -50,11 +50,13 @@ def _around(call: Function) -> Function:
 
 
 def _outermost(mode: TracingMode, call: Function, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    tracer, owner = mode.tracer, None
+    tracer, owner, is_new_model = mode.tracer, None, False
     mode.skimming = False  # an exception may have cut an optimizer step short
     with tracer.guarded("look at a model's input"):
         owner = _owner(module)
-        tracer.names.models[id(module if owner is None else owner)] = module if owner is None else owner
+        model = module if owner is None else owner
+        is_new_model = id(model) not in tracer.names.models
+        tracer.names.models[id(model)] = model
         inputs = [t for t in tensors_in((args, kwargs), depth=3) if not t.is_nested and t.dim()]
         batch = tracer.batches.identify(inputs, tracer.tick())
         # A loss module, or the second half of a model, goes on with the batch that is running.
@@ -69,6 +71,10 @@ def _outermost(mode: TracingMode, call: Function, module: nn.Module, args: Any, 
         mode.scope = None
     # Scopes are weak, but in `Net()(x).backward()` the paths are still wanted a moment later.
     tracer.tape.add(Call(mode.site(_KEEP, None), (module,), {}, None, None, tracer.tape.least_size))
+
+    if is_new_model and tracer.ledger.taints:
+        with tracer.guarded("look at a model's weights"):
+            note_unwritten(mode, module)
 
     def is_new(flow: Flow) -> bool:  # -inf in a buffer is a cached mask
         return flow.is_computed and flow.value != "-inf" and flow.site.clock > began

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterable
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from whynan.results.finding import SymptomKind
 from whynan.tracing.alarms import Alarm
 from whynan.tracing.mode import TracingMode
 from whynan.tracing.ops import pseudo_op
+from whynan.tracing.places import place_of
 from whynan.tracing.sources import Flow, Kind
 from whynan.tracing.tracer import blamed, describe
 
@@ -69,3 +71,15 @@ def check_models(mode: TracingMode) -> None:
         parameters = (named(mode, parameter) for model in models for parameter in model.parameters())
         check_suspects(mode)
         check_state(mode, "parameter", parameters, harms_a_weight)
+
+
+def note_unwritten(mode: TracingMode, model: nn.Module) -> None:
+    """Leftovers in memory are NaN only by chance, and tracing changes the chances."""
+    for name, parameter in model.named_parameters():
+        if not nn.parameter.is_lazy(parameter) and (site := mode.tracer.ledger.never_written(parameter)):
+            where = f" at {os.path.basename(place.file)}:{place.line}" if (place := place_of(site)) else ""
+            mode.tracer.on_note(
+                f"the parameter {name} was allocated{where} and no op has written it, "
+                "so it holds whatever was in memory, which in another run may be NaN"
+            )
+            return
