@@ -62,13 +62,14 @@ def test_the_ranks_of_mp_spawn_are_traced_and_report_once(method, write, run):
     (finding,) = result.findings
     assert (result.returncode, finding["origin"]["line"], finding["rank"]) == (3, 10, 1)
     assert reports_in(result.stderr) == 1 and "Traceback" not in result.stderr
-    assert result.stdout == ""
+    assert "trained" not in result.stdout
 
 
 def test_healthy_ranks_of_mp_spawn_are_left_alone(write, run):
     write(RANKS)
     result = run("train.py", "fork", "-1")
-    assert (result.returncode, result.findings, result.stdout, result.stderr) == (0, [], "trained\n", "")
+    assert (result.returncode, result.findings, result.stderr) == (0, [], "")
+    assert result.stdout.endswith("trained\n")  # gloo greets on stdout in torch 2.9
 
 
 def test_a_childs_own_exception_reaches_its_parent(write, run):
