@@ -361,3 +361,16 @@ def test_a_divergence_that_overflows_at_several_lines_is_one_finding(capsys):
         fit_a_stack(1, 10, 1, lambda model, x: model(x).square().sum().item())
     assert [finding.cause for finding in trace.findings] == ["divergence"]
     assert capsys.readouterr().err.count("[divergence]") == 1
+
+
+def test_a_recurrence_diverges_before_its_weights_have_doubled():
+    def train():
+        cell, head = torch.nn.RNN(2, 32, nonlinearity="relu", batch_first=True), torch.nn.Linear(32, 1)
+        optimizer = torch.optim.Adam([*cell.parameters(), *head.parameters()], 0.1)
+        for _ in range(10):
+            x = torch.rand(16, 120, 2)
+            optimizer.zero_grad()
+            F.mse_loss(head(cell(x)[0][:, -1]), x[:, :, :1].sum(1)).backward()
+            optimizer.step()
+
+    assert diverged(train).divergence.layer is not None

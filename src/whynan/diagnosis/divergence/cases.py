@@ -19,6 +19,8 @@ from whynan.results.history import History, OptimizerRecord, Quantity, Series
 
 GROWING: tuple[Quantity, ...] = ("loss", "activation", "gradient", "weight")
 EXPONENTIALS = ("exp", "expm1", "exp2", "cosh", "sinh")
+LARGE_UPDATE = 0.1
+"""An update's size, as a share of its weights, from which it is evidence. Sound training stays near 0.001."""
 LONG = 10
 """Rises that make growth a divergence even if the weights took no part."""
 
@@ -54,9 +56,9 @@ class Case:
         return weight_growth(self.history.by_layer("weight", self.index), self.onset)
 
     def doubling(self) -> tuple[float, float]:
-        """The step by which the leading layer's weights had doubled, and their multiple then."""
-        points = self.weight_multiples()[self.layer] if self.layer is not None else ()
-        return next((point for point in points if point[1] >= 2), (math.inf, 1))
+        """The step by which the leading layer's weights had doubled, or grown most, and their multiple."""
+        points = self.weight_multiples()[self.layer] if self.layer is not None else [(math.inf, 1.0)]
+        return next((point for point in points if point[1] >= 2), max(points, key=lambda point: point[1]))
 
     def update_shares(self, layer: str | None = None) -> dict[int, float]:
         """Each measured update of a layer, or of the whole, as a share of the weights."""
@@ -97,6 +99,11 @@ def examine(history: History, index: int, finding: Finding) -> Case | None:
     multiples = weight_growth(history.by_layer("weight", index), onset)
     if leader(multiples, 10.0 if exponential else 2.0):
         return Case(history, index, growths, onset, leader(multiples, 2.0))
+    # A recurrence applies its weights many times over, so it needs far less than a doubling.
+    case = Case(history, index, growths, onset, leader(multiples, 1.2))
+    shares = [share for step, share in case.update_shares(case.layer).items() if step >= onset]
+    if not exponential and case.layer is not None and sum(share >= LARGE_UPDATE for share in shares) >= 2:
+        return case
     if not exponential and max(growth.rises for growth in growths) >= LONG:
         return Case(history, index, growths, onset, None)
     return _sudden(history, index, now, in_half)

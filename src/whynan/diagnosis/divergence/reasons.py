@@ -6,13 +6,11 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
-from whynan.diagnosis.divergence.cases import Case
+from whynan.diagnosis.divergence.cases import LARGE_UPDATE, Case
 from whynan.diagnosis.divergence.wording import at, times
 from whynan.reports.figures import figure
 from whynan.results.history import spoken
 
-LARGE_UPDATE = 0.1
-"""An update's size, as a share of its weights, from which it is evidence. Sound training stays near 0.001."""
 LEAP = 100.0
 LARGE_INPUT = 20.0
 LARGE_LOSS = 1e4
