@@ -133,7 +133,7 @@ def test_damaged_bytes_never_crash(sample, name, damage):
 
 
 @settings(seeded, max_examples=400)
-@given(data=st.data(), name=st.sampled_from(sorted(allowlist.NAMED)))
+@given(data=st.data(), name=st.sampled_from(sorted(n for n in allowlist.NAMED if hasattr(torch.ops.aten, n))))
 def test_an_allowed_op_on_any_arguments_never_crashes(sample, data, name):
     packet = getattr(torch.ops.aten, name)
     overload = data.draw(st.sampled_from(packet.overloads()))

@@ -354,6 +354,10 @@ CURED = {
         ),
         '"lr": 0.005',
     ),
+    "a rate in the options of an optimizer": (
+        TRAIN.format("**dict(lr=0.5)", 60, "optimizer.zero_grad()"),
+        "dict(lr=0.005)",
+    ),
     "a rate that a schedule sets": (
         TRAIN.format("lr=1e-3", 60, 'optimizer.zero_grad(); optimizer.param_groups[0]["lr"] = 0.5'),
         '["lr"] = 0.005',

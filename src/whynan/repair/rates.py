@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from whynan.repair.scene import Spot
 from whynan.repair.source import SourceFile
 from whynan.repair.usage import calls_named, literal, usage
-from whynan.repair.variables import expanded
+from whynan.repair.variables import expanded, resolve
 
 OWN_RATES = {"OneCycleLR": ("max_lr",), "CyclicLR": ("base_lr", "max_lr")}
 """The schedulers that ignore the optimizer's rate, and their arguments after it."""
@@ -28,6 +28,13 @@ def of_optimizer(made: Spot) -> list[Spot]:
         elif isinstance(part, ast.keyword) and part.arg == "lr":
             rates.append(part.value)
     return [Spot(file, rate) for rate in rates if rate is not None]
+
+
+def of_configuration(file: SourceFile, rate: float | None) -> list[Spot]:
+    """For an optimizer that a library makes: each `learning_rate=` in the file with the rate that it got."""
+    keywords = (node for node in ast.walk(file.tree) if isinstance(node, ast.keyword))
+    given = (each.value for each in keywords if each.arg in ("lr", "learning_rate"))
+    return [Spot(file, value) for value in given if rate and literal(resolve(file, value)) == rate]
 
 
 def of_schedules(file: SourceFile) -> Iterator[Spot]:

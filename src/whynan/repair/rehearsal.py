@@ -81,10 +81,12 @@ class Rehearsal:
                     memory.write(call, step, _run(step, alter(step, is_tested)))
             loss = memory.read(self.loss)
             gradients = derivatives(loss, memory.variables, None, 1)
+            values = [each.coalesce().values() if each.is_sparse else each for each in (loss, *gradients)]
+            is_finite = all(bool(each.isfinite().all()) for each in values)
         except (_CannotRepeat, *UNFIT):
             return None
         # There is no gradient under torch.func, whose nodes are not tied to calls.
-        return all(bool(each.isfinite().all()) for each in (loss, *gradients)) if gradients else None
+        return is_finite if gradients else None
 
 
 def _run(step: Step, arguments: dict[str, Any]) -> list[Tensor]:

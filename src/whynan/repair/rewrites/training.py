@@ -91,6 +91,9 @@ def _rates(scene: Scene) -> list[Spot]:
         files = dict.fromkeys([*scene.files, *(spot.file for spots in given for spot in spots)])
         scheduled = [spot for file in files for spot in rates.of_schedules(file)]
         found = [*itertools.chain(*given), *scheduled] if all(given) else scheduled
+    if not found and len(records := _optimizers(scene)) == 1:
+        named = [spot for file in scene.files for spot in rates.of_configuration(file, records[0].initial_lr)]
+        found = named if len(named) == 1 else []
     return _at_their_definitions(found)
 
 
