@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from whynan.diagnosis.divergence import reconsider
-from whynan.recording import Recorder
+from whynan.recording.recorder import Recorder
 from whynan.results.finding import Finding
 
 Task = tuple[nn.Module, Callable[[float], Tensor]]

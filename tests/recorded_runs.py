@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from whynan.recording import Recorder
+from whynan.recording.recorder import Recorder
 from whynan.torch_internals.measuring import CAN_READ_SAVED
 
 HAS_ACTIVATIONS = CAN_READ_SAVED

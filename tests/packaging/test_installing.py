@@ -117,7 +117,10 @@ def test_the_installed_command_blames_the_users_line_and_writes_its_page(from_wh
         ["-c", "import whynan; whynan.NonFiniteError, whynan.Finding"],
         ["-c", "import whynan.integrations.pytest_plugin"],
         ["-m", "whynan", "--help"],
-        *(["-m", "whynan", name, "--help"] for name in ("run", "replay", "show", "compare", "explain")),
+        *(
+            ["-m", "whynan", name, "--help"]
+            for name in ("run", "fix", "replay", "show", "compare", "explain")
+        ),
     ],
     ids=lambda arguments: " ".join(arguments[1:]),
 )

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from recorded_runs import HAS_ACTIVATIONS, Regressor, recorded_run, recorded_step
 
 from whynan.diagnosis.divergence import reconsider
-from whynan.recording import Recorder
+from whynan.recording.recorder import Recorder
 from whynan.results.finding import Finding, Origin
 from whynan.results.history import History, OptimizerRecord, Series
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from whynan.recording import Recorder
+from whynan.recording.recorder import Recorder
 from whynan.results import codec
 from whynan.results.history import MOST_LAYERS, MOST_OPTIMIZERS, MOST_POINTS, History
 

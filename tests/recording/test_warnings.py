@@ -3,7 +3,7 @@ import torch
 from recorded_runs import HAS_ACTIVATIONS, Regressor, recorded_run, recorded_step
 from torch.nn import functional as F
 
-from whynan.recording import Recorder
+from whynan.recording.recorder import Recorder
 
 
 @pytest.mark.parametrize(("lr", "reset"), [(0.3, True), (5.0, True), (0.01, False)])

@@ -43,8 +43,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     __tracebackhide__ = True
     if not (item.config.getoption("whynan") or item.get_closest_marker("whynan")):
         return (yield)
-    from whynan.recording import Recorder
     from whynan.recording.attached import attached
+    from whynan.recording.recorder import Recorder
     from whynan.session.inquiry import Inquiry
     from whynan.session.settings import Settings
 

@@ -12,8 +12,8 @@ from whynan.distributed.merging import distinct
 from whynan.distributed.stopping import Stop
 from whynan.distributed.telling import is_first_to_tell, note_told, say_once, warn_once
 from whynan.errors import NonFiniteError
-from whynan.recording import Recorder, Sink
 from whynan.recording.attached import attached
+from whynan.recording.recorder import Recorder, Sink
 from whynan.reports.terminal import print_finding
 from whynan.reports.text import say
 from whynan.results.finding import Finding

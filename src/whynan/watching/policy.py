@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Literal, TypedDict, Unpack, get_args
 
-from whynan.recording import Sink
+from whynan.recording.recorder import Sink
 from whynan.session.settings import Settings
 
 OnFailure = Literal["raise", "skip", "pdb"]

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from torch.optim import Optimizer
 
 from whynan.distributed.telling import warn_once
-from whynan.recording import Recorder
+from whynan.recording.recorder import Recorder
 from whynan.results.finding import Finding
 from whynan.results.history import Alert
 from whynan.watching.parts import Parts
