@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from whynan.torch_internals.patching import Patches, Wrap
 
@@ -53,16 +54,28 @@ def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
 
 
 def saved_tensors(node: Any) -> Iterator[tuple[str, Tensor]]:
-    """What a node saved, by argument name. Unpack hooks are never run: checkpointing counts their calls."""
-    for attribute in dir(node):
-        if attribute.startswith("_raw_saved_"):
-            try:
-                saved = getattr(node, attribute)
-                for one in saved if isinstance(saved, tuple) else [saved]:
-                    if one is not None and one.unpack_hook is None and isinstance(one.data, Tensor):
-                        yield attribute.removeprefix("_raw_saved_"), one.data
-            except RuntimeError:  # already freed
-                continue
+    """What a node saved, by argument name."""
+    for name in _saved_names(node):
+        try:
+            yield from ((name, tensor) for tensor in _peek(node, name) if isinstance(tensor, Tensor))
+        except RuntimeError:  # already freed
+            continue
+
+
+def _saved_names(node: Any) -> list[str]:
+    return [name.removeprefix("_raw_saved_") for name in dir(node) if name.startswith("_raw_saved_")]
+
+
+def _peek(node: Any, name: str) -> list[Any]:
+    """Unpack hooks are not run where torch lets us see them (after 2.9): checkpointing counts their calls."""
+    if not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
+        return tree_leaves(_unpack(node, name))
+    saved = tree_leaves(getattr(node, f"_raw_saved_{name}"))
+    return [one.data for one in saved if one is not None and one.unpack_hook is None]
+
+
+def _unpack(node: Any, name: str) -> Any:
+    return getattr(node, "saved_tensors" if name == "tensors" else f"_saved_{name}")
 
 
 def saved_value(node: Any, name: str) -> Any:
@@ -70,10 +83,12 @@ def saved_value(node: Any, name: str) -> Any:
     return None if hasattr(node, f"_raw_saved_{name}") else getattr(node, f"_saved_{name}", None)
 
 
-def overwritten_tensors(node: Any) -> Iterator[tuple[Tensor, str]]:
-    """The saved tensors that fail autograd's version check, each with the error's message."""
-    for name, tensor in saved_tensors(node):
+def overwritten_tensors(node: Any) -> Iterator[tuple[Tensor | None, str]]:
+    """The saved tensors that fail autograd's version check, with the message. Torch 2.9 gives no tensor."""
+    for name in _saved_names(node):
+        tensors: list[Any] = [None]
         try:
-            getattr(node, "saved_tensors" if name == "tensors" else f"_saved_{name}")
+            if tensors := _peek(node, name):
+                _unpack(node, name)
         except RuntimeError as error:
-            yield tensor, str(error)
+            yield from ((tensor, str(error)) for tensor in tensors)

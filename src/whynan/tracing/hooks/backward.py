@@ -12,6 +12,7 @@ from whynan.torch_internals import autograd
 from whynan.torch_internals.patching import Function, Patches
 from whynan.torch_internals.tensors import readable
 from whynan.tracing.alarms import Alarm, Overwrite
+from whynan.tracing.evidence import Write
 from whynan.tracing.graph import SITE, BackwardPass
 from whynan.tracing.hooks.active import while_tracing
 from whynan.tracing.hooks.weights import check_suspects
@@ -149,9 +150,12 @@ def _overwrite(mode: TracingMode, roots: Any, message: str, site: Site) -> Overw
         return mode.tracer.overwrite
     node, tensor = max(failing, key=lambda pair: autograd.node_number(pair[0]))
     saved_by: Site = node.metadata.get(SITE) or mode.nodes.recover(node, None)
-    values = readable(tensor)
-    writes = () if values is None else mode.tracer.ledger.writes.get(values.untyped_storage(), ())
-    later = [write for write in writes if write.site.clock > saved_by.clock]
+    if tensor is None and (call := mode.tracer.tape.find(saved_by)):
+        fitting = (t for t in (*call.outputs(), *call.inputs()) if f" {list(t.shape)}]" in message)
+        tensor = next((t for t in fitting if _writes_after(mode, t, saved_by)), None)
+    if tensor is None:
+        return Overwrite(saved_by, None, "", site)
+    later = _writes_after(mode, tensor, saved_by)
     expected = int(message.partition("expected version ")[2].split()[0])
     counted = [write.site for write in later if write.version is not None and write.version >= expected]
     counted.sort(key=_is_through_data)
@@ -162,3 +166,9 @@ def _is_through_data(write: Site) -> bool:
     """`.data` has a version counter of its own, which starts at 0, so such a write is innocent."""
     place = place_of(write)
     return place is not None and re.search(r"\.data\b", place.source[place.column :]) is not None
+
+
+def _writes_after(mode: TracingMode, tensor: Tensor, site: Site) -> list[Write]:
+    values = readable(tensor)
+    writes = () if values is None else mode.tracer.ledger.writes.get(values.untyped_storage(), ())
+    return [write for write in writes if write.site.clock > site.clock]
