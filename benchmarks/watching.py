@@ -85,6 +85,7 @@ def resident_mib() -> float:
 
 
 def follow_memory(steps: int) -> None:
+    torch.set_flush_denormal(True)  # or plain torch itself slows down as the loss nears zero
     model = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 4))
     batch = torch.randn(32, 16), torch.randint(4, (32,))
     workload = Workload(model, torch.optim.AdamW(model.parameters(), lr=1e-4), batch)
