@@ -34,9 +34,9 @@ def test_a_package_imports_only_from_those_above_it(package):
 
 
 def test_private_torch_names_stay_in_one_package():
-    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]\w*(?<!__)\b(?!\")")
-    files = (file for file in SOURCE.rglob("*.py") if file.parent.name != "torch_internals")
-    assert [file.name for file in files if private.search(file.read_text(encoding="utf-8"))] == []
+    private = re.compile(r"^ *(from|import) torch[\w.]*\._|^[^#\"\n]*\btorch[\w.]*\._[a-zA-Z]", re.MULTILINE)
+    users = {file.parent.name for file in SOURCE.rglob("*.py") if private.search(file.read_text("utf-8"))}
+    assert users == {"torch_internals"}
 
 
 def test_the_readme_shows_what_the_example_prints():

@@ -97,7 +97,7 @@ def listed(items: Iterable[Any]) -> str:
 
 
 def kernel_name(site: Site) -> str:
-    name = re.sub(r"^_*(native_|cudnn_|mkldnn_)?|_forward$|_ex$|_interface$", "", site.op.name)
+    name = re.sub(r"^_*(native_|cudnn_|mkldnn_|special_)?|_forward$|_ex$|_interface$", "", site.op.name)
     return _PLAIN_NAMES.get(name, name.removeprefix("linalg_"))
 
 

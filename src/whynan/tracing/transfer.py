@@ -152,8 +152,8 @@ class Transfer:
 
 def _harmless_like(tensor: Tensor) -> Tensor:
     """Unequal values between 0.25 and 0.75, made without drawing random numbers."""
-    steps = torch.arange(tensor.numel(), device=tensor.device).remainder_(1009)
-    return (steps.square_().remainder_(1009) / 2018 + 0.25).to(tensor.dtype).view(tensor.shape)
+    pattern = (torch.arange(1009, device=tensor.device).square() % 1009 / 2018 + 0.25).to(tensor.dtype)
+    return pattern.repeat(tensor.numel() // 1009 + 1)[: tensor.numel()].view(tensor.shape)
 
 
 def _union(masks: Iterable[Tensor]) -> Tensor:
