@@ -13,6 +13,7 @@ from timing import ratios, timed
 from workloads import WORKLOADS, Workload
 
 import whynan
+from whynan.recording.track import BURST, EVERY
 
 Context = Callable[[], contextlib.AbstractContextManager[object]]
 CONTENDERS: dict[str, Context] = {
@@ -20,14 +21,13 @@ CONTENDERS: dict[str, Context] = {
     "detect_anomaly": torch.autograd.detect_anomaly,
     "whynan.trace": whynan.trace,
 }
-STEPS = 5
-WARM_UP_STEPS = 2
 
 
-def step_time(step: Callable[[], object], context: Context, device: str, steps: int = STEPS) -> float:
+def step_time(step: Callable[[], object], context: Context, device: str) -> float:
+    """In the steady state: the recorder samples each of the first steps, and then one in `EVERY`."""
     with context():
-        timed(step, WARM_UP_STEPS, device)  # fills the evidence budget
-        return timed(step, steps, device)
+        timed(step, BURST, device)
+        return timed(step, EVERY, device)
 
 
 def on_device(workload: Workload, device: str) -> Callable[[], object]:
@@ -39,7 +39,7 @@ def on_device(workload: Workload, device: str) -> Callable[[], object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "Anomaly Detection")

@@ -58,6 +58,7 @@ _ROLES = {
     "div": {"self": "numerator", "other": "denominator"},
     "reciprocal": {"self": "denominator"},
     "addcdiv": {"self": "old value", "tensor1": "numerator", "tensor2": "denominator", "value": "factor"},
+    "addcmul": {"self": "old value", "tensor1": "one factor", "tensor2": "the other", "value": "weight"},
     "pow": {"self": "base"},
     "xlogy": {"self": "factor", "other": "argument of the log"},
     "mul": {"self": "one factor", "other": "the other"},

@@ -62,6 +62,10 @@ def innermost_mode() -> Any:
     return None
 
 
+def has_other_modes() -> bool:
+    return _depth() > 1
+
+
 class untraced:
     """Hide this thread's ops from the tracer."""
 

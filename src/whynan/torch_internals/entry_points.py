@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -61,5 +62,7 @@ def swap_worker_loop(loop: Callable[..., None]) -> Callable[..., None]:
 run_worker_loop = worker._worker_loop
 
 
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+def wrap_stock_updates(patches: Patches, make_wrapper: Wrap) -> None:
+    """Wrap the functions that do the arithmetic of SGD, Adam and AdamW, once for each parameter group."""
+    for name in ("sgd", "adam"):
+        patches.wrap(sys.modules[f"torch.optim.{name}"], name, make_wrapper)

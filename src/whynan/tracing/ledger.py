@@ -47,7 +47,10 @@ class Ledger:
             return None if values is None else self.taints.get(values.untyped_storage())
 
     def any_tainted(self, arguments: Iterable[object]) -> bool:
-        return any(isinstance(argument, Tensor) and self.taint_of(argument) for argument in arguments)
+        for argument in arguments:  # noqa: SIM110 (this runs for every op while any mask is alive)
+            if isinstance(argument, Tensor) and self.taint_of(argument):
+                return True
+        return False
 
     def shares(self, tensor: Tensor, values: Tensor) -> list[Share]:
         """The bad elements of `values` by flow. They are `tensor`'s own, or a copy from before a write."""

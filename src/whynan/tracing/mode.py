@@ -51,8 +51,6 @@ class TracingMode(Mode):
         self.has_closure = False
         self.failed_updates: dict[object, Source] = {}
         """The sources that the running optimizer step has made."""
-        self.skimming = False
-        """Set during an optimizer step that is known beforehand to stay finite."""
         self._tainted = tracer.ledger.taints.data  # type: ignore[attr-defined]
 
     def __torch_dispatch__(
@@ -64,7 +62,7 @@ class TracingMode(Mode):
         if op.may_redispatch:
             restore_lazy_keys()
         records = _grad_enabled()
-        if (op.only_views and not records) or func is _DETACH or self.skimming or self.tracer.closed:
+        if (op.only_views and not records) or func is _DETACH or self.tracer.closed:
             return op.run(*args, **kwargs)
         if self.nodes.newest is not None:
             self.nodes.tag_newest()

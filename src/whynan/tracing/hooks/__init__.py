@@ -18,6 +18,7 @@ from whynan.tracing.hooks import (
     loaders,
     modules,
     optimizers,
+    skimming,
     threads,
 )
 from whynan.tracing.hooks.active import active_mode
@@ -48,7 +49,7 @@ def _install() -> None:
     with contextlib.ExitStack() as undo:
         patches = Patches()
         undo.callback(patches.undo)
-        for part in (backward, escapes, modules, threads):
+        for part in (backward, escapes, modules, skimming, threads):
             part.install(patches)
         loaders.install(patches, installed)
         undo.enter_context(arrivals.hooked(patches))

@@ -41,7 +41,7 @@ def _tag_custom_node(mode: TracingMode, initialize: Function, node: Any) -> None
 
 @while_tracing
 def _run_backward(mode: TracingMode, run: Function, roots: Any, *args: Any, **kwargs: Any) -> Any:
-    tracer, mode.skimming = mode.tracer, False
+    tracer = mode.tracer
     mode.nodes.tag_newest()
     outer = mode.backward if autograd.current_node() is not None else None
     site = mode.site(_BACKWARD, sys._getframe())

@@ -51,7 +51,6 @@ def _around(call: Function) -> Function:
 
 def _outermost(mode: TracingMode, call: Function, module: nn.Module, args: Any, kwargs: Any) -> Any:
     tracer, owner, is_new_model = mode.tracer, None, False
-    mode.skimming = False  # an exception may have cut an optimizer step short
     with tracer.guarded("look at a model's input"):
         owner = _owner(module)
         model = module if owner is None else owner

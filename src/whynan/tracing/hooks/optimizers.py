@@ -15,7 +15,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from whynan.torch_internals.patching import Function, Patches
 from whynan.tracing.alarms import Alarm
 from whynan.tracing.hooks.active import active_mode, while_tracing
-from whynan.tracing.hooks.skimming import try_skimming
 from whynan.tracing.hooks.weights import Subject, check_state, harms_a_weight, named
 from whynan.tracing.mode import TracingMode, optimizer_depth
 from whynan.tracing.ops import pseudo_op
@@ -36,16 +35,13 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if (mode := active_mode()) and optimizer_depth() == 1:
         mode.stepping = True
         mode.has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-        if not mode.has_closure:
-            with mode.tracer.guarded("look at an optimizer step"):
-                mode.skimming = try_skimming(mode, optimizer)
 
 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if (mode := active_mode()) is None or optimizer_depth() > 1:
         return
     tracer = mode.tracer
-    mode.stepping = mode.skimming = False
+    mode.stepping = False
     mode.failed_updates.clear()
     tracer.step += 1
     if tracer.weights_checked_at != tracer.bad_results:

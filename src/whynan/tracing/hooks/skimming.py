@@ -1,17 +1,20 @@
-"""Optimizer steps that are known beforehand to stay finite, so that their many small ops need no look."""
+"""Optimizer updates that are known beforehand to stay finite, so that their many small ops need no look."""
 
 from __future__ import annotations
 
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from whynan.torch_internals.entry_points import has_step_hooks
+from whynan.torch_internals import entry_points
+from whynan.torch_internals.dispatch import has_other_modes, untraced
+from whynan.torch_internals.patching import Function, Patches
 from whynan.torch_internals.tensors import is_plain, version
-from whynan.tracing.calls import Call
+from whynan.tracing.calls import Call, leaves
 from whynan.tracing.evidence import Write
+from whynan.tracing.hooks.active import while_tracing
 from whynan.tracing.mode import TracingMode
 from whynan.tracing.ops import pseudo_op
 
@@ -21,42 +24,60 @@ _LARGEST_SETTING = 10.0
 _WIDE = (torch.float32, torch.float64)
 
 
-def try_skimming(mode: TracingMode, optimizer: Optimizer) -> bool:
-    """Whether the step that begins cannot fail. If so, its writes are noted as one op's.
+def install(patches: Patches) -> None:
+    entry_points.wrap_stock_updates(patches, _update)
 
-    While weights and gradients are below 1e12, these optimizers neither overflow nor divide by 0.
-    Their state must have been written under the tracer's eyes.
-    """
-    is_stock = type(optimizer) in (SGD, Adam, AdamW) and not has_step_hooks(optimizer)
-    if not is_stock or not all(map(_is_tame, optimizer.param_groups)):
+
+@while_tracing
+def _update(mode: TracingMode, update: Function, *lists: list[Any], **settings: Any) -> Any:
+    """`lists` are the weights, their gradients and each kind of state."""
+    is_safe = False
+    with mode.tracer.guarded("look at an optimizer step"):
+        is_safe = len(lists) > 2 and _is_tame(settings) and _are_tame(mode, lists)
+        if is_safe:
+            _note_as_one_op(mode, [*lists[0], *leaves(lists[2:])])
+    if not is_safe or has_other_modes():
+        return update(*lists, **settings)
+    with untraced():
+        return update(*lists, **settings)
+
+
+def _is_tame(settings: dict[str, Any]) -> bool:
+    if settings.get("differentiable") or settings.get("grad_scale") is not None:
         return False
-    ledger = mode.tracer.ledger
-    weights = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    operands = [tensor for weight in weights for tensor in (weight, weight.grad)]
-    states = [s for w in weights for s in optimizer.state.get(w, {}).values() if isinstance(s, Tensor)]
-    if not all(is_plain(tensor) and tensor.is_cpu and tensor.dtype in _WIDE for tensor in operands):
-        return False
-    if not all(is_plain(state) and state.untyped_storage() in ledger.writes for state in states):
-        return False
-    if ledger.any_tainted([*operands, *states]) or not all(map(_is_moderate, operands)):
-        return False
-    site = mode.site(_STEP, sys._getframe())
-    for written in (*weights, *states):
-        ledger.note_write(written, Write(site, version(written)))
-    tape = mode.tracer.tape
-    tape.add(
-        Call(site, (), {}, tuple(written.data for written in (*weights, *states)), None, tape.least_size)
+    decays = [settings.get(name, 0) for name in ("momentum", "dampening", "beta1", "beta2")]
+    sizes = [settings.get(name, 1) for name in ("lr", "weight_decay", "eps")]
+    return (
+        all(isinstance(number, int | float) for number in (*decays, *sizes))
+        and all(0 <= decay < 1 for decay in decays)
+        and all(0 <= size <= _LARGEST_SETTING for size in sizes)
+        and settings.get("eps", 1) >= _SMALLEST_EPSILON
     )
-    return True
 
 
-def _is_tame(group: dict[str, object]) -> bool:
-    settings = [group["lr"], group["weight_decay"], group.get("momentum", 0), group.get("eps", 1)]
-    numbers = [setting for setting in settings if isinstance(setting, int | float)]
-    is_moderate = len(numbers) == len(settings) and all(0 <= n <= _LARGEST_SETTING for n in numbers)
-    return is_moderate and numbers[2] < 1 and numbers[3] >= _SMALLEST_EPSILON and not group["differentiable"]
+def _are_tame(mode: TracingMode, lists: tuple[list[Any], ...]) -> bool:
+    """While weights and gradients are below 1e12, such an update neither overflows nor divides by 0.
+
+    The state is not read, so it must have been written under the tracer's eyes.
+    """
+    ledger, operands, states = mode.tracer.ledger, [*lists[0], *lists[1]], list(leaves(lists[2:]))
+    return (
+        all(is_plain(tensor) and tensor.is_cpu and tensor.dtype in _WIDE for tensor in operands)
+        and all(is_plain(state) and state.untyped_storage() in ledger.writes for state in states)
+        and not ledger.any_tainted([*operands, *states])
+        and all(map(_is_moderate, operands))
+    )
 
 
 def _is_moderate(tensor: Tensor) -> bool:
     flat = tensor.data.reshape(-1)
     return flat.dot(flat).item() < 1e24
+
+
+def _note_as_one_op(mode: TracingMode, written: list[Tensor]) -> None:
+    site, tracer = mode.site(_STEP, sys._getframe()), mode.tracer
+    for tensor in written:
+        tracer.ledger.note_write(tensor, Write(site, version(tensor)))
+    tracer.tape.add(
+        Call(site, (), {}, tuple(tensor.data for tensor in written), None, tracer.tape.least_size)
+    )
