@@ -78,3 +78,41 @@ def test_a_batch_sampler_that_yields_iterators_is_not_used_up():
     data = [(torch.randn(4), torch.tensor(1.0)) for _ in range(8)]
     loader = DataLoader(data, batch_sampler=[iter(range(4)), iter(range(4, 8))])
     assert train(loader).history.steps == 2
+
+
+def negative_at(index):
+    shift = torch.ones(40)
+    shift[index] = -1
+    return list(zip(torch.randn(40, 4), shift, strict=True))
+
+
+@pytest.mark.parametrize(("bad", "named"), [(5, ()), (21, ("21",))])
+def test_an_iterator_whose_workers_have_started_names_the_right_sample_or_none(bad, named):
+    finding = failure_of(iter(DataLoader(negative_at(bad), 4, num_workers=1)))
+    assert (finding.samples.rows, finding.samples.indices) == ((1,), named)
+
+
+def test_a_body_that_takes_batches_itself_does_not_shift_the_indices():
+    model, optimizer = make()
+    iterator = iter(DataLoader(negative_at(17), 4))
+    with pytest.raises(whynan.NonFiniteError) as raised:
+        for batch in whynan.watch(iterator, model, optimizer):
+            step_of(model, optimizer)(batch)
+            next(iterator)
+    assert raised.value.finding.samples.indices == ("17",)
+
+
+def test_persistent_workers_name_the_right_sample_after_an_epoch_that_was_cut_short():
+    model, optimizer = make()
+    loader = DataLoader(negative_at(21), 4, num_workers=1, persistent_workers=True)
+    for batch in whynan.watch(loader, model, optimizer):
+        step_of(model, optimizer)(batch)
+        break
+    assert failure_of(loader).samples.indices == ("21",)
+
+
+def test_the_samplers_iterator_stays_where_a_resumable_loader_saves_its_state_from():
+    iterator = iter(DataLoader(negative_at(39)[:8], 4))
+    sampler = iterator._sampler_iter
+    assert train(iterator).history.steps == 2
+    assert iterator._sampler_iter is sampler

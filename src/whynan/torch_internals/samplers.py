@@ -6,10 +6,10 @@ import contextlib
 import inspect
 import itertools
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -47,21 +47,25 @@ def with_indices(start: Callable[[], Iterator[Any]]) -> Iterator[tuple[Any, Indi
         if _is_accelerates(batches):  # it starts the DataLoader at its own first batch
             first = list(itertools.islice(batches, 1))
             source = drawn[0][0] if drawn else source
-    pending = _follow(source, drawn)
+    trail = _follow(source, drawn)
     every = itertools.chain(iter(first), batches)  # a spent iterator lets go of its list
-    return ((batch, pending.popleft() if pending else None) for batch in every)
+    if trail is None:
+        return ((batch, None) for batch in every)
+    if source is batches:
+        return ((batch, trail.of_last_batch()) for batch in every)
+    # Accelerate reads ahead, so its batches are counted off from the first draw.
+    earlier = trail.count - sum(owner is source for owner, _ in drawn)
+    return ((batch, trail.of_draw(number)) for number, batch in enumerate(every, earlier))
 
 
 def intercept_batches(patches: Patches, fetch: Callable[[Any, Advance], Any]) -> None:
     """Have every DataLoader's iterator answer `next` with `fetch(iterator, advance)`."""
-    trails: WeakKeyDictionary[Any, deque[Any]] = WeakKeyDictionary()
 
     def starting(start: Function) -> Function:
         def wrapper(loader: Any) -> Any:
             with _drawing() as drawn:
                 iterator = start(loader)
-            if isinstance(iterator, _BaseDataLoaderIter):
-                trails[iterator] = _follow(iterator, drawn)
+            _follow(iterator, drawn)
             return iterator
 
         return wrapper
@@ -69,12 +73,8 @@ def intercept_batches(patches: Patches, fetch: Callable[[Any, Advance], Any]) ->
     def advancing(next_batch: Function) -> Function:
         def wrapper(iterator: Any) -> Any:
             def advance() -> tuple[Any, Indices]:
-                pending = trails.get(iterator)
-                try:
-                    batch = next_batch(iterator)
-                finally:  # a batch that fails to load uses up its indices too
-                    indices = pending.popleft() if pending else None
-                return batch, indices
+                trail = _follow(iterator, [])
+                return next_batch(iterator), trail.of_last_batch() if trail else None
 
             return fetch(iterator, advance)
 
@@ -107,14 +107,49 @@ def _drawing() -> Iterator[list[tuple[Any, Any]]]:
             patches.undo()
 
 
-def _follow(iterator: Any, drawn: list[tuple[Any, Any]]) -> deque[Any]:
-    """A queue that will hold the indices of each batch to come. It stays empty where there are none."""
-    pending: deque[Any] = deque()
-    if isinstance(iterator, _BaseDataLoaderIter) and _has_rows_in_order(iterator):
-        fetcher = _MapDatasetFetcher(iterator._dataset, True, cast(Any, iterator)._collate_fn, False)
-        pending.extend(_kept(indices, fetcher) for owner, indices in drawn if owner is iterator)
-        iterator._sampler_iter = _copying(iterator._sampler_iter, pending, fetcher)
-    return pending
+class _Trail:
+    """Stands in for an iterator's `_next_index`, and remembers the latest draws.
+
+    The sampler's own iterator stays in place, since a resumable loader saves its state.
+    """
+
+    def __init__(self, iterator: Any) -> None:
+        self.count = 0
+        self._iterator: Any = weakref.ref(iterator)  # its workers stop when it is freed
+        self._fetcher = _MapDatasetFetcher(iterator._dataset, True, iterator._collate_fn, False)
+        prefetched = iterator._num_workers * getattr(iterator, "_prefetch_factor", 0)
+        self._recent: deque[Indices] = deque(maxlen=prefetched + 2)  # a wrapper may read one ahead
+
+    def __call__(self) -> Any:
+        iterator = self._iterator()
+        self.note(indices := type(iterator)._next_index(iterator))
+        return indices
+
+    def note(self, indices: Any) -> None:
+        self._recent.append(_kept(indices, self._fetcher))
+        self.count += 1
+
+    def of_draw(self, number: int) -> Indices:
+        age = self.count - number
+        return self._recent[-age] if 0 < age <= len(self._recent) else None
+
+    def of_last_batch(self) -> Indices:
+        iterator = self._iterator()
+        with_workers = getattr(iterator, "_send_idx", 0) - getattr(iterator, "_rcvd_idx", 0)
+        return self.of_draw(self.count - 1 - with_workers)
+
+
+def _follow(iterator: Any, drawn: list[tuple[Any, Any]]) -> _Trail | None:
+    """The iterator's trail, begun with `drawn` if it is new. None where its batches have no indices."""
+    if not (isinstance(iterator, _BaseDataLoaderIter) and _has_rows_in_order(iterator)):
+        return None
+    if "_next_index" not in vars(iterator):
+        vars(iterator)["_next_index"] = begun = _Trail(iterator)
+        for owner, indices in drawn:
+            if owner is iterator:
+                begun.note(indices)
+    trail = vars(iterator)["_next_index"]
+    return trail if isinstance(trail, _Trail) else None
 
 
 def _is_accelerates(batches: Any) -> bool:
@@ -128,12 +163,6 @@ def _is_accelerates(batches: Any) -> bool:
 def _has_rows_in_order(batches: Any) -> bool:
     is_indexed = not isinstance(batches._dataset, IterableDataset)
     return is_indexed and batches._auto_collation and getattr(batches, "_in_order", True)
-
-
-def _copying(sampler: Iterator[Any], pending: deque[Any], fetcher: _MapDatasetFetcher) -> Iterator[Any]:
-    for indices in sampler:
-        pending.append(_kept(indices, fetcher))
-        yield indices
 
 
 def _kept(indices: Any, fetcher: _MapDatasetFetcher) -> Drawn | None:
