@@ -189,3 +189,15 @@ def test_higher_order_ops_work():
             return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), flex_attention(x, x, x)
 
     assert_unchanged(program)
+
+
+def test_a_module_may_have_an_attribute_named_buffers():
+    class Agent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.buffers = []
+
+        def forward(self, x):
+            return x.log().clamp(min=-5)
+
+    assert_unchanged(lambda: Agent()(torch.zeros(2)))

@@ -79,7 +79,9 @@ def _outermost(mode: TracingMode, call: Function, module: nn.Module, args: Any, 
         return flow.is_computed and flow.value != "-inf" and flow.site.clock > began
 
     if tracer.bad_results != before:
-        check_state(mode, "buffer", (named(mode, buffer, "buffer") for buffer in module.buffers()), is_new)
+        check_state(
+            mode, "buffer", (named(mode, buffer, "buffer") for buffer in nn.Module.buffers(module)), is_new
+        )
     return result
 
 
