@@ -167,3 +167,13 @@ def test_nothing_is_kept_alive_afterwards():
     remarks(program)
     gc.collect()
     assert [reference() for reference in kept] == [None] * 3
+
+
+def test_check_searches_lists_and_dicts_to_any_depth():
+    state = {"average": torch.ones(2)}
+    checkpoints = [{"optimizers": [{"state": {0: state}}]}]
+    checkpoints.append(checkpoints)
+    whynan.check(checkpoints)
+    state["average"][1] = torch.nan
+    with pytest.raises(whynan.NonFiniteError, match="NaN in 1 of 2 elements"):
+        whynan.check(checkpoints)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -23,13 +24,23 @@ def check(*tensors: Any) -> None:
     only that it is there.
     """
     for given in tensors:
-        found = list(tensors_in(given, most=None))
+        found = list(_tensors(given, set()))
         if not found and not isinstance(given, list | tuple | dict):
             raise TypeError(
                 f"whynan.check takes tensors, or lists and dicts of them, not {type(given).__name__}"
             )
         for tensor in found:
             _check(tensor)
+
+
+def _tensors(given: Any, seen: set[int]) -> Iterator[Tensor]:
+    """Lists and dicts are searched to any depth, since a tensor that is passed over would count as finite."""
+    if not isinstance(given, list | tuple | dict):
+        yield from tensors_in(given, most=None)
+    elif id(given) not in seen:
+        seen.add(id(given))
+        for item in given.values() if isinstance(given, dict) else given:
+            yield from _tensors(item, seen)
 
 
 def _check(tensor: Tensor) -> None:
