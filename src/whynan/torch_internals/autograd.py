@@ -78,11 +78,6 @@ def _unpack(node: Any, name: str) -> Any:
     return getattr(node, "saved_tensors" if name == "tensors" else f"_saved_{name}")
 
 
-def saved_value(node: Any, name: str) -> Any:
-    """A number or other non-tensor argument that a node saved, or None."""
-    return None if hasattr(node, f"_raw_saved_{name}") else getattr(node, f"_saved_{name}", None)
-
-
 def overwritten_tensors(node: Any) -> Iterator[tuple[Tensor | None, str]]:
     """The saved tensors that fail autograd's version check, with the message. Torch 2.9 gives no tensor."""
     for name in _saved_names(node):

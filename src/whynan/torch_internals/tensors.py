@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._pytree import tree_leaves
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -51,11 +50,6 @@ def version(tensor: Tensor) -> int | None:
 
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
-
-
-def tensors_within(structure: Any) -> list[Tensor]:
-    """The tensors in nested lists, tuples and dicts."""
-    return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, Tensor)]
 
 
 def outside_transforms() -> Any:
