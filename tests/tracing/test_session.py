@@ -175,5 +175,6 @@ def test_check_searches_lists_and_dicts_to_any_depth():
     checkpoints.append(checkpoints)
     whynan.check(checkpoints)
     state["average"][1] = torch.nan
-    with pytest.raises(whynan.NonFiniteError, match="NaN in 1 of 2 elements"):
+    with pytest.raises(whynan.NonFiniteError) as caught:
         whynan.check(checkpoints)
+    assert caught.value.finding.symptom.text.endswith("NaN in 1 of 2 elements")
