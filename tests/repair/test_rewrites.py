@@ -478,3 +478,36 @@ def test_finding_an_edit_runs_none_of_the_users_code_and_draws_no_number(tmp_pat
     assert findings_of(path, on_failure="warn")[0].fix.edits
     assert (tmp_path / "calls.log").read_text() == "called\n"
     assert torch.is_grad_enabled()
+
+
+LEFT_PADDED = """
+x, pad = torch.randn(2, 4, 4, requires_grad=True), torch.tensor([[1, 1, 0, 0], [0, 0, 0, 0]]).bool()[:, None]
+order = torch.arange(4) > torch.arange(4)[:, None]
+{}
+x.softmax(-1)[..., 0].sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    "masks",
+    [
+        "x = x.masked_fill(order, -math.inf)\nx = x.masked_fill(pad, -torch.inf)",
+        "x = x.masked_fill(pad, -torch.inf)\nx = x.masked_fill(order, -math.inf)",
+        "x = x.masked_fill(pad, -torch.inf).masked_fill(order, -math.inf)",
+        "x = torch.where(pad, -torch.inf, x)\nx = torch.where(~order, x, -math.inf)",
+        "x = x * 2\nx.masked_fill_(pad, -torch.inf)\nx.masked_fill_(order.triu(1), -math.inf)",
+        "a = torch.full((8, 8), -math.inf).triu(1)\nb = torch.zeros(2, 1, 8)\n"
+        "b[0, :, :2] = -torch.inf\nx = x + a[:4, :4] + b[..., :4]",
+    ],
+)
+def test_a_causal_mask_stays_infinite_where_changing_the_padding_mask_cures(masks, tmp_path):
+    path = write_script(tmp_path, LEFT_PADDED.format(masks))
+    fix = findings_of(path)[0].fix
+    drafts.write(drafts.with_edits({}, fix.edits))
+    assert "-math.inf" in path.read_text() and "torch.inf" not in path.read_text(), fix
+    assert "causal mask stays infinite" in fix.text and findings_of(path) == []
+
+
+def test_a_mask_that_is_causal_and_padding_in_one_gets_a_warning(tmp_path):
+    masks = "x = x.masked_fill(pad | order.triu(1), -math.inf)"
+    assert "later tokens" in findings_of(write_script(tmp_path, LEFT_PADDED.format(masks)))[0].fix.caveat

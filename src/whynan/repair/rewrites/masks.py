@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import ast
+import functools
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from whynan.repair import templates
-from whynan.repair.scene import Repair, Scene, Spot
+from whynan.repair.masking import Mask, finite, remade, selections
+from whynan.repair.scene import ONLY_A_RUN, Repair, Scene, Spot
 from whynan.repair.source import SourceFile
+from whynan.repair.steps import Step
 from whynan.repair.trial import Trial, is_float, largest
 from whynan.repair.usage import imported, is_explicit, literal
 from whynan.repair.variables import resolve
@@ -23,6 +27,7 @@ HALF_MASK = 1e4
 ALL_MASKED = (
     "A row that is all masked now gets a finite result that means nothing, so leave it out of the loss."
 )
+SEES_THE_FUTURE = "It also attends to later tokens."
 INFINITIES = {"math.inf": 1, "numpy.inf": 1, "numpy.Inf": 1, "torch.inf": 1, "numpy.NINF": -1}
 
 
@@ -34,29 +39,54 @@ def finite_mask(scene: Scene) -> Iterator[Repair]:
     if not writers or not all(writers):
         return
     size = HALF_MASK if dtype == torch.float16 else 1e9
+    masks = [Mask.of(scene, *each) for each in dict.fromkeys(itertools.chain(*writers))]
+    trial = _try_finite(scene, step, size, lambda value: finite(value, size))
+    if trial is None:
+        return
+
+    def repair(part: Sequence[Mask], tried: str) -> Repair:
+        changes = [m.file.replace_expression(m.node, templates.number(m.sign * size)) for m in part]
+        advice = "Mask with a large finite value."
+        if any(mask.is_causal for mask in part):
+            return Repair(advice, changes, tried, f"{ALL_MASKED} {SEES_THE_FUTURE}")
+        if any(mask.is_causal for mask in masks):
+            advice += " The causal mask stays infinite, so that no row sees later tokens."
+        return Repair(advice, changes, tried, ALL_MASKED)
+
+    for part in selections(masks):
+        if all(mask.steps for mask in part):
+            remake = functools.partial(remade, step, masks=part, size=size)
+            if tried := _try_finite(scene, step, size, remake):
+                yield repair(part, tried)
+                break
+        elif list(part) == [mask for mask in masks if not mask.is_causal]:
+            yield repair(part, ONLY_A_RUN)  # a causal mask alone empties no row
+            break
+    yield repair(masks, trial)
+
+
+def _try_finite(scene: Scene, step: Step, size: float, remake: Callable[[Any], Any]) -> str | None:
+    """The trial of the failing op, with the infinities of each operand as `remake` gives them."""
     operands = [value for _, value in step.call.operands() if is_float(value) or isinstance(value, float)]
 
     def before(*values: Tensor | float) -> Tensor:
         return step.run_on(operands, values)
 
     def after(*values: Tensor | float) -> Tensor:
-        return before(*(_finite(value, size) for value in values))
+        pairs = zip(values, map(remake, operands), strict=True)
+        return before(
+            *(old.where(~old.isinf(), new) if isinstance(old, Tensor) else new for old, new in pairs)
+        )
 
     result = scene.trial.compare(before, after, operands)
     if result is None:
-        return
+        return None
     undefined = before(*operands).isnan()
     if step.name not in IN_LOG_SPACE and (
         not undefined.any() or largest(result.value[undefined]) > size / 100
     ):
-        return  # the mask's own magnitude would flow on, which is no better than its infinity
-    changes = {
-        node: file.replace_expression(node, templates.number(sign * size))
-        for found in writers
-        for file, node, sign in found
-    }
-    trial = result.text.replace("operands:", f"operands, with {templates.number(size)} for infinity:")
-    yield Repair("Mask with a large finite value.", list(changes.values()), trial, ALL_MASKED)
+        return None  # the mask's own magnitude would flow on, which is no better than its infinity
+    return result.text.replace("operands:", f"operands, with {templates.number(size)} for infinity:")
 
 
 def fitting_mask(scene: Scene) -> Iterator[Repair]:
@@ -91,12 +121,6 @@ def fitting_mask(scene: Scene) -> Iterator[Repair]:
 def _large_number(file: SourceFile, node: ast.expr, limit: float) -> float:
     value = literal(resolve(file, node))
     return float(value) if isinstance(value, int | float) and abs(value) > limit else 0
-
-
-def _finite(value: Tensor | float, size: float) -> Tensor | float:
-    if isinstance(value, Tensor):
-        return value.where(~value.isinf(), value.detach().sign() * size)
-    return math.copysign(size, value) if math.isinf(value) else value
 
 
 def _infinities(spot: Spot) -> list[tuple[SourceFile, ast.expr, int]]:
