@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import TracebackType
 from typing import Any
 
 from whynan.reports import jupyter
@@ -32,3 +33,21 @@ class NonFiniteError(RuntimeError):
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of a traceback."""
         return jupyter.present(self, self.findings, self._history)
+
+
+def hide_own_frames(error: BaseException) -> None:
+    """Take whynan's frames out of the traceback so far. A bare `raise` after this adds none."""
+    traceback, kept = error.__traceback__, []
+    after_ours = False
+    while traceback is not None:
+        module = str(traceback.tb_frame.f_globals.get("__name__"))
+        is_ours = module.partition(".")[0] == "whynan"
+        # The handler calls each op through torch._ops, which a plain run does not.
+        if not is_ours and not (after_ours and module.startswith(("torch._ops", "importlib."))):
+            kept.append(traceback)
+            after_ours = False
+        after_ours |= is_ours
+        traceback = traceback.tb_next
+    for entry in reversed(kept):
+        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    error.__traceback__ = traceback

@@ -1,9 +1,11 @@
 """`whynan.trace` itself: its options, its error, and what it leaves behind."""
 
+import contextlib
 import gc
 import io
 import pickle
 import threading
+import traceback
 import weakref
 
 import pytest
@@ -178,3 +180,24 @@ def test_check_searches_lists_and_dicts_to_any_depth():
     with pytest.raises(whynan.NonFiniteError) as caught:
         whynan.check(checkpoints)
     assert caught.value.finding.symptom.text.endswith("NaN in 1 of 2 elements")
+
+
+def fail_under_guard():
+    x = leaf(0.0)
+    whynan.guard(None, torch.optim.SGD([x]))(lambda: x.sqrt().sum().backward())()
+
+
+def fail_under_watch():
+    x = leaf(0.0)
+    optimizer = torch.optim.SGD([x])
+    for _ in whynan.watch(range(1), None, optimizer):
+        x.sqrt().sum().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("program", [fail_under_guard, fail_under_watch, None])
+def test_the_traceback_has_none_of_whynans_frames(program):
+    with pytest.raises(whynan.NonFiniteError) as caught, contextlib.ExitStack() as stack:
+        program() if program else (stack.enter_context(whynan.trace()), fail())
+    modules = [frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(caught.value.__traceback__)]
+    assert not [module for module in modules if module.startswith("whynan")]

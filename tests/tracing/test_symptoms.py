@@ -82,7 +82,7 @@ def test_a_value_that_the_program_may_be_handling_is_reported_once(kind, use, ca
         lambda x: x.isnan().sum().item(),
         lambda x: x[~x.isnan()].tolist(),
         lambda x: x.nan_to_num().argmax(),
-        lambda x: x.nanmean().item(),
+        lambda x: (x.nanmean().item(), x.tolist()),
     ],
 )
 def test_masks_counts_and_clean_elements_are_no_symptom(use):

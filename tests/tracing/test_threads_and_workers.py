@@ -102,3 +102,17 @@ def test_persistent_workers_outlive_the_trace():
     loader = DataLoader(Clips(), 4, num_workers=1, persistent_workers=True)
     assert remarks(lambda: list(loader)) == []
     assert [batch.shape for batch in loader] == [(4, 3)] * 3
+
+
+def test_an_index_is_the_whole_data_sets_and_not_a_splits():
+    (split,) = torch.utils.data.random_split(Clips(silent=9), [12], torch.Generator().manual_seed(0))
+    assert split.indices.index(9) != 9
+    assert diagnose(lambda: train_on(DataLoader(split, 4))).samples.indices == ("9",)
+
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(whynan.NonFiniteError) as caught:
+        for batch in whynan.watch(DataLoader(split, 4), model, optimizer):
+            model(batch).sum().backward()
+            optimizer.step()
+    assert caught.value.finding.samples.indices == ("9",)

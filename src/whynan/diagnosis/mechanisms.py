@@ -15,6 +15,7 @@ from whynan.diagnosis.points import Point
 from whynan.diagnosis.wording import Number, dtype_name, is_literal, is_role, number, op_phrase, operand_names
 from whynan.tracing.calls import Call
 from whynan.tracing.ops import CASTS, SELECTS
+from whynan.tracing.syntax import spelled_call
 from whynan.tracing.values import CHECKED
 
 _NEVER_ZERO = ("exp", "exp2", "sigmoid", "softplus", "_softmax", "_safe_softmax", "erfc", "special_ndtr")
@@ -58,7 +59,8 @@ class Step:
 
     @property
     def op(self) -> str:
-        return op_phrase(self.call.site)
+        is_assigned = self.kernel == "lift_fresh" and not spelled_call(self.call.site).name
+        return "an assignment" if is_assigned else op_phrase(self.call.site)
 
     @property
     def changes_nothing(self) -> bool:
@@ -70,6 +72,8 @@ class Step:
         """The operands that have names, as a clause to end a sentence with."""
         names = operand_names(self.call)
         pairs = [(names[o.argument], o.value) for o in self.operands if o.value is not None]
+        if self.kernel == "mul" and 0 in self.known:  # the other factor has no part in it
+            pairs = [(name, value) for name, value in pairs if value == 0]
         shown = [f"{name} = {number(v)}" for name, v in pairs if not is_literal(name) and not is_role(name)]
         return f", with {', '.join(shown)}" if shown and self.call.op.pointwise else ""
 

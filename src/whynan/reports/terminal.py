@@ -190,7 +190,8 @@ def _related(related: Related, home: Place | None, label: str) -> Iterator[Line]
     rows = related.source.strip().split("\n")
     source = rows[0].replace("\t", " ") + (" ..." if len(rows) > 1 else "")
     yield [(label.ljust(LABEL_WIDTH), "bold"), (_locate(related, home), "cyan"), ("  " + source, "")]
-    yield from _labelled("", related.text)
+    for row in _wrap(related.text, WIDTH - LABEL_WIDTH - 2):
+        yield [(" " * (LABEL_WIDTH + 2) + row, "")]
 
 
 def _spread(finding: Finding) -> str:

@@ -11,7 +11,7 @@ from typing import Literal, Self
 from whynan.distributed.merging import distinct
 from whynan.distributed.stopping import Stop
 from whynan.distributed.telling import is_first_to_tell, note_told, say_once, warn_once
-from whynan.errors import NonFiniteError
+from whynan.errors import NonFiniteError, hide_own_frames
 from whynan.recording.attached import attached
 from whynan.recording.recorder import Recorder, Sink
 from whynan.reports.terminal import print_finding
@@ -85,6 +85,11 @@ class Trace:
         try:
             self._leave.__exit__(kind, error, traceback)
             self._respond_to_exception(error, traceback)
+            if isinstance(error, NonFiniteError):
+                hide_own_frames(error)
+        except NonFiniteError as own:
+            hide_own_frames(own)
+            raise
         finally:
             self._stop.withdraw()
 

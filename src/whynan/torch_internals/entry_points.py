@@ -11,6 +11,7 @@ from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch, worker
 
 from whynan.torch_internals.patching import Patches, Wrap
+from whynan.torch_internals.samplers import in_whole_data_set
 
 OPTIMIZER_STEP_CODE = next(
     constant
@@ -40,7 +41,8 @@ def wrap_fetch(patches: Patches, make_wrapper: Wrap) -> None:
 
 def fetched_indices(fetcher: Any, indices: Any) -> list[Any] | None:
     """The data set index of each row of a fetched batch, where there are such."""
-    return list(indices) if isinstance(fetcher, fetch._MapDatasetFetcher) and fetcher.auto_collation else None
+    has_rows = isinstance(fetcher, fetch._MapDatasetFetcher) and fetcher.auto_collation
+    return in_whole_data_set(fetcher.dataset, list(indices)) if has_rows else None
 
 
 def wrap_next_batch(patches: Patches, make_wrapper: Wrap) -> None:

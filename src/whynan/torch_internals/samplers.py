@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -28,15 +28,25 @@ class Drawn(list[Any]):
     """The data set indices of one batch."""
 
     def __init__(self, indices: Iterable[Any], fetcher: _MapDatasetFetcher) -> None:
-        super().__init__(indices)
+        self._asked = list(indices)
+        super().__init__(in_whole_data_set(fetcher.dataset, self._asked))
         self._fetcher = fetcher
 
     def load(self) -> Any:
         """Fetch and collate the batch again, in this process."""
-        return self._fetcher.fetch(list(self))
+        return self._fetcher.fetch(list(self._asked))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)  # without the data set
+
+
+def in_whole_data_set(data_set: Any, indices: list[Any]) -> list[Any]:
+    """A sample's place in a random split means nothing to the user, so look through each Subset."""
+    while isinstance(data_set, Subset) and all(isinstance(index, int) for index in indices):
+        indices = [data_set.indices[index] for index in indices]
+        indices = [index.tolist() if isinstance(index, Tensor | np.generic) else index for index in indices]
+        data_set = data_set.dataset
+    return indices
 
 
 def with_indices(start: Callable[[], Iterator[Any]]) -> Iterator[tuple[Any, Indices]]:

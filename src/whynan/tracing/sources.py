@@ -49,7 +49,7 @@ class Source:
     keepsake: object = None
     """Whatever else the tracer's owner made of the evidence before it went."""
     excused: bool = False
-    """A GradScaler has dealt with it."""
+    """A GradScaler has dealt with it, or a reduction that skips NaN."""
 
     @property
     def is_decoy(self) -> bool:

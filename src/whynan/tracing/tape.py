@@ -16,7 +16,7 @@ from whynan.tracing.sites import Site
 
 MOST_CALLS = 1024
 MOST_PASSING = 32
-LEAST_PASSING = 8
+LEAST_PASSING = 4
 MOST_ANCESTORS = 96
 DEEPEST = 16
 ALWAYS_KEPT_DEPTH = 4
@@ -31,6 +31,7 @@ class Tape:
         """What each call is charged on top of its result, which also bounds their number."""
         self.calls: deque[Call] = deque()
         self._passing: deque[tuple[Passing, int]] = deque()
+        self._passing_size = 0
         self.size = 0
 
     def add_passing(self, call: Passing, size: int) -> None:
@@ -40,13 +41,21 @@ class Tape:
         """
         passing = self._passing
         passing.append((call, size))
-        self.size += size - passing.popleft()[1] if len(passing) > MOST_PASSING else size
+        self._passing_size += size
+        self.size += size
+        while len(passing) > (MOST_PASSING if self._passing_size < self.budget // 16 else LEAST_PASSING):
+            self._drop_passing()
         if self.size > self.budget:
             self.trim(self.budget)
 
+    def _drop_passing(self) -> None:
+        _, size = self._passing.popleft()
+        self._passing_size -= size
+        self.size -= size
+
     def end_pass(self) -> None:
-        ended, self._passing = self._passing, deque()
-        self.size -= sum(size for _, size in tuple(ended))
+        self.size -= self._passing_size
+        self._passing, self._passing_size = deque(), 0
 
     def add(self, call: Call) -> None:
         self.calls.append(call)
@@ -64,8 +73,10 @@ class Tape:
     def trim(self, most: int) -> None:
         try:
             while self.size > most:
-                from_passing = len(self._passing) > LEAST_PASSING or not self.calls
-                self.size -= self._passing.popleft()[1] if from_passing else self.calls.popleft().size
+                if len(self._passing) > LEAST_PASSING or not self.calls:
+                    self._drop_passing()
+                else:
+                    self.size -= self.calls.popleft().size
         except IndexError:  # another thread was faster
             self.size = 0
 

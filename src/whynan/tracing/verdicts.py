@@ -22,6 +22,7 @@ TESTED, RANKED, CAST = "tested", "ranked", "cast"
 _TO_PYTHON = "_local_scalar_dense"
 _CHOOSES = ("argmax", "argmin", "topk")
 _MAY_CHOOSE = ("max", "min", "sort")  # often called for their values alone
+_SKIPS_NAN = ("nansum", "nanmedian")
 _LOGIC = names(
     """any all sum count_nonzero max min amax amin logical_not logical_and logical_or bitwise_not bitwise_and
     bitwise_or mul add eq ne gt ge lt le stack cat _to_copy"""
@@ -60,6 +61,9 @@ def _follow_value(mode: TracingMode, call: Call, tensor: Tensor) -> None:
         tracer.remark("decision", f"a NaN {what}", _found(mode, tensor, "nan"), call.site)
         if name in CASTS:  # an infinity is often cast and then clamped, so it matters only as an index
             _mark(mode, outputs[0], [flow for flow in tracer.known_flows(tensor) if flow.is_computed], CAST)
+    elif name in _SKIPS_NAN:  # the program expects them, so showing them afterwards is no symptom
+        for flow in _found(mode, tensor, "nan"):
+            flow.source.excused = True
     elif name in _MAY_CHOOSE and len(outputs) == 2:
         _mark(mode, outputs[1], _found(mode, tensor, "nan"), RANKED)
     elif call.site.direct and call.site.library is None and (sought := _sought(call)):

@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack
 
+from whynan.errors import NonFiniteError, hide_own_frames
 from whynan.torch_internals.training import passing_through
 from whynan.watching.batches import Arguments
 from whynan.watching.parts import Models, Optimizers, Parts
@@ -47,6 +48,14 @@ class Guarded(Results, Generic[_P, _T]):
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         if self._progress.is_busy:  # an enclosing guard or watch has the whole step
             return self._step(*args, **kwargs)
+        try:
+            return self._watch(*args, **kwargs)
+        except NonFiniteError as error:
+            hide_own_frames(error)
+            raise
+
+    @passing_through
+    def _watch(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         watcher = self._watcher
         watcher.begin(Arguments(args, kwargs, self._names))
         try:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from whynan.errors import NonFiniteError, hide_own_frames
 from whynan.torch_internals.patching import Function, Patches, Wrap
 from whynan.torch_internals.training import (
     add_step_hooks,
@@ -202,7 +203,11 @@ def _diverting(handler: Function) -> Wrap:
     def wrap(original: Function) -> Function:
         @passing_through
         def diverted(*args: Any, **kwargs: Any) -> Any:
-            return handler(original, *args, **kwargs)
+            try:
+                return handler(original, *args, **kwargs)
+            except NonFiniteError as error:
+                hide_own_frames(error)
+                raise
 
         return diverted
 

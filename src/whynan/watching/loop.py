@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Any, Generic, Self, TypeVar, Unpack
 from weakref import WeakSet
 
+from whynan.errors import NonFiniteError, hide_own_frames
 from whynan.torch_internals.samplers import with_indices
 from whynan.torch_internals.training import inside_compiled_call, never_compiled
 from whynan.watching import epilogue
@@ -117,6 +118,9 @@ class Watch(Results, Generic[_T]):
             for batch, indices in with_indices(lambda: iter(self._batches)):
                 yield from self._loop.run(batch, indices)
             yield from self._loop.finish()
+        except NonFiniteError as error:
+            hide_own_frames(error)
+            raise
         except GeneratorExit:
             if self._entered:  # `__exit__` will learn whether it was a break or an exception
                 self._loop.watcher.monitor.pause()
