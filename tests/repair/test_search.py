@@ -38,9 +38,9 @@ def mend(tmp_path, monkeypatch, capfd):
             patches.undo()
         return Attempt(report.load(tmp_path / "report.json"), status, "")
 
-    def mend(body, *options):
+    def mend(body, *options, arguments=()):
         script = write_script(tmp_path, body)
-        status = main(["fix", *options, script.name])
+        status = main(["fix", *options, script.name, *arguments])
         output = capfd.readouterr()
         return status, output.out, " ".join(output.err.split())
 
@@ -76,7 +76,7 @@ def test_a_second_fault_with_no_edit_is_shown_and_nothing_is_written(mend, tmp_p
 def test_a_missing_reset_and_then_too_high_a_rate_are_both_mended(mend):
     status, diff, told = mend(BY_HAND)
     assert status == 0, told
-    assert "+        w.grad = None" in diff and "w -= rate / 100 * w.grad" in diff
+    assert "+        w.grad = None" in diff and "w -= rate / 10 * w.grad" in diff
 
 
 def test_a_file_that_changes_meanwhile_is_not_written(mend, tmp_path):
@@ -95,3 +95,35 @@ def test_a_healthy_script_is_run_once(mend):
 def test_too_few_steps_to_pass_the_failure_are_refused(mend):
     status, _, told = mend(ROOT_AT_STEP_3.format(rate=0.1, then=""), "--steps", "3")
     assert status == MISUSED and "would stop before the failure" in told
+
+
+WITH_A_FLAG = """
+import argparse
+def parse(lr=1e-3):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("-r", "--learning-rate", type=float, default={default})
+    return parser.parse_args()
+args = parse({given})
+w = leaf(1.0)
+optimizer = torch.optim.SGD([w], lr=args.learning_rate)
+for step in range(60):
+    optimizer.zero_grad()
+    w.pow(4).sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("default", "given", "edited"), [("3.0", "", "default=0.3)"), ("lr", "lr=3.0", "+args = parse(lr=0.3)")]
+)
+def test_a_flags_default_is_lowered_and_no_further_than_cures(default, given, edited, mend):
+    status, diff, told = mend(WITH_A_FLAG.format(default=default, given=given))
+    assert status == 0 and edited in diff and "learning_rate /" not in diff, told
+    assert told.count("trying") > 1
+
+
+@pytest.mark.parametrize("flag", ["--learning-rate=3", "--learn=3", "-r3"])
+def test_a_default_that_was_overridden_is_left_and_the_flag_is_named(flag, mend):
+    status, diff, told = mend(WITH_A_FLAG.format(default="3.0", given=""), arguments=[flag])
+    assert status == 0 and "lr=args.learning_rate / 10)" in diff
+    assert "also divides any --learning-rate that you pass" in told

@@ -34,6 +34,7 @@ class Repair:
     """Where the edit changes the mathematics."""
     needs_a_run: bool = False
     """Too doubtful to show in a report; `whynan fix` may still try it."""
+    lr_divisor: float | None = None
 
 
 @final

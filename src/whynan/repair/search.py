@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from whynan.recording.growth import find_growth
@@ -15,6 +15,8 @@ from whynan.results.history import History
 
 MOST_RUNS = 12
 LEAST_EXTRA_STEPS = 50
+LONGER_IF_MILDER = 4
+"""A milder rate that still diverges does so later."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Outcome:
     fixes: tuple[Fix, ...] = ()
     remaining: Finding | None = None
     steps: int = 0
+    losses: Sequence[float] = ()
 
 
 @dataclass
@@ -44,7 +47,9 @@ class Search:
                 self.tell(f"stopping at the limit of {MOST_RUNS} edited runs")
                 break
             outcome = self._try(so_far, finding, fix)
-            if outcome and outcome.remaining:
+            if outcome and not outcome.remaining:
+                return self._mildest(so_far, finding, outcome)
+            if outcome:
                 outcome = self.mend(outcome)
             if outcome and not outcome.remaining:
                 return outcome
@@ -52,7 +57,19 @@ class Search:
                 furthest = outcome
         return furthest
 
-    def _try(self, so_far: Outcome, finding: Finding, fix: Fix) -> Outcome | None:
+    def _mildest(self, so_far: Outcome, finding: Finding, cure: Outcome) -> Outcome:
+        """The cure with the least reduction of the rate that is stable and learns as well."""
+        for fix in _milder(finding)[: self.runs_left] if cure.fixes[-1] == _first_rate(finding) else ():
+            outcome = self._try(so_far, finding, fix, LONGER_IF_MILDER)
+            if outcome is None or outcome.remaining:
+                break
+            if _learns_less(outcome.losses, cure.losses):
+                self.tell("  but its loss ends higher, so the lower rate stays")
+                break
+            cure = outcome
+        return cure
+
+    def _try(self, so_far: Outcome, finding: Finding, fix: Fix, longer: int = 1) -> Outcome | None:
         edit = fix.edits[0]
         self.tell(f"trying {short_path(edit.file)}:{edit.line}: {fix.text}")
         try:
@@ -61,7 +78,7 @@ class Search:
             self.tell(f"  not run: {error}")
             return None
         self.runs_left -= 1
-        attempt = self.run(drafts, self.last_step or well_past(finding))
+        attempt = self.run(drafts, self.last_step or longer * well_past(finding))
         after = attempt.report.findings[0] if attempt.report and attempt.report.findings else None
         if objection := _objection(finding, fix, attempt, after):
             self.tell(f"  no cure: {objection}")
@@ -69,11 +86,35 @@ class Search:
         self.tell(
             f"  that fault is gone, and another appears: {describe(after)}" if after else "  no failure"
         )
-        return Outcome(drafts, (*so_far.fixes, fix), after, attempt.steps)
+        history = attempt.report.history if attempt.report else None
+        loss = history.whole("loss") if history else None
+        return Outcome(drafts, (*so_far.fixes, fix), after, attempt.steps, loss.values if loss else ())
 
 
 def candidates(finding: Finding) -> list[Fix]:
+    return [fix for fix in _offered(finding) if fix not in _milder(finding)]
+
+
+def _offered(finding: Finding) -> list[Fix]:
     return [fix for fix in (finding.fix, *finding.fix.alternatives) if fix.edits] if finding.fix else []
+
+
+def _first_rate(finding: Finding) -> Fix | None:
+    return next((fix for fix in _offered(finding) if fix.lr_divisor), None)
+
+
+def _milder(finding: Finding) -> list[Fix]:
+    """The reductions of the rate that are less than the diagnosed one, the mildest last."""
+    diagnosed = finding.divergence.lr_divisor if finding.divergence else 0
+    return [fix for fix in _offered(finding) if fix.lr_divisor and fix.lr_divisor < diagnosed]
+
+
+def _learns_less(losses: Sequence[float], others: Sequence[float]) -> bool:
+    """Whether it gives up over a tenth of the other run's progress, as a rate that kills units does."""
+    if not losses or not others:
+        return False
+    end, other_end = statistics.median(losses[-5:]), statistics.median(others[-5:])
+    return end > other_end + abs(others[0] - other_end) / 10
 
 
 def well_past(finding: Finding) -> int:

@@ -50,7 +50,8 @@ def _suggest(
     if record is None:
         finding = finding.noted("The operands were too large to try an edit on.")
     scene = Scene(finding, record or Record(), history)
-    offers = sorted(_offers(scene), key=lambda offer: offer[0].needs_a_run)[:MOST_EDITS]
+    offers = sorted(_offers(scene), key=lambda offer: offer[0].needs_a_run)
+    offers[MOST_EDITS:] = [offer for offer in offers[MOST_EDITS:] if offer[0].lr_divisor]
     if not offers:
         return Suggestion(finding)
     fixes, shown = [fix for _, fix in offers], not offers[0][0].needs_a_run
@@ -68,4 +69,4 @@ def _offers(scene: Scene) -> Iterator[tuple[Repair, Fix]]:
             if edits and edits not in seen:
                 seen.add(edits)
                 trial = repair.trial.replace("Tried on ", f"Tried on {scene.record.part}", 1)
-                yield repair, Fix(repair.advice, edits, trial, repair.caveat)
+                yield repair, Fix(repair.advice, edits, trial, repair.caveat, lr_divisor=repair.lr_divisor)

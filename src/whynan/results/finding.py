@@ -138,6 +138,8 @@ class Fix:
     caveat: str = ""
     """Where the edit changes the mathematics."""
     alternatives: tuple[Fix, ...] = ()
+    lr_divisor: float | None = None
+    """By how much the edits divide the learning rate, if that is what they do."""
 
 
 @dataclass(frozen=True, kw_only=True)

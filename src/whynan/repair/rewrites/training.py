@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from whynan.repair import rates, templates
+from whynan.repair import options, rates, templates
 from whynan.repair.scene import Repair, Scene, Spot
 from whynan.repair.source import Change
 from whynan.repair.templates import number
@@ -68,18 +68,20 @@ def lower_rate(scene: Scene) -> Iterator[Repair]:
         return
     diagnosed = scene.finding.fix.text if scene.finding.fix else ""
     blamed = "learning rate" in diagnosed
-    found = _rates(scene)
-    for further in (1, 10, 100):
-        factor = int(divergence.lr_divisor) * further
-        if changes := [_divided(rate, factor) for rate in found]:
-            yield Repair(
-                diagnosed
-                if blamed and further == 1
-                else f"Lower the learning rate by a factor of {factor:,}.",
-                changes,
-                caveat="Tune it from there.",
-                needs_a_run=not blamed,
-            )
+    found, flag = options.at_their_defaults(scene, _rates(scene))
+    caveat = f"This also divides any {flag} that you pass: a lower {flag} needs no edit." if flag else ""
+    first = int(divergence.lr_divisor)
+    milder = [first // less for less in (10, 100, 1000) if first > less]
+    for factor in (first, first * 10, first * 100, *milder) if found else ():
+        yield Repair(
+            diagnosed
+            if blamed and factor == first
+            else f"Lower the learning rate by a factor of {factor:,}.",
+            [_divided(rate, factor) for rate in found],
+            caveat=caveat or "Tune it from there.",
+            needs_a_run=not blamed or factor < first,
+            lr_divisor=float(factor),
+        )
 
 
 def _rates(scene: Scene) -> list[Spot]:
