@@ -107,3 +107,11 @@ def test_only_the_failing_element_is_followed():
         whynan.check(torch.cat([innocent, guilty]).log())  # origin
 
     assert list(related(diagnose(program))) == ["precursor"]
+
+
+def test_a_factor_of_false_is_no_underflow():
+    def program():
+        weight = torch.ones(2) * False  # precursor
+        whynan.check(1 / weight)  # origin
+
+    assert related(diagnose(program))["precursor"].mechanism is None

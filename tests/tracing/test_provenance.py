@@ -192,6 +192,15 @@ def test_an_overwritten_tensor_names_the_writer_and_the_saver():
     assert (finding.cause, related(finding)["saves"].role) == ("inplace", "saved-it")
 
 
+def test_a_change_of_shape_in_place_counts_as_a_write():
+    def program():
+        y = leaf(1.0, 2.0).exp()
+        y.unsqueeze_(0)  # origin
+        y.sum().backward()
+
+    assert diagnose(program).cause == "inplace"
+
+
 def test_a_derivative_of_an_in_place_op_on_a_view_finds_its_line():
     def program():
         x = leaf(0.0, 1.0) * 1

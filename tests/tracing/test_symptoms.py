@@ -187,6 +187,12 @@ def attention():
     return scores.grad
 
 
+def logarithm_of_a_mask():
+    mask = torch.ones(3, 3).tril().log()
+    torch.save(mask, io.BytesIO())
+    return mask.softmax(-1)
+
+
 def masked_degree():
     weight, degree = leaf(1.0, 2.0), torch.tensor([0.0, 4.0])
     factor = degree.pow(-0.5)
@@ -218,6 +224,7 @@ def formulas_that_mask_their_own_intermediates():
     "program",
     [
         attention,
+        logarithm_of_a_mask,
         masked_degree,
         gradient_that_reaches_no_leaf,
         missing_data,

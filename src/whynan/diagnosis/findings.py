@@ -25,7 +25,7 @@ def finding_for(alarm: Alarm, flow: Flow, account: Finding) -> Finding:
     source, hops = flow.source, flow.hops()
     finding = replace(account, symptom=symptom_of(alarm), samples=flow.samples or account.samples)
     if not alarm.stops and alarm.kind != "gradient":
-        finding = finding.noted("The run went on, since your program may be handling this value.")
+        finding = finding.noted("whynan lets the run go on, since your program may be handling this value.")
     into_backward = next((at for at, hop in enumerate(hops) if hop.phase == "backward"), 0)
     if source.kind is Kind.MASK:
         return _mask_did_harm(finding, flow, hops, alarm.site)

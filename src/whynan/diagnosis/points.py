@@ -78,7 +78,8 @@ def makers(evidence: Evidence, call: Call, index: Index) -> list[Point]:
 def _aligned(evidence: Evidence, call: Call, index: Index) -> Iterator[Point]:
     for name, value in call.operands():
         if not isinstance(value, Tensor):
-            if call.op.pointwise and not isinstance(value, bool) and (name, value) != ("alpha", 1):
+            is_option = (isinstance(value, bool) and name != "other") or (name, value) == ("alpha", 1)
+            if call.op.pointwise and not is_option:
                 yield Point(call, name, value)
         elif value.dim() <= len(index):
             at = broadcast_index(index, value.shape)

@@ -49,6 +49,7 @@ def computed(
                     shares.append((Flow.start(first), mask))
                     continue
             source.masks = masks
+            source.is_log_of_mask = call.op.name == "log" and _is_zeros_and_infinities(output)
             if source.phase == "optimizer":
                 source.subject = next(filter(None, map(mode.tracer.names.of, call.written())), "")
             source.batch = mode.batch or mode.tracer.batches.identify(call.inputs(), call.site.clock)
@@ -177,6 +178,10 @@ def _may_be_meant(mode: TracingMode, site: Site, value: str) -> bool:
         return True
     in_file = any(_SPELLED.search(line) for line in linecache.getlines(place.file))
     return value == "-inf" and in_file and not mode.fetching
+
+
+def _is_zeros_and_infinities(values: Tensor) -> bool:
+    return not values.is_complex() and bool(values.max() == 0 and ((values == 0) | values.isneginf()).all())
 
 
 def _looks_like_mask(values: Tensor) -> bool:

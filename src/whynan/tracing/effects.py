@@ -47,6 +47,9 @@ def run(mode: TracingMode, site: Site, args: tuple[Any, ...], kwargs: dict[str, 
         if op.name in RESIZES:
             if result.numel() > count and not tracer.ledger.taint_of(result):
                 _allocated(mode, site, result)
+        elif op.is_view and op.schema.written:  # it changes no value, but autograd counts it as a write
+            if (values := readable(args[0])) is not None:
+                tracer.ledger.note_write(values, Write(site, version(args[0])))
         elif op.is_view:
             if tracer.ledger.taints:
                 propagation.follow_view(mode, site, args[0], result)

@@ -57,8 +57,10 @@ class Evidence:
         values = readable(tensor)
         if values is None:
             return None
-        writes = self.writes.get(values.untyped_storage())
-        return None if writes and writes[-1].site.clock > call.site.clock else tensor
+        writes = (write.site for write in tuple(self.writes.get(values.untyped_storage(), ())))
+        return (
+            None if any(site.clock > call.site.clock and not site.op.is_view for site in writes) else tensor
+        )
 
     def as_recorded(self, call: Call) -> Call | None:
         """`call` with the operands that it read and no result, or None if any of them is lost."""

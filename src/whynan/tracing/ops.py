@@ -71,7 +71,7 @@ class Op:
         self.is_view = (schema.is_view or schema.changes_only_metadata or name == "_unsafe_view") and (
             name not in BRINGS_IN
         )
-        self.only_views = self.is_view and not (schema.is_composite or name in RESIZES)
+        self.only_views = self.is_view and not (schema.is_composite or schema.written)
         self.keeps_finite = name in KEEPS_FINITE
         self.may_redispatch = schema.name not in SELF_CONTAINED
         self.moves = name in MOVES and not self.per_tensor

@@ -48,6 +48,8 @@ class Source:
     """For each expression that it went through: how often, and the clock of the last time."""
     keepsake: object = None
     """Whatever else the tracer's owner made of the evidence before it went."""
+    is_log_of_mask: bool = False
+    """Whether it is the logarithm of nothing but 0 and 1, which is one way to write a mask."""
     excused: bool = False
     """A GradScaler has dealt with it, or a reduction that skips NaN."""
 
@@ -104,4 +106,5 @@ class Flow(NamedTuple):
     @property
     def is_computed(self) -> bool:
         """Whether showing it to the user's program is a symptom."""
-        return self.worked and self.source.kind is not Kind.MASK and not self.source.excused
+        is_mask = self.source.kind is Kind.MASK or (self.source.is_log_of_mask and self.value == "-inf")
+        return self.worked and not is_mask and not self.source.excused

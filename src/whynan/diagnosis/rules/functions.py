@@ -111,6 +111,10 @@ def restricted_domain(scene: Scene) -> Ruling | None:
 
 
 def _domain_advice(scene: Scene, name: str, excess: float, wanted: str) -> str:
+    if scene.source.phase == "optimizer" and not scene.call.site.direct:
+        return (
+            "The optimizer's own arithmetic did this. Try other settings, a wider dtype or another optimizer."
+        )
     if excess < _ROUNDING and scene.float64_avoids is not False:
         return f"It is only {number(excess)} outside. If that is rounding, clamp {name} into the domain."
     return f"Find out why {name} is not {wanted}. This is not rounding, so a clamp would hide a mistake."
