@@ -17,7 +17,7 @@ from whynan.capsules.format import MANIFEST, SCRIPT, TENSORS, VERSION, Capsule, 
 from whynan.capsules.slicing import Excerpt
 from whynan.results import codec
 from whynan.results.codec import FormatError
-from whynan.results.files import write_atomically
+from whynan.results.files import reason_for, write_atomically
 from whynan.results.finding import Finding
 from whynan.torch_internals.workbench import aside
 
@@ -109,5 +109,5 @@ def _describe(value: Any, path: str, found: dict[str, Tensor]) -> Any:
 
 def _reason(error: Exception) -> str:
     if isinstance(error, OSError):
-        return (error.strerror or str(error)).lower()
+        return reason_for(error)
     return str(error) if isinstance(error, FormatError) else repr(error)

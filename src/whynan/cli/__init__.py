@@ -28,6 +28,11 @@ class UsageError(Exception):
     """The command cannot be carried out as given. The message is shown as one line."""
 
 
+def add_program_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="what to run")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = argparse.ArgumentParser(prog="whynan", description="Find out why a PyTorch run went NaN.")

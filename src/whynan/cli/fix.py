@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from whynan.cli import FOUND, UsageError
+from whynan.cli import FOUND, UsageError, add_program_arguments
 from whynan.repair import drafts
 from whynan.repair.attempts import Attempt, attempt
 from whynan.repair.search import Outcome, Search, candidates, describe, well_past
@@ -15,9 +15,9 @@ from whynan.reports.terminal import print_finding, short_path
 from whynan.reports.text import say, show
 from whynan.results import report
 from whynan.results.finding import Finding
+from whynan.runner.tracebacks import INTERRUPTED
 
 UNVERIFIED = 1
-INTERRUPTED = 130
 SECONDS_BETWEEN_LOG_LINES = 30
 DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
@@ -37,8 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="start from the failure in this saved report, which spares a run",
     )
-    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
-    parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="what to run")
+    add_program_arguments(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -76,7 +75,7 @@ class _Fixer:
         if finding is None:
             say(f"running it unedited, with seed {self._options.seed}")
             first = self._run({}, None)
-            if (finding := _failure(first)) is None:
+            if (finding := first.failure) is None:
                 return self._no_failure(first)
         say(f"the failure: {describe(finding)}")
         if self._options.steps is not None and self._options.steps <= (finding.step or 0):
@@ -88,7 +87,7 @@ class _Fixer:
             say("no edit is on offer for this failure, so there is nothing to try.")
             return FOUND
         say("running it unedited, to see whether the failure recurs")
-        again = _failure(self._run({}, well_past(finding)))
+        again = self._run({}, well_past(finding)).failure
         recurs = again is not None and again.key == finding.key
         if again is not None and recurs:
             say(f"  it recurs, at step {again.step or 0}")
@@ -162,10 +161,6 @@ class _Fixer:
             raise UsageError(f"the diff was not applied: {error}") from None
         say(f"wrote {', '.join(short_path(str(path)) for path in outcome.drafts)}")
         return 0
-
-
-def _failure(run: Attempt) -> Finding | None:
-    return run.report.findings[0] if run.report and run.report.findings else None
 
 
 def _print_diff(draft: drafts.Draft) -> None:

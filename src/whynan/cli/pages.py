@@ -35,5 +35,5 @@ def write_page(path: Path, page: str) -> None:
     try:
         files.write_atomically(path, page.encode())
     except OSError as error:
-        raise UsageError(f"cannot write {path}: {(error.strerror or str(error)).lower()}") from None
+        raise UsageError(f"cannot write {path}: {files.reason_for(error)}") from None
     say(f"wrote {path}")

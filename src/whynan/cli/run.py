@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from whynan.capsules.format import usable_directory
-from whynan.cli import FOUND, UsageError
+from whynan.cli import FOUND, UsageError, add_program_arguments
 from whynan.cli.supervision import Supervision
 from whynan.reports import html
 from whynan.reports.text import say
@@ -54,8 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MIB",
         help="how much memory to keep recent operands in (default 128)",
     )
-    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
-    parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="what to run")
+    add_program_arguments(parser)
     parser.add_argument("--child-of", type=Path, help=argparse.SUPPRESS)
     parser.set_defaults(whole_program=True)
 

@@ -58,6 +58,11 @@ class Board:
         return self.count(key, 1) == 1
 
 
+def is_in_a_job() -> bool:
+    is_ready = dist.is_available() and dist.is_initialized()
+    return is_ready and dist.get_world_size() > 1 and dist.get_backend() != "fake"
+
+
 def current_board() -> Board | None:
     """The board of this process's job, or None where it is alone."""
     if not dist.is_available():
@@ -66,7 +71,7 @@ def current_board() -> Board | None:
     # torchrun's own store is there before the process group is made, and after it is destroyed.
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and os.environ.get("WORLD_SIZE", "1") != "1":
         board = _launchers_board(os.getpid())
-    elif dist.is_initialized() and dist.get_world_size() > 1 and dist.get_backend() != "fake":
+    elif is_in_a_job():
         board = Board(prefixed("whynan", default_store()), dist.get_rank(), dist.get_world_size())
     if board:
         _ranks[os.getpid()] = board.rank

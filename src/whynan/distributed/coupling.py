@@ -12,11 +12,6 @@ from torch import Tensor
 from whynan.torch_internals.process_groups import all_groups, is_joining, operations_issued, wrappers_around
 
 
-def is_in_a_job() -> bool:
-    is_ready = dist.is_available() and dist.is_initialized()
-    return is_ready and dist.get_world_size() > 1 and dist.get_backend() != "fake"
-
-
 class Coupling:
     """A model is tied by its wrapper or its mesh. Any other step is tied if it issues a collective."""
 

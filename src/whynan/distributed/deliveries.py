@@ -58,12 +58,12 @@ class Deliveries:
                 "No rank told of sending it. Its maker is not traced, or it was a deliberate infinity there, "
                 "or finite values overflowed in the collective's own sum."
             )
-            return [replace(received, symptom=symptom, notes=(*received.notes, doubt))]
+            return [replace(received, symptom=symptom).noted(doubt)]
         route = f"It reached rank {board.rank} through {collective.op.name.strip('_').removesuffix('_base')}."
         return [
             replace(each, symptom=received.symptom)
             if each.rank == board.rank
-            else replace(each, symptom=symptom, notes=(*each.notes, route))
+            else replace(each, symptom=symptom).noted(route)
             for each in findings
         ]
 

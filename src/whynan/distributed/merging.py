@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import get_args
 
-from whynan.results.finding import Finding, Phase
+from whynan.results.finding import Finding, Phase, distinct
 
 MOST_NAMED = 8
 _PHASES = (*get_args(Phase), None)
@@ -32,17 +31,9 @@ def merge(by_rank: Mapping[int, Sequence[Finding]], *, count_makers: bool = True
     for finding in distinct(each for each in every if _ignorance(each) == best):
         makers = sorted({each.rank for each in every if each.key == finding.key and each.rank is not None})
         if count_makers and len(makers) > 1:
-            finding = replace(finding, notes=(*finding.notes, f"The same happened on {listing(makers)}."))
+            finding = finding.noted(f"The same happened on {listing(makers)}.")
         merged.append(finding)
     return merged
-
-
-def distinct(findings: Iterable[Finding]) -> list[Finding]:
-    """The first finding of each origin."""
-    firsts: dict[object, Finding] = {}
-    for finding in findings:
-        firsts.setdefault(finding.key, finding)
-    return list(firsts.values())
 
 
 def listing(ranks: Sequence[int]) -> str:

@@ -15,9 +15,8 @@ from whynan.distributed.board import (
     unpack,
     wait_until,
 )
-from whynan.distributed.merging import distinct
 from whynan.reports.text import say
-from whynan.results.finding import Finding
+from whynan.results.finding import Finding, distinct
 from whynan.results.history import Alert
 
 DEFERENCE = 1.0

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from whynan.recording.recorder import Recorder
 from whynan.recording.transfer import Transfer
-from whynan.torch_internals.autograd import nodes_behind
+from whynan.torch_internals.autograd import leaves_behind
 from whynan.torch_internals.measuring import local_values
 
 MOST_IDLE_PASSES = 64
@@ -37,8 +37,7 @@ class ByHand:
         self._idle_passes += 1
         self._recorder.before_backward(roots)
         if self._recorder.step < 2:  # a graph is too large to walk in every step
-            nodes = nodes_behind(root for root in roots if root.grad_fn is not None)
-            leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+            leaves = leaves_behind(root for root in roots if root.grad_fn is not None)
             self.param_groups[0]["params"] = leaves[::-1]
 
     def after_backward(self) -> None:

@@ -22,7 +22,6 @@ class Growth:
     """The part of a series from its last usual value to its highest, as positive finite magnitudes."""
 
     series: Series
-    usual: float
     steps: tuple[int, ...]
     values: tuple[float, ...]
     rises: int
@@ -74,7 +73,7 @@ def find_growth(
     if rises < least_rises or values[end] < least_factor * usual or max(values[-3:]) < halfway:
         return None
     steps = tuple(step for step, _ in points[start : end + 1])
-    return Growth(series, usual, steps, tuple(values[start : end + 1]), rises)
+    return Growth(series, steps, tuple(values[start : end + 1]), rises)
 
 
 def _last_usual(values: list[float]) -> tuple[int, float]:

@@ -12,9 +12,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from whynan.results.history import MOST_LAYERS
 from whynan.tracing.places import plain_path, unwrapped
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class LayerNames:

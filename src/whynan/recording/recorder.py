@@ -17,7 +17,7 @@ from torch.optim import LBFGS, Optimizer
 
 from whynan.recording.activations import Activations, sample_activations
 from whynan.recording.forecast import headroom
-from whynan.recording.layers import LayerNames
+from whynan.recording.layers import LayerNames, parameters_of
 from whynan.recording.log import Key, Row
 from whynan.recording.passes import Passes
 from whynan.recording.track import EVERY, Sample, Track
@@ -163,7 +163,7 @@ class Recorder:
             # An optimizer that has stopped stepping would be due for ever.
             active = track.log.rows and track.log.rows[-1].step >= self.step - EVERY
             if track.due and active and (optimizer := track.optimizer()):
-                parameters = _parameters(optimizer)
+                parameters = parameters_of(optimizer)
                 track.look_for_leftovers(parameters)
                 wanted.update(id(parameter) for parameter in parameters if parameter.requires_grad)
         if self._new_step:
@@ -174,7 +174,7 @@ class Recorder:
 
     def read(self, optimizer: Optimizer, also: Sequence[Tensor] = ()) -> Reading:
         """Measure this step. The one-element tensors `also` ride along in the same transfer."""
-        parameters = _parameters(optimizer)
+        parameters = parameters_of(optimizer)
         rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
         # A fused optimizer is handed gradients that still hold the GradScaler's scale.
         scales = [scale for scale in [getattr(optimizer, "grad_scale", None)] if isinstance(scale, Tensor)]
@@ -320,7 +320,7 @@ class Recorder:
             # The history must be had even where the weights are out of reach, as on a device that failed.
             with contextlib.suppress(RuntimeError), untraced(), torch.no_grad():
                 if (optimizer := track.optimizer()) is not None:
-                    track.measure_last_update(_parameters(optimizer))
+                    track.measure_last_update(parameters_of(optimizer))
         known = [*self._births, *(track.optimizer() for track in self._tracks)]
         return History(
             steps=self.step,
@@ -339,10 +339,6 @@ def _scalars(tensors: Sequence[Tensor]) -> list[Tensor]:
 def _setting(optimizer: Optimizer, name: str) -> float | None:
     value = optimizer.defaults.get(name)
     return float(value) if isinstance(value, int | float) else None
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _last_step(track: Track) -> int:

@@ -15,6 +15,7 @@ from pathlib import Path
 from whynan.repair.drafts import Drafts
 from whynan.results import codec, files, report
 from whynan.results.codec import FormatError
+from whynan.results.finding import Finding
 from whynan.results.report import Report
 
 PLAN, REPORT, PROGRESS, ERRORS = "plan.json", "report.json", "progress", "stderr"
@@ -39,6 +40,10 @@ class Attempt:
     status: int
     last_error: str
     """The last line that the script wrote to stderr."""
+
+    @property
+    def failure(self) -> Finding | None:
+        return self.report.findings[0] if self.report and self.report.findings else None
 
     @property
     def steps(self) -> int:

@@ -79,7 +79,7 @@ class Search:
             return None
         self.runs_left -= 1
         attempt = self.run(drafts, self.last_step or longer * well_past(finding))
-        after = attempt.report.findings[0] if attempt.report and attempt.report.findings else None
+        after = attempt.failure
         if objection := _objection(finding, fix, attempt, after):
             self.tell(f"  no cure: {objection}")
             return None

@@ -13,7 +13,7 @@ from pathlib import PurePath
 from rich.cells import cell_len
 
 from whynan.reports import jupyter
-from whynan.reports.text import Line, inert, plain, show
+from whynan.reports.text import Line, inert, plain, shared_indent, show
 from whynan.results.finding import Elements, Finding, Fix, Hop, Origin, Place, Related, Samples
 
 WIDTH = 100
@@ -153,7 +153,7 @@ def _within(place: Place) -> str:
 
 def _marked_source(place: Place) -> Iterator[Line]:
     rows = place.source.split("\n") if place.source else []
-    indent = min((len(row) - len(row.lstrip()) for row in rows if row.strip()), default=0)
+    indent = shared_indent(rows)
     for number, row in enumerate(rows[:MOST_SOURCE_LINES]):
         start, end = len(row), len(row)
         if place.column is not None:
@@ -234,7 +234,7 @@ def _fix(fix: Fix | None) -> Iterator[Line]:
     for edit in fix.edits:
         yield [(margin, ""), (f"{short_path(edit.file)}:{edit.line}", "cyan")]
         before, after = edit.before.splitlines(), edit.text.splitlines()
-        indent = min((len(row) - len(row.lstrip()) for row in before + after if row.strip()), default=0)
+        indent = shared_indent(before + after)
         for sign, row, _ in differences(before, after):
             yield [(margin, ""), (f"{sign} {row[indent:].expandtabs(4)}", DIFF_STYLES[sign])]
     yield from _labelled("", f"{fix.trial} {fix.caveat}".strip())

@@ -49,3 +49,7 @@ def show(lines: list[Line], stream: TextIO | None = None) -> None:
 def say(message: str) -> None:
     """One remark from whynan, on stderr."""
     show([[("whynan: ", "bold"), (message, "")]])
+
+
+def shared_indent(rows: list[str]) -> int:
+    return min((len(row) - len(row.lstrip()) for row in rows if row.strip()), default=0)

@@ -45,8 +45,13 @@ def why_unwritable(path: Path) -> str | None:
     except FileNotFoundError:
         return f"there is no folder {path.parent}"
     except OSError as error:
-        return (error.strerror or str(error)).lower()
+        return reason_for(error)
     return None
+
+
+def reason_for(error: OSError) -> str:
+    """As a clause: "permission denied"."""
+    return (error.strerror or str(error)).lower()
 
 
 def read_json(path: Path, most_bytes: int) -> Any:
@@ -55,7 +60,7 @@ def read_json(path: Path, most_bytes: int) -> Any:
         with path.open("rb") as file:
             content = file.read(most_bytes + 1)
     except OSError as error:
-        raise FormatError(f"cannot read {path}: {(error.strerror or str(error)).lower()}") from None
+        raise FormatError(f"cannot read {path}: {reason_for(error)}") from None
     if len(content) > most_bytes:
         raise FormatError(f"{path} is larger than the limit of {most_bytes >> 20} MiB")
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -216,3 +217,11 @@ class Finding:
         from whynan.reports.jupyter import bundle
 
         return bundle([self])
+
+
+def distinct(findings: Iterable[Finding]) -> list[Finding]:
+    """The first finding of each origin."""
+    firsts: dict[object, Finding] = {}
+    for finding in findings:
+        firsts.setdefault(finding.key, finding)
+    return list(firsts.values())

@@ -14,7 +14,7 @@ from typing import Any
 
 from whynan.results import report
 from whynan.results.codec import FormatError
-from whynan.results.finding import Finding
+from whynan.results.finding import Finding, distinct
 from whynan.results.report import Report
 
 
@@ -55,13 +55,10 @@ class Handover:
         for path in sorted(self.folder.glob("*.json")):
             with contextlib.suppress(FormatError):
                 left.append(report.load(path))
-        firsts: dict[object, Finding] = {}
-        for finding in (finding for each in (*left, own) for finding in each.findings):
-            firsts.setdefault(finding.key, finding)
         histories = (each.history for each in (own, *left) if each.history and each.history.steps)
         return replace(
             own,
-            findings=tuple(firsts.values()),
+            findings=tuple(distinct(finding for each in (*left, own) for finding in each.findings)),
             notes=tuple(dict.fromkeys(note for each in (own, *left) for note in each.notes)),
             history=next(histories, own.history),
         )

@@ -14,6 +14,8 @@ import types
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from whynan.results.files import reason_for
+
 
 class ProgramError(Exception):
     """The program cannot be found or read."""
@@ -38,7 +40,7 @@ def prepare(program: Program) -> None:
             with open(program.target, "rb"):
                 home = os.path.dirname(os.path.realpath(program.target))
         except OSError as error:
-            reason = f"{(error.strerror or '').lower()}{_hint(program.target)}"
+            reason = f"{reason_for(error)}{_hint(program.target)}"
             raise ProgramError(f"cannot open {program.target}: {reason}") from None
     if not sys.flags.safe_path:
         sys.path[0] = home

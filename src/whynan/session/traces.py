@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Literal, Self
 
-from whynan.distributed.merging import distinct
 from whynan.distributed.stopping import Stop
 from whynan.distributed.telling import is_first_to_tell, note_told, say_once, warn_once
 from whynan.errors import NonFiniteError, hide_own_frames
@@ -16,7 +15,7 @@ from whynan.recording.attached import attached
 from whynan.recording.recorder import Recorder, Sink
 from whynan.reports.terminal import print_finding
 from whynan.reports.text import say
-from whynan.results.finding import Finding
+from whynan.results.finding import Finding, distinct
 from whynan.results.history import History
 from whynan.session import debugger
 from whynan.session.inquiry import Inquiry

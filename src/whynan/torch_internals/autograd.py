@@ -53,6 +53,11 @@ def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
             waiting += [following for following, _ in node.next_functions]
 
 
+def leaves_behind(roots: Iterable[Any]) -> list[Tensor]:
+    """The tensors whose `.grad` a backward pass from `roots` adds to."""
+    return [node.variable for node in nodes_behind(roots) if hasattr(node, "variable")]
+
+
 def saved_tensors(node: Any) -> Iterator[tuple[str, Tensor]]:
     """What a node saved, by argument name."""
     for name in _saved_names(node):

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from whynan.diagnosis.divergence import reconsider
+from whynan.diagnosis.wording import dtype_name
+from whynan.recording.layers import parameters_of
 from whynan.reports.terminal import describe_samples
 from whynan.results.finding import Cause, Elements, Finding, Fix, Operand, Origin, Samples
 from whynan.results.history import History
@@ -21,7 +23,7 @@ from whynan.tracing.sources import Batch
 from whynan.watching import batches
 from whynan.watching.checks import bad_mask, kind_of_bad, spoiled_mask
 from whynan.watching.failure import Failure
-from whynan.watching.parts import Parts, parameters_of
+from whynan.watching.parts import Parts
 from whynan.watching.sightings import listing
 
 DENOMINATORS = ("exp_avg_sq", "square_avg", "sum", "exp_inf")
@@ -34,7 +36,7 @@ def in_context(finding: Finding, failure: Failure) -> Finding:
         finding = dataclasses.replace(finding, symptom=failure.symptom)
     if failure.updated:
         note = "An update had already gone ahead in this step, so the replay began from the weights after it."
-        finding = dataclasses.replace(finding, notes=(*finding.notes, note))
+        finding = finding.noted(note)
     if finding.origin is not None:
         return finding
     for name, tensor, indices in _inputs(failure):
@@ -154,7 +156,7 @@ def spoiled_weight(failure: Failure, parts: Parts, history: History) -> Finding:
         elements=Elements(
             count=int(bad.sum()),
             shape=tuple(values.shape),
-            dtype=str(values.dtype).removeprefix("torch."),
+            dtype=dtype_name(values.dtype),
             index=index,
             result=f"{values[index].item():.4g}".replace("nan", "NaN"),
             operands=tuple(
@@ -203,7 +205,7 @@ def _optimizer_fault(
 ) -> tuple[Cause, str, str] | None:
     """What the optimizer's state shows of its last update, at one bad element."""
     group = next(group for group in optimizer.param_groups if any(p is weight for p in group["params"]))
-    dtype = str(weight.dtype).removeprefix("torch.")
+    dtype = dtype_name(weight.dtype)
     eps = group.get("eps")
     zero = next((key for key in DENOMINATORS if state.get(key) == 0), None)
     if zero and isinstance(eps, int | float) and torch.tensor(eps, dtype=weight.dtype) == 0:

@@ -13,6 +13,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from whynan.errors import NonFiniteError, hide_own_frames
+from whynan.recording.layers import parameters_of
 from whynan.torch_internals.patching import Function, Patches, Wrap
 from whynan.torch_internals.training import (
     add_step_hooks,
@@ -21,7 +22,6 @@ from whynan.torch_internals.training import (
     remove_step_hooks,
     swap_compiler,
 )
-from whynan.watching.parts import parameters_of
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

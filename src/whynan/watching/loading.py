@@ -28,7 +28,7 @@ def with_indices_noted(finding: Finding, indices: list[Any] | None) -> Finding:
     listed = ", ".join(map(str, indices[:MOST_INDICES]))
     more = f" and {len(indices) - MOST_INDICES:,} more" if len(indices) > MOST_INDICES else ""
     noun = "index" if len(indices) == 1 else "indices"
-    return replace(finding, notes=(*finding.notes, f"The batch was made of data set {noun} {listed}{more}."))
+    return finding.noted(f"The batch was made of data set {noun} {listed}{more}.")
 
 
 def traced_to_data_set(finding: Finding, failure: Failure, settings: Settings) -> Finding:

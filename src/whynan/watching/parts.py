@@ -10,16 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from whynan.recording.layers import parameters_of
 from whynan.torch_internals.training import own_buffers
 
 Models = nn.Module | Iterable[nn.Module] | None
 Optimizers = Optimizer | Iterable[Optimizer]
 _T = TypeVar("_T")
 _WRAPPERS = re.compile(r"^(module\.)+|(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class Parts:

@@ -9,15 +9,16 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from whynan.distributed import voting
-from whynan.distributed.board import pack, unpack
-from whynan.distributed.coupling import Coupling, is_in_a_job
+from whynan.distributed.board import is_in_a_job, pack, unpack
+from whynan.distributed.coupling import Coupling
 from whynan.distributed.merging import listing, merge
 from whynan.distributed.stopping import Speak, Stop
 from whynan.distributed.telling import say_once
 from whynan.errors import NonFiniteError
+from whynan.recording.layers import parameters_of
 from whynan.results.finding import Finding, Symptom
 from whynan.torch_internals.process_groups import device_for_collectives
-from whynan.watching.parts import Parts, parameters_of
+from whynan.watching.parts import Parts
 
 _TELLING_FIRST = ("scale", "loss", "buffer", "parameter", "gradient")
 """A bad gradient reaches every rank, so it says least about where it came from."""

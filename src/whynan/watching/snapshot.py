@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from whynan.recording.layers import parameters_of
 from whynan.torch_internals.training import copy_each, own_buffers
-from whynan.watching.parts import parameters_of
 
 _Slot = tuple[dict[str, Tensor | None], str, Tensor | None]
 

@@ -182,7 +182,7 @@ class Watcher:
         note = "The step was skipped. Later steps that fail in the same way are only counted."
         fresh = self._record(findings)
         for finding in fresh if not self.progress.is_traced else ():  # a trace has printed its own
-            self._show(_noted(finding, note))
+            self._show(finding.noted(note))
         count = self.progress.skipped
         if not fresh and count == 10 ** (len(str(count)) - 1) and self.monitor.peers.speaks:
             with untraced():
@@ -196,7 +196,7 @@ class Watcher:
             note = (
                 f"Stopped, with {self.progress.skipped_in_a_row} steps in a row skipped already (max_skips)."
             )
-            findings = [_noted(findings[0], note), *findings[1:]]
+            findings = [findings[0].noted(note), *findings[1:]]
         self.progress.skipped_in_a_row = 0
         self._record(findings)
         self._debug(failure, findings)
@@ -265,7 +265,3 @@ def _in_context(finding: Finding, failure: Failure, replay: Replay) -> Finding:
 def _may_be_numerical(error: BaseException) -> bool:
     unrelated = NonFiniteError, torch.OutOfMemoryError, MemoryError, StopIteration, OSError
     return isinstance(error, Exception) and not isinstance(error, unrelated)
-
-
-def _noted(finding: Finding, note: str) -> Finding:
-    return dataclasses.replace(finding, notes=(*finding.notes, note))

@@ -13,10 +13,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from whynan.recording.layers import outermost_modules
+from whynan.recording.layers import outermost_modules, parameters_of
 from whynan.torch_internals.patching import Function, Patches
 from whynan.torch_internals.training import never_compiled
-from whynan.watching.parts import Parts, parameters_of
+from whynan.watching.parts import Parts
 
 FREE_SEARCHES = 8
 """After so many, searching the heap may take no more than a fiftieth of the time."""

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, Self
 
-from whynan.distributed.merging import distinct
 from whynan.distributed.telling import is_first_to_tell, say_once
 from whynan.errors import NonFiniteError
 from whynan.integrations.attaching.discovery import Discovery
@@ -16,7 +15,7 @@ from whynan.integrations.attaching.imports import after_imports
 from whynan.integrations.attaching.loops import Loops
 from whynan.integrations.callbacks import Callback
 from whynan.reports.terminal import print_finding
-from whynan.results.finding import Finding
+from whynan.results.finding import Finding, distinct
 from whynan.results.history import History
 from whynan.session.settings import Settings
 from whynan.torch_internals.patching import Function, Patches

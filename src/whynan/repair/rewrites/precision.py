@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from whynan.diagnosis.wording import dtype_name
 from whynan.repair import templates
 from whynan.repair.ranges import narrowings
 from whynan.repair.scene import Repair, Scene, Spot
@@ -65,7 +66,7 @@ def widen_expression(scene: Scene) -> Iterator[Repair]:
     if not ends or not result or largest(result.value) > most:
         return
     changes = _casts(spot, use.subject, f".{METHODS[wide]}()", ends, f".{METHODS[value.dtype]}()")
-    name, lines = _name(wide), sorted({end.lineno for end in ends})
+    name, lines = dtype_name(wide), sorted({end.lineno for end in ends})
     trial = result.text.replace("operands:", f"operands in {name}:")
     caveat = (
         f"It is cast back on line {' and '.join(map(str, lines))}, after the op that brings it into range."
@@ -119,7 +120,10 @@ def wider_format(scene: Scene) -> Iterator[Repair]:
                 else "It takes twice the memory."
             )
             yield Repair(
-                f"Use {_name(dtype)}, whose range is 3e38 where float16's is 65504.", changes, trial, cost
+                f"Use {dtype_name(dtype)}, whose range is 3e38 where float16's is 65504.",
+                changes,
+                trial,
+                cost,
             )
 
 
@@ -134,7 +138,7 @@ def _try_format(step: Step, operands: list[Tensor], dtype: torch.dtype) -> str |
     result = Trial(order=0).compare(
         lambda *values: step.run_on(operands, values), after, operands, tolerance=tolerance
     )
-    return result and result.text.replace("operands:", f"operands of this one op in {_name(dtype)}:")
+    return result and result.text.replace("operands:", f"operands of this one op in {dtype_name(dtype)}:")
 
 
 def _respell(file: SourceFile, dtype: torch.dtype) -> Iterator[Change]:
@@ -142,14 +146,10 @@ def _respell(file: SourceFile, dtype: torch.dtype) -> Iterator[Change]:
     for node in ast.walk(file.tree):
         if isinstance(node, ast.Attribute) and imported(file, node) in ("torch.float16", "torch.half"):
             if not any(isinstance(outer, ast.Compare) for outer in file.ancestors(node)):
-                yield file.rename(node, _name(dtype))
+                yield file.rename(node, dtype_name(dtype))
         elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "half":
             yield file.rename(node.func, METHODS[dtype])
     for call in calls_named(file, "autocast"):
         use = usage(file, call)
         if use and use.argument(1, "dtype") is None and (text := templates.fill("{torch}", file, call, {})):
-            yield file.set_keyword(call, "dtype", f"{text}.{_name(dtype)}")
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+            yield file.set_keyword(call, "dtype", f"{text}.{dtype_name(dtype)}")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from whynan.reports.html.budget import Budget
 from whynan.reports.terminal import ROLES, differences
+from whynan.reports.text import shared_indent
 from whynan.results.finding import Edit, Elements, Finding, Hop, Layer, Place, Related
 
 MOST_SOURCE_LINES = 12
@@ -33,7 +34,7 @@ class CodeRow:
 
 def source_rows(place: Place, most: int = MOST_SOURCE_LINES) -> list[CodeRow]:
     rows = place.source.split("\n") if place.source else []
-    indent, result = _shared_indent(rows), []
+    indent, result = shared_indent(rows), []
     for offset, row in enumerate(rows[:most]):
         start = end = len(row)
         if place.column is not None:
@@ -49,7 +50,7 @@ def source_rows(place: Place, most: int = MOST_SOURCE_LINES) -> list[CodeRow]:
 def diff_rows(edit: Edit) -> list[CodeRow]:
     """The edit's lines, unchanged ones once. Where they pair up, the part that changes is marked."""
     old, new = (text.removesuffix("\n").split("\n") if text else [] for text in (edit.before, edit.text))
-    indent, result = _shared_indent(old + new), []
+    indent, result = shared_indent(old + new), []
     for sign, row, counterpart in differences(old, new):
         start, end = (0, 0) if counterpart is None else _change(row, counterpart)
         result.append(_split(sign, row, indent, start, end, DIFF_KINDS[sign]))
@@ -67,10 +68,6 @@ def _change(row: str, other: str) -> tuple[int, int]:
 def _shared_start(first: list[str], second: list[str]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
-
-
-def _shared_indent(rows: list[str]) -> int:
-    return min((len(row) - len(row.lstrip()) for row in rows if row.strip()), default=0)
 
 
 def _split(gutter: str, row: str, indent: int, start: int, end: int, kind: str = "") -> CodeRow:

@@ -70,7 +70,7 @@ def _run_backward(mode: TracingMode, run: Function, roots: Any, *args: Any, **kw
     if tracer.bad_results != before or (outer is None and tracer.scaling.flows):
         with tracer.guarded("check the gradients"):
             accumulates = kwargs.get("accumulate_grad", True)
-            leaves = [*_leaves(roots), *this.leaves] if accumulates else list(args[3])
+            leaves = [*autograd.leaves_behind(roots), *this.leaves] if accumulates else list(args[3])
             if outer is not None:
                 outer.leaves += [leaf for leaf in leaves if accumulates and isinstance(leaf, nn.Parameter)]
             else:
@@ -81,10 +81,6 @@ def _run_backward(mode: TracingMode, run: Function, roots: Any, *args: Any, **kw
                 )
     tracer.sound(alarm)
     return result
-
-
-def _leaves(roots: Any) -> list[Tensor]:
-    return [node.variable for node in autograd.nodes_behind(roots) if hasattr(node, "variable")]
 
 
 def _shards(mode: TracingMode) -> list[Tensor]:
