@@ -1,16 +1,20 @@
-"""Running compiled functions eagerly for a while, and leaving them compiled afterwards."""
+"""Staying out of torch.compile's way, and running compiled functions eagerly for a while."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch._C._dynamo import eval_frame
 
 from whynan.torch_internals.patching import Function, Patches
 
+_F = TypeVar("_F", bound=Function)
 _EVAL_FRAME = "torch._dynamo.eval_frame"
 # torch.cond and flex_attention compile their own bodies, and do not work otherwise.
 _NEED_COMPILING = (
@@ -22,27 +26,23 @@ _NEED_COMPILING = (
 
 
 @contextlib.contextmanager
-def eager_execution(on_compiled_call: Callable[[], None]) -> Iterator[None]:
+def eager_execution(on_eager_call: Callable[[], None]) -> Iterator[None]:
     """Make `torch.compile` a no-op. Dynamo takes a second to import, so this waits until it is used."""
     with contextlib.ExitStack() as undo:
         patches = Patches()
         undo.callback(patches.undo)
         eager = False
 
-        def noticing(choose: Function) -> Function:
-            def wrapper(callback: Any) -> Any:
-                if callback and sys.modules[_EVAL_FRAME]._stance.stance == "force_eager":
-                    on_compiled_call()
-                return choose(callback)
-
-            return wrapper
+        def notice() -> None:
+            if sys.modules[_EVAL_FRAME]._stance.stance == "force_eager":
+                on_eager_call()
 
         def go_eager() -> None:
             nonlocal eager
             if not eager:
                 eager = True
                 undo.enter_context(_stance("force_eager"))
-                patches.wrap(sys.modules[_EVAL_FRAME], "_callback_from_stance", noticing)
+                on_compiled_call(patches, notice)
 
         def around_compile(compile_: Function) -> Function:
             def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -64,10 +64,63 @@ def eager_execution(on_compiled_call: Callable[[], None]) -> Iterator[None]:
 @contextlib.contextmanager
 def _stance(name: str) -> Iterator[None]:
     # The public set_stance refuses to run inside a compiled function, where a replay may start.
-    from torch._dynamo import eval_frame
-
-    before, eval_frame._stance = eval_frame._stance, eval_frame.DynamoStance(name)
+    frames: Any = importlib.import_module(_EVAL_FRAME)
+    before, frames._stance = frames._stance, frames.DynamoStance(name)
     try:
         yield
     finally:
-        eval_frame._stance = before
+        frames._stance = before
+
+
+def on_compiled_call(patches: Patches, notice: Callable[[], None]) -> None:
+    """Call `notice` whenever a function made by `torch.compile` is entered, whatever the stance."""
+    frames = sys.modules.get(_EVAL_FRAME)
+    if not hasattr(frames, "_callback_from_stance"):
+        return
+
+    def wrap(original: Function) -> Function:
+        def callback_from_stance(callback: Any) -> Any:
+            if callback:  # None for a function that is merely excluded from compilation
+                notice()
+            return original(callback)
+
+        return callback_from_stance
+
+    patches.wrap(frames, "_callback_from_stance", wrap)
+
+
+def never_compiled(function: _F) -> _F:
+    """Keep torch.compile out of a function and all that it calls.
+
+    Unlike `torch.compiler.disable`, this adds no wrapper, so it costs nothing in each step.
+    """
+    return _skip(function, eval_frame._FrameAction.SKIP)
+
+
+def passing_through(function: _F) -> _F:
+    """Keep torch.compile out of a function, though not out of those that it calls."""
+    return _skip(function, eval_frame._FrameAction.DEFAULT)
+
+
+def _skip(function: _F, for_callees: Any) -> _F:
+    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, for_callees)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]  # or a caller would inline it
+    return function
+
+
+@passing_through
+def swap_compiler(compiler: Any) -> Any:
+    """Set what compiles this thread's next calls, or None for nothing, and return what did until now.
+
+    Call it from a `passing_through` function: leaving a `never_compiled` one would undo it.
+    """
+    return eval_frame.set_eval_frame(compiler)
+
+
+def inside_compiled_call() -> bool:
+    """Whether a function made by `torch.compile` is running, whatever the stance."""
+    return any(
+        frame.f_code.co_name == "compile_wrapper" and frame.f_globals["__name__"] == _EVAL_FRAME
+        for frame, _ in traceback.walk_stack(None)
+    )

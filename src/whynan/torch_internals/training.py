@@ -1,22 +1,18 @@
-"""Reading and rewinding a training step's state, and staying out of torch.compile's way."""
+"""Reading, hooking and rewinding a training step's state."""
 
 from __future__ import annotations
 
 import copy
-import sys
-import traceback
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo import eval_frame
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from whynan.torch_internals.patching import Function, Patches
+from whynan.torch_internals.patching import Function
 
-_F = TypeVar("_F", bound=Function)
 _HOOK_KEY: Any = "whynan"
 
 
@@ -38,61 +34,6 @@ def save_scaler(scaler: GradScaler) -> Callable[[], None]:
         scaler._scale, scaler._growth_tracker, scaler._per_optimizer_states = saved
 
     return restore
-
-
-def on_compiled_call(patches: Patches, notice: Callable[[], None]) -> None:
-    """Call `notice` whenever a function made by `torch.compile` is entered, whatever the stance."""
-    frames = sys.modules.get("torch._dynamo.eval_frame")
-    if not hasattr(frames, "_callback_from_stance"):
-        return
-
-    def wrap(original: Function) -> Function:
-        def callback_from_stance(callback: Any) -> Any:
-            if callback:  # None for a function that is merely excluded from compilation
-                notice()
-            return original(callback)
-
-        return callback_from_stance
-
-    patches.wrap(frames, "_callback_from_stance", wrap)
-
-
-def never_compiled(function: _F) -> _F:
-    """Keep torch.compile out of a function and all that it calls.
-
-    Unlike `torch.compiler.disable`, this adds no wrapper, so it costs nothing in each step.
-    """
-    return _skip(function, eval_frame._FrameAction.SKIP)
-
-
-def passing_through(function: _F) -> _F:
-    """Keep torch.compile out of a function, though not out of those that it calls."""
-    return _skip(function, eval_frame._FrameAction.DEFAULT)
-
-
-def _skip(function: _F, for_callees: Any) -> _F:
-    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, for_callees)
-    eval_frame.set_code_exec_strategy(function.__code__, strategy)
-    function._torchdynamo_disable = True  # type: ignore[attr-defined]  # or a caller would inline it
-    return function
-
-
-@passing_through
-def swap_compiler(compiler: Any) -> Any:
-    """Set what compiles this thread's next calls, or None for nothing, and return what did until now.
-
-    Call it from a `passing_through` function: leaving a `never_compiled` one would undo it.
-    """
-    return eval_frame.set_eval_frame(compiler)
-
-
-def inside_compiled_call() -> bool:
-    """Whether a function made by `torch.compile` is running, whatever the stance."""
-    return any(
-        frame.f_code.co_name == "compile_wrapper"
-        and frame.f_globals["__name__"] == "torch._dynamo.eval_frame"
-        for frame, _ in traceback.walk_stack(None)
-    )
 
 
 def add_step_hooks(optimizer: Optimizer, before: Function, after: Function) -> None:

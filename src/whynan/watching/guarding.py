@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack
 
 from whynan.errors import NonFiniteError, hide_own_frames
-from whynan.torch_internals.training import passing_through
+from whynan.torch_internals.compiling import passing_through
 from whynan.watching.batches import Arguments
 from whynan.watching.parts import Models, Optimizers, Parts
 from whynan.watching.policy import Options, Policy

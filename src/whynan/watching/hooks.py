@@ -14,14 +14,9 @@ from torch.optim import Optimizer
 
 from whynan.errors import NonFiniteError, hide_own_frames
 from whynan.recording.layers import parameters_of
+from whynan.torch_internals.compiling import never_compiled, passing_through, swap_compiler
 from whynan.torch_internals.patching import Function, Patches, Wrap
-from whynan.torch_internals.training import (
-    add_step_hooks,
-    never_compiled,
-    passing_through,
-    remove_step_hooks,
-    swap_compiler,
-)
+from whynan.torch_internals.training import add_step_hooks, remove_step_hooks
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

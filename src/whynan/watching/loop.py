@@ -9,8 +9,8 @@ from typing import Any, Generic, Self, TypeVar, Unpack
 from weakref import WeakSet
 
 from whynan.errors import NonFiniteError, hide_own_frames
+from whynan.torch_internals.compiling import inside_compiled_call, never_compiled
 from whynan.torch_internals.samplers import with_indices
-from whynan.torch_internals.training import inside_compiled_call, never_compiled
 from whynan.watching import epilogue
 from whynan.watching.failure import Failure
 from whynan.watching.parts import Models, Optimizers, Parts

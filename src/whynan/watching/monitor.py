@@ -16,8 +16,8 @@ from torch.optim import LBFGS, Optimizer
 
 from whynan.reports.text import say
 from whynan.results.finding import Symptom
+from whynan.torch_internals.compiling import never_compiled
 from whynan.torch_internals.dispatch import untraced
-from whynan.torch_internals.training import never_compiled
 from whynan.tracing.alarms import Alarm
 from whynan.tracing.hooks.active import active_mode
 from whynan.tracing.tracer import Tracer

@@ -14,9 +14,10 @@ from whynan.results.finding import Finding
 from whynan.session.inquiry import Inquiry
 from whynan.session.remedies import Remedies
 from whynan.session.settings import Settings
+from whynan.torch_internals.compiling import on_compiled_call
 from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.patching import Patches
-from whynan.torch_internals.training import on_compiled_call, save_scaler
+from whynan.torch_internals.training import save_scaler
 from whynan.tracing.hooks.active import active_mode
 from whynan.tracing.sources import Batch
 from whynan.watching import accumulation, batches

@@ -17,8 +17,8 @@ from whynan.reports.text import say
 from whynan.results.finding import Finding
 from whynan.results.history import History
 from whynan.session import debugger
+from whynan.torch_internals.compiling import never_compiled
 from whynan.torch_internals.dispatch import untraced
-from whynan.torch_internals.training import never_compiled
 from whynan.watching import accounts, loading
 from whynan.watching.capsule import StepSaver
 from whynan.watching.failure import Failure, hints_at_a_fault

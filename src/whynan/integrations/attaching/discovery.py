@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from whynan.recording.layers import outermost_modules, parameters_of
+from whynan.torch_internals.compiling import never_compiled
 from whynan.torch_internals.patching import Function, Patches
-from whynan.torch_internals.training import never_compiled
 from whynan.watching.parts import Parts
 
 FREE_SEARCHES = 8
