@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from whynan.results.history import MOST_LAYERS
+from whynan.torch_internals.training import is_constructed
 from whynan.tracing.places import plain_path, unwrapped
 
 
@@ -64,7 +65,7 @@ def outermost_modules() -> list[nn.Module]:
     fill, release = map(heap.extend, map(gc.get_objects, [None])), map(list.clear, [heap])
     pick = itertools.compress(heap, map(classes.__contains__, map(type, heap)))
     found: list[Any] = list(itertools.chain(fill, pick, release))[1:-1]
-    modules = [module for module in found if "_modules" in vars(module)]  # __init__ may not have run
+    modules = [module for module in found if is_constructed(module)]
     inner = {id(child) for module in modules for child in nn.Module.children(module)}
     return [module for module in modules if id(module) not in inner]
 

@@ -18,6 +18,9 @@ next_node_number = torch._C._autograd._get_sequence_nr
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 """The innermost Python frame while the engine runs its own formulas."""
 
+OVERWRITE_MESSAGE = "modified by an inplace operation"
+"""Part of the engine's error for a saved tensor that was written since."""
+
 
 def is_transformed() -> bool:
     """Whether a torch.func transform is running, whose tensors cannot be used once it returns."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -27,6 +28,11 @@ WRAPPER_ATTRIBUTES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_
 def wrap_module_call(patches: Patches, make_wrapper: Wrap) -> None:
     """Wrap every module call. Hooks would turn off the transformer fast path."""
     patches.wrap(torch.nn.Module, "_call_impl", make_wrapper)
+
+
+def is_module_call(code: CodeType) -> bool:
+    """Whether this is torch's own code between `module(x)` and its `forward`."""
+    return code.co_name.endswith("_call_impl")
 
 
 def wrap_tensor_printing(patches: Patches, make_wrapper: Wrap) -> None:

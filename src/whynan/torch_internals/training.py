@@ -16,6 +16,11 @@ from whynan.torch_internals.patching import Function
 _HOOK_KEY: Any = "whynan"
 
 
+def is_constructed(module: nn.Module) -> bool:
+    """Whether `Module.__init__` has run, without waking a `__getattr__`."""
+    return "_modules" in vars(module)
+
+
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's live table of buffers, which is far quicker to read than `named_buffers`."""
     return module._buffers

@@ -8,6 +8,7 @@ import sys
 import textwrap
 import traceback
 
+from whynan.torch_internals.autograd import OVERWRITE_MESSAGE
 from whynan.tracing.alarms import Alarm
 from whynan.tracing.calls import Call
 from whynan.tracing.mode import TracingMode
@@ -31,8 +32,8 @@ _COMPARISONS = names("eq ne gt ge lt le equal allclose isclose")
 
 def alarm_behind(mode: TracingMode, error: BaseException) -> Alarm | None:
     tracer = mode.tracer
-    if tracer.overwrite and "modified by an inplace operation" in str(error):
-        text = 'the backward pass raised "modified by an inplace operation"'
+    if tracer.overwrite and OVERWRITE_MESSAGE in str(error):
+        text = f'the backward pass raised "{OVERWRITE_MESSAGE}"'
         return Alarm("exception", text, tracer.overwrite.refused_at, overwrite=tracer.overwrite)
     now = mode.site(pseudo_op("exception"), sys._getframe())
     for call in reversed(tuple(tracer.contacts)):

@@ -10,16 +10,15 @@ from torch.optim import Optimizer
 
 from whynan.errors import NonFiniteError
 from whynan.results.finding import Symptom
+from whynan.torch_internals.autograd import OVERWRITE_MESSAGE
 from whynan.tracing.exceptions import ABOUT_VALUES
 from whynan.watching.snapshot import RandomState
-
-_OVERWRITE = "modified by an inplace operation"
 
 
 def hints_at_a_fault(error: BaseException | None) -> bool:
     """Whether its message is of a kind that the tracer may be able to explain."""
     text = "" if isinstance(error, NonFiniteError) else str(error)
-    return _OVERWRITE in text or bool(ABOUT_VALUES.search(text))
+    return OVERWRITE_MESSAGE in text or bool(ABOUT_VALUES.search(text))
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Failure:
     @property
     def is_overwrite(self) -> bool:
         """Whether autograd found a tensor that it had saved changed."""
-        return _OVERWRITE in str(self.error)
+        return OVERWRITE_MESSAGE in str(self.error)
 
     @property
     def can_be_skipped(self) -> bool:

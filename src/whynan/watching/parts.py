@@ -12,11 +12,12 @@ from torch.optim import Optimizer
 
 from whynan.recording.layers import parameters_of
 from whynan.torch_internals.training import own_buffers
+from whynan.tracing.places import plain_path
 
 Models = nn.Module | Iterable[nn.Module] | None
 Optimizers = Optimizer | Iterable[Optimizer]
 _T = TypeVar("_T")
-_WRAPPERS = re.compile(r"^(module\.)+|(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+_PARALLEL_WRAPPERS = re.compile(r"^(module\.)+")
 
 
 class Parts:
@@ -84,7 +85,7 @@ class Parts:
             prefix = f"models[{index}]." if len(self.models) > 1 else ""
             for name, tensor in getattr(model, method)():
                 if not nn.parameter.is_lazy(tensor):
-                    yield prefix + _WRAPPERS.sub("", name), tensor
+                    yield prefix + plain_path(_PARALLEL_WRAPPERS.sub("", name)), tensor
 
 
 def _listed(value: Any, kind: type[_T], noun: str) -> list[_T]:

@@ -20,8 +20,8 @@ from whynan.results.history import History
 from whynan.session.settings import Settings
 from whynan.torch_internals.patching import Function, Patches
 from whynan.torch_internals.samplers import intercept_batches, with_indices
-from whynan.tracing.exceptions import ABOUT_VALUES
 from whynan.watching import progress
+from whynan.watching.failure import hints_at_a_fault
 from whynan.watching.policy import OnFailure, Options, Policy
 
 PATIENCE = 10
@@ -112,7 +112,7 @@ class Attachment:
         if self.findings or isinstance(error, NonFiniteError | KeyboardInterrupt):
             pass
         elif isinstance(error, Exception):
-            if ABOUT_VALUES.search(str(error)) or "inplace operation" in str(error):
+            if hints_at_a_fault(error):
                 self._note(
                     "a NaN, an Inf or an in-place write may be behind this exception, but --watch cannot "
                     "replay the step that raised it. Run it without --watch to trace every op."

@@ -53,7 +53,7 @@ def _run_backward(mode: TracingMode, run: Function, roots: Any, *args: Any, **kw
     try:
         result = run(roots, *args, **kwargs)
     except RuntimeError as error:
-        if "modified by an inplace operation" in str(error):
+        if autograd.OVERWRITE_MESSAGE in str(error):
             with tracer.guarded("find the in-place write"):
                 tracer.overwrite = _overwrite(mode, roots, str(error), site) or Overwrite(
                     None, None, "", site

@@ -89,7 +89,7 @@ def _owner(module: nn.Module) -> nn.Module | None:
     """The outermost module whose methods, such as `training_step` or `generate`, are calling `module`."""
     owner = None
     for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), MOST_CALLERS):
-        if frame.f_code.co_varnames[:1] == ("self",) and not frame.f_code.co_name.endswith("_call_impl"):
+        if frame.f_code.co_varnames[:1] == ("self",) and not entry_points.is_module_call(frame.f_code):
             caller = frame.f_locals.get("self")
             if _holds(caller, module if owner is None else owner):
                 owner = caller
