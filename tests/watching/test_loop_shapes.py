@@ -522,3 +522,42 @@ def test_a_step_that_updates_several_times_is_replayed_as_far_as_the_failed_upda
     with pytest.raises(whynan.NonFiniteError, match="already gone ahead") as caught:
         run(lambda rollout: list(map(update, rollout)), [batches(4), batches(4, bad=[2])], model, optimizer)
     assert (caught.value.finding.origin.op, caught.value.finding.step) == ("log", 6)
+
+
+class Unusual(torch.optim.SGD):
+    """Takes the model, or a closure that it also calls for the loss alone, as a line search does."""
+
+    def step(self, given):
+        if isinstance(given, nn.Module):
+            nn.utils.clip_grad_norm_(given.parameters(), 1.0)
+        else:
+            given(backward=False)
+            given()
+        super().step()
+
+
+@pytest.mark.parametrize("takes_the_model", [False, True])
+def test_an_optimizer_may_take_the_model_or_give_its_closure_arguments(run, takes_the_model):
+    def stepping(model, optimizer):
+        def step(batch):
+            def closure(backward=True):
+                loss = loss_of(model, batch)
+                if backward:
+                    optimizer.zero_grad()
+                    loss.backward()
+                return loss
+
+            if takes_the_model:
+                closure()
+            optimizer.step(model if takes_the_model else closure)
+
+        return step
+
+    plain = make(Unusual)
+    for batch in batches(2):
+        stepping(*plain)(batch)
+    watched = make(Unusual)
+    with pytest.raises(whynan.NonFiniteError) as raised:
+        run(stepping(*watched), batches(3, bad=[2]), *watched)
+    assert (raised.value.finding.origin.op, raised.value.finding.step) == ("log", 2)
+    assert_identical(state_of(*watched), state_of(*plain))

@@ -16,6 +16,7 @@ from whynan.recording.recorder import Recorder
 from whynan.torch_internals.autograd import is_transformed, wrap_engine
 from whynan.torch_internals.patching import Function, Patches
 from whynan.tracing.hooks.active import active_mode, while_tracing
+from whynan.tracing.hooks.optimizers import has_closure
 from whynan.tracing.mode import TracingMode, optimizer_depth
 
 _TASK = "record the history"
@@ -84,11 +85,11 @@ class _Hooks:
         return result
 
     def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not _has_closure(args, kwargs):
+        if not has_closure(args, kwargs):
             self._record(optimizer)
 
     def after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if _has_closure(args, kwargs):  # only now are there gradients
+        if has_closure(args, kwargs):  # only now are there gradients
             self._record(optimizer)
 
     def _record(self, optimizer: Optimizer) -> None:
@@ -106,7 +107,3 @@ def _may_be_an_update(create_graph: bool, inputs: tuple[Any, ...]) -> bool:
     if is_transformed():
         return False
     return not (create_graph and all(getattr(each, "is_leaf", True) for each in inputs))
-
-
-def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return any(map(callable, (*args[1:], *kwargs.values())))

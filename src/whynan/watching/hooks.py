@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -17,6 +17,7 @@ from whynan.recording.layers import parameters_of
 from whynan.torch_internals.compiling import never_compiled, passing_through, swap_compiler
 from whynan.torch_internals.patching import Function, Patches, Wrap
 from whynan.torch_internals.training import add_step_hooks, remove_step_hooks
+from whynan.tracing.hooks.optimizers import is_closure
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -52,6 +53,7 @@ class Hooks:
         self._patches = Patches()
         self._thread: int | None = None
         self._in_backward = False
+        self._backward_passes = 0
         self._depth = 0  # of `step` calls: the hooks fire again when a subclass calls `super().step()`
         self._asked = False
         self._scaled: tuple[list[Tensor], GradScaler] | None = None
@@ -86,6 +88,7 @@ class Hooks:
             return backward(tensors, *args, **kwargs)
         (losses, scaler), self._scaled = self._scaled or (_scalars(tensors), None), None
         self._listener.before_backward(losses, scaler)
+        self._backward_passes += 1
         self._in_backward = True
         try:
             result = backward(tensors, *args, **kwargs)
@@ -141,7 +144,7 @@ class Hooks:
         self._listener.before_update(optimizer)
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._checked(kwargs["closure"], optimizer)}
-        if len(args) > 1 and callable(args[1]):  # args[0] is the optimizer
+        if len(args) > 1 and is_closure(args[1]):  # args[0] is the optimizer
             return (args[0], self._checked(args[1], optimizer), *args[2:]), kwargs
         self._ask(optimizer)
         return None
@@ -153,15 +156,18 @@ class Hooks:
             self._reveal_gradients()
             self._listener.after_update(optimizer)
 
-    def _checked(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
+    def _checked(self, closure: Function, optimizer: Optimizer) -> Function:
         last_loss: list[Any] = []
         vetoed = False
 
         @passing_through
-        def checked_closure() -> Any:
+        def checked_closure(*args: Any, **kwargs: Any) -> Any:
             nonlocal vetoed
             if not vetoed:
-                loss = closure()
+                passes = self._backward_passes
+                loss = closure(*args, **kwargs)
+                if (args or kwargs) and self._backward_passes == passes:  # it was asked for the loss alone
+                    return loss
                 vetoed = not self._ask(optimizer)
                 # A line search goes on after a veto, and crashes on a NaN: it gets the last good loss.
                 if not (vetoed and last_loss):

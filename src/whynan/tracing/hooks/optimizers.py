@@ -31,10 +31,20 @@ def hooked(patches: Patches) -> Iterator[None]:
         yield
 
 
+def is_closure(argument: object) -> bool:
+    """For an argument of `optimizer.step`. Some optimizers are handed the model, which is callable too."""
+    return callable(argument) and not isinstance(argument, torch.nn.Module)
+
+
+def has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Given a step hook's arguments, of which the first is the optimizer."""
+    return any(map(is_closure, (*args[1:], *kwargs.values())))
+
+
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if (mode := active_mode()) and optimizer_depth() == 1:
         mode.stepping = True
-        mode.has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        mode.has_closure = has_closure(args, kwargs)
 
 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
