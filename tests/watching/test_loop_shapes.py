@@ -561,3 +561,19 @@ def test_an_optimizer_may_take_the_model_or_give_its_closure_arguments(run, take
         run(stepping(*watched), batches(3, bad=[2]), *watched)
     assert (raised.value.finding.origin.op, raised.value.finding.step) == ("log", 2)
     assert_identical(state_of(*watched), state_of(*plain))
+
+
+def test_an_object_with_a_finalizer_is_not_closed_by_a_copy(run):
+    closed = []
+
+    class Environment:
+        def __init__(self):
+            self.batch = batches(1)[0]
+
+        def __del__(self):
+            closed.append(True)
+
+    model, optimizer = make()
+    environment = Environment()
+    run(lambda each: step_of(model, optimizer)(each.batch), [environment] * 3, model, optimizer)
+    assert closed == []

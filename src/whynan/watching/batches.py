@@ -160,7 +160,8 @@ class _Copier:
                 if type(item) not in _PLAIN:
                     duplicate[key] = self.copy(item, depth)
             return duplicate
-        if not any(_arrays_in(value, "", depth - 1)):
+        # When a copy is freed, its finalizer would close what it shares with the original.
+        if hasattr(type(value), "__del__") or not any(_arrays_in(value, "", depth - 1)):
             return value
         duplicate = copy.copy(value)
         if duplicate is not value:
