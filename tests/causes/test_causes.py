@@ -137,5 +137,4 @@ def test_the_manual_quotes_a_real_report(tmp_path, monkeypatch):
     Path("train.py").write_text(re.sub("  # <- .*", "", page("divide-by-zero").example))
     with pytest.raises(whynan.NonFiniteError) as caught, whynan.trace():
         runpy.run_path(str(tmp_path / "train.py"), run_name="__main__")
-    up_to_the_trial = str(caught.value.finding).partition("Tried")[0]
-    assert up_to_the_trial in (DOCS.parent / "reports.md").read_text(encoding="utf-8")
+    assert str(caught.value.finding) in (DOCS.parent / "reports.md").read_text(encoding="utf-8")
