@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 from watched_runs import line_of, make, step_of
 
 import whynan
@@ -116,3 +116,14 @@ def test_the_samplers_iterator_stays_where_a_resumable_loader_saves_its_state_fr
     sampler = iterator._sampler_iter
     assert train(iterator).history.steps == 2
     assert iterator._sampler_iter is sampler
+
+
+def test_a_subset_that_repeats_itself_can_be_watched():
+    class Twice(Subset):
+        def __len__(self):
+            return 2 * len(self.indices)
+
+        def __getitems__(self, indices):
+            return super().__getitems__([index % len(self.indices) for index in indices])
+
+    assert train(DataLoader(Twice(negative_at(39), range(8)), 4)).history.steps == 4

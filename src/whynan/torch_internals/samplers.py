@@ -43,6 +43,8 @@ class Drawn(list[Any]):
 def in_whole_data_set(data_set: Any, indices: list[Any]) -> list[Any]:
     """A sample's place in a random split means nothing to the user, so look through each Subset."""
     while isinstance(data_set, Subset) and all(isinstance(index, int) for index in indices):
+        if not all(0 <= index < len(data_set.indices) for index in indices):  # a subclass that repeats itself
+            break
         indices = [data_set.indices[index] for index in indices]
         indices = [index.tolist() if isinstance(index, Tensor | np.generic) else index for index in indices]
         data_set = data_set.dataset
