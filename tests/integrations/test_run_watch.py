@@ -224,6 +224,30 @@ def test_it_says_early_and_once_that_it_has_nothing_to_attach_to(capsys):
     assert capsys.readouterr().err == ""
 
 
+def classify(batches):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    for x in batches:
+        nn.functional.binary_cross_entropy(model(x).sigmoid(), torch.ones_like(x)).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("bad", [1, 5])
+def test_an_exception_after_a_bad_batch_names_its_samples(bad):
+    data = torch.ones(8, 1).index_fill(0, torch.tensor(bad), torch.nan)
+    with pytest.raises(RuntimeError, match="between 0 and 1"), attached() as attachment:
+        classify(DataLoader(data, 2))
+    (note,) = attachment.notes
+    assert f"batch already held NaN, in row 1 of the batch (data set index {bad})" in note
+
+
+def test_an_exception_in_a_loop_that_was_never_watched_is_told_so():
+    with pytest.raises(RuntimeError, match="between 0 and 1"), attached() as attachment:
+        classify(torch.tensor([[1.0], [torch.nan]]))
+    (note,) = attachment.notes
+    assert "found nothing to attach to" in note
+
+
 SCRIPT = """\
 import torch
 from lightning.pytorch import LightningModule, Trainer

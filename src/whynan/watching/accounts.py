@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from whynan.tracing.batches import guilty_samples
 from whynan.tracing.sources import Batch
 from whynan.watching import batches
 from whynan.watching.checks import bad_mask, kind_of_bad, spoiled_mask
-from whynan.watching.failure import Failure
+from whynan.watching.failure import Failure, Pass
 from whynan.watching.parts import Parts
 from whynan.watching.sightings import listing
 
@@ -39,7 +39,7 @@ def in_context(finding: Finding, failure: Failure) -> Finding:
         finding = finding.noted(note)
     if finding.origin is not None:
         return finding
-    for name, tensor, indices in _inputs(failure):
+    for name, tensor, indices in _inputs(failure.passes):
         if finding.headline.startswith(f"{name} already held"):
             return dataclasses.replace(
                 finding,
@@ -64,8 +64,8 @@ def in_context(finding: Finding, failure: Failure) -> Finding:
     return dataclasses.replace(finding, explanation=explanation, fix=Fix(advice))
 
 
-def _inputs(failure: Failure) -> Iterator[tuple[str, Tensor, list[Any] | None]]:
-    for label, each in zip(batches.labels(len(failure.passes)), failure.passes, strict=True):
+def _inputs(passes: Sequence[Pass]) -> Iterator[tuple[str, Tensor, list[Any] | None]]:
+    for label, each in zip(batches.labels(len(passes)), passes, strict=True):
         for name, tensor in batches.tensors_in(each.batch):
             yield name + label, tensor, each.indices
 
@@ -128,13 +128,13 @@ def not_replayed(failure: Failure, reason: str, history: History) -> Finding:
         symptom=failure.symptom,
         explanation=f"{reason}. So the origin is unknown.",
         fix=Fix(advice),
-        notes=tuple(bad_inputs(failure)),
+        notes=tuple(bad_inputs(failure.passes)),
     )
     return reconsider(finding, history)
 
 
-def bad_inputs(failure: Failure) -> Iterator[str]:
-    for name, tensor, indices in _inputs(failure):
+def bad_inputs(passes: Sequence[Pass]) -> Iterator[str]:
+    for name, tensor, indices in _inputs(passes):
         if (bad := spoiled_mask(tensor)).any():
             where = f", in {describe_samples(samples)}" if (samples := _samples(bad, indices)) else ""
             yield f"{name} already held {kind_of_bad([tensor])}{where}."

@@ -15,26 +15,31 @@ from whynan.reports.text import say
 from whynan.watching.failure import hints_at_a_fault
 
 
-def prepare(frame: FrameType | None, step: int) -> None:
+def prepare(frame: FrameType | None, step: int, clue: str | None) -> None:
     """`frame` is that which closes the iterator: the loop's own, or a wrapper's such as tqdm's."""
     while frame is not None and frame.f_code.co_flags & inspect.CO_GENERATOR:
         frame = frame.f_back
     atexit.unregister(_speak)
     if frame is not None:
-        atexit.register(_speak, frame.f_code, frame.f_lasti, step)
+        atexit.register(_speak, frame.f_code, frame.f_lasti, step, clue)
 
 
-def _speak(code: CodeType, offset: int, step: int) -> None:
+def _speak(code: CodeType, offset: int, step: int, clue: str | None) -> None:
     error = getattr(sys, "last_value", None)
     if (
         isinstance(error, Exception)
         and hints_at_a_fault(error)
         and _passes(error.__traceback__, code, offset)
     ):
+        what = f"this {type(error).__name__} in step {step}"
+        seen = (
+            f"{what} followed a bad batch: {clue} watch"
+            if clue
+            else f"watch cannot explain {what}, because it"
+        )
         say(
-            f"watch cannot explain this {type(error).__name__} in step {step}, because it cannot replay a "
-            "loop body that raised. Put the step in a function under @whynan.guard, or run the script "
-            "under `whynan run`."
+            f"{seen} cannot replay a loop body that raised. Put the step in a function under "
+            "@whynan.guard(model, optimizer), or run the script under `whynan run`."
         )
 
 

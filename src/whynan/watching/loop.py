@@ -125,10 +125,10 @@ class Watch(Results, Generic[_T]):
             if self._entered:  # `__exit__` will learn whether it was a break or an exception
                 self._loop.watcher.monitor.pause()
             elif self._loop.in_pass:
-                known = len(self._progress.findings)
+                known, clue = len(self._progress.findings), self._loop.watcher.monitor.bad_inputs()
                 self._loop.leave(None, may_raise=False)
                 if len(self._progress.findings) == known and not self._progress.is_traced:
-                    epilogue.prepare(sys._getframe(), self._progress.recorder.step)
+                    epilogue.prepare(sys._getframe(), self._progress.recorder.step, clue)
             raise
 
     def __enter__(self) -> Self:

@@ -21,7 +21,7 @@ from whynan.torch_internals.dispatch import untraced
 from whynan.tracing.alarms import Alarm
 from whynan.tracing.hooks.active import active_mode
 from whynan.tracing.tracer import Tracer
-from whynan.watching import batches, checks, sightings
+from whynan.watching import accounts, batches, checks, sightings
 from whynan.watching.failure import Failure, Pass
 from whynan.watching.hooks import Hooks
 from whynan.watching.parts import Parts
@@ -177,6 +177,11 @@ class Monitor:
         """Forget the last `count` passes, which trained nothing and so are no part of a step."""
         self.pause()
         self._passes = self._passes[: max(len(self._passes) - count, 0)]
+
+    @_contained
+    def bad_inputs(self) -> str:
+        """What is wrong with the batches of a step that has not come to its update, if anything is."""
+        return "" if self._reached_update else " ".join(accounts.bad_inputs(self._passes))
 
     def buffers_before_step(self) -> dict[str, Tensor]:
         return self._buffers.as_saved(self.parts.buffers())

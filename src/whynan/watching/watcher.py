@@ -186,7 +186,7 @@ class Watcher:
         count = self.progress.skipped
         if not fresh and count == 10 ** (len(str(count)) - 1) and self.monitor.peers.speaks:
             with untraced():
-                clue = next(accounts.bad_inputs(failure), 'With on_failure="raise" it is explained.')
+                clue = next(accounts.bad_inputs(failure.passes), 'With on_failure="raise" it is explained.')
             tally = f"Skipped so far: {count:,}; the next message comes at {10 * count:,}."
             words = [f"skipped step {failure.step}, because {failure.symptom.text}.", tally]
             say(" ".join(words if self.progress.findings else [words[0], clue, tally]))

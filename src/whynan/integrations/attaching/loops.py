@@ -83,6 +83,9 @@ class Loops:
 
     def __init__(self, policy: Policy, discovery: Discovery, may_watch: Callable[[], bool]) -> None:
         self.progress = Progress(None, policy)
+        self.has_begun = False
+        self.bad_inputs: str | None = None
+        """What was wrong with the batch, if the last loop was left in the middle of a step."""
         self._policy, self._discovery, self._may_watch = policy, discovery, may_watch
         self._home = os.getpid(), threading.get_ident()
         self._numbers = itertools.count()
@@ -130,6 +133,7 @@ class Loops:
         if replay is not None:
             replay.turns.close()
         if loop is not None:
+            self.bad_inputs = loop.watcher.monitor.bad_inputs() if current else None
             if current and (loop.watcher.monitor.has_trained or any(s.has_trained for s in current.batches)):
                 loop.leave(error, may_raise=False)
             loop.watcher.monitor.pause()
@@ -187,7 +191,7 @@ class Loops:
         arguments = Arguments((*values, numbers), {}, tuple(names))
         turns: Any = self._loop.run(arguments, indices[0] if len(batches) == 1 else None)
         next(turns)
-        self._pass = _Pass(batches, turns)
+        self._pass, self.has_begun = _Pass(batches, turns), True
         self._step_sources = {source for source in self._step_sources if source.is_alive} | batches.keys()
 
     def _end_pass(self) -> None:

@@ -112,17 +112,26 @@ class Attachment:
         if self.findings or isinstance(error, NonFiniteError | KeyboardInterrupt):
             pass
         elif isinstance(error, Exception):
-            if hints_at_a_fault(error):
-                self._note(
-                    "a NaN, an Inf or an in-place write may be behind this exception, but --watch cannot "
-                    "replay the step that raised it. Run it without --watch to trace every op."
-                )
+            self._note_exception(error)
         elif not self._has_attached and (self._unwatched or not self._others_train()):
             self._note_nothing_found()
         elif self._has_attached and self._unwatched:
             self._note(f"{self._unwatched:,} optimizer steps were outside any loop that --watch could check.")
         if skipped := sum(run.skipped for run in self._runs):
             self._note(f"skipped {skipped:,} step{'s' * (skipped > 1)} in all.")
+
+    def _note_exception(self, error: Exception) -> None:
+        is_suspect = hints_at_a_fault(error)
+        if not (self._has_attached or self._loops.has_begun) and (is_suspect or self._unwatched):
+            self._note_nothing_found()
+        elif is_suspect:
+            seen = "a NaN, an Inf or an in-place write may be behind this exception, but"
+            if self._loops.bad_inputs:
+                seen = f"this exception followed a bad batch: {self._loops.bad_inputs}"
+            self._note(
+                f"{seen} --watch cannot replay the step that raised it. "
+                "Run it without --watch to trace every op."
+            )
 
     def _note_nothing_found(self) -> None:
         self._note(
