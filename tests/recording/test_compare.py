@@ -33,8 +33,8 @@ def test_it_names_the_step_and_the_layer(command):
     wild, _ = recorded_run(lr=0.001, steps=80, schedule=lambda step: 0.001 if step < 32 else 0.3)
     status, text = command(steady, wild)
     assert status == 0
-    assert text.startswith("whynan: the runs part ways at step 32, in the update of ")
-    assert "first differ at step 32, in the learning rate: 0.001 in A, 0.3 in B" in text
+    assert text.startswith("whynan: the runs part ways at step 32, in the learning rate\n")
+    assert "It is 0.001 in A, 0.3 in B. Then the update of " in text
 
 
 def test_equal_runs_agree_however_long_each_is(command):

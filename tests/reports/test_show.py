@@ -86,3 +86,24 @@ def test_it_does_not_import_torch():
     subprocess.run(
         [sys.executable, "-c", script, "show", "run.json", "--html"], check=True, capture_output=True
     )
+
+
+@pytest.mark.parametrize(
+    ("words", "page"),
+    [
+        ("show --html run.json", "run.html"),
+        ("show --html page.html run.json", "page.html"),
+        ("compare --html run.json other.json", "run-vs-other.html"),
+        ("compare run.json --html other.json", "run-vs-other.html"),
+    ],
+)
+def test_html_may_come_before_the_reports(words, page, folder):
+    save(REPORT, folder / "other.json")
+    assert main(words.split()) == 0
+    assert [path.name for path in folder.glob("*.html")] == [page]
+
+
+def test_a_warning_comes_before_the_failure_that_it_forecast(capsys):
+    main(["show", "run.json"])
+    printed = capsys.readouterr().out
+    assert printed.index(REPORT.history.alerts[0].text) < printed.index(REPORT.findings[0].headline)

@@ -44,6 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             module = import_module(f"whynan.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(execute=module.execute)
+            arguments = [name, *(command.get_default("settle") or list)(arguments[1:])]
     options = parser.parse_args(arguments)
     try:
         status: int = options.execute(options)

@@ -17,7 +17,7 @@ from whynan.results.report import Report, load
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", type=Path, metavar="A.json", help="a file written by whynan run --json")
     parser.add_argument("b", type=Path, metavar="B.json", help="another, from a run to set beside it")
-    add_html_option(parser, "A-vs-B.html")
+    add_html_option(parser, "A-vs-B.html", reports=2)
 
 
 def execute(options: argparse.Namespace) -> int:

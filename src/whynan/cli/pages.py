@@ -11,7 +11,8 @@ from whynan.reports.text import say
 from whynan.results import files
 
 
-def add_html_option(parser: argparse.ArgumentParser, default: str) -> None:
+def add_html_option(parser: argparse.ArgumentParser, default: str, reports: int) -> None:
+    parser.set_defaults(settle=lambda words: _with_html_settled(words, reports))
     parser.add_argument(
         "--html",
         nargs="?",
@@ -19,6 +20,13 @@ def add_html_option(parser: argparse.ArgumentParser, default: str) -> None:
         metavar="FILE",
         help=f"write one self-contained page (default: {default})",
     )
+
+
+def _with_html_settled(words: Sequence[str], reports: int) -> list[str]:
+    """`--html` takes the next word as its file only if that leaves enough words to be the reports."""
+    names = [word for word in words if not word.startswith("-")]
+    takes_none = len(names) == reports and not any(name.endswith(".html") for name in names)
+    return ["--html=" if takes_none and word == "--html" else word for word in words]
 
 
 def html_path(given: str, default: Path, reports: Sequence[Path]) -> Path:

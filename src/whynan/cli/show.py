@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from whynan.cli.pages import add_html_option, html_path, write_page
@@ -16,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "report", type=Path, metavar="REPORT.json", help="a file written by whynan run --json"
     )
-    add_html_option(parser, "REPORT.html")
+    add_html_option(parser, "REPORT.html", reports=1)
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -33,8 +34,11 @@ def execute(options: argparse.Namespace) -> int:
 
 def _lines(report: Report) -> list[Line]:
     remarks = [] if report.findings else ["found no NaN or Inf that matters"]
-    if report.history:
-        remarks += [alert.text for alert in report.history.alerts]
-    lines = [line for finding in report.findings for line in (*terminal.lines(finding), [])]
-    lines += [[("whynan: ", "bold"), (remark, "")] for remark in (*remarks, *report.notes)]
-    return lines if lines[-1] else lines[:-1]
+    warnings = [alert.text for alert in report.history.alerts] if report.history else []
+    # The warnings came before any failure, and would read as forecasts of a second one after it.
+    blocks = [_said([*remarks, *warnings]), *map(terminal.lines, report.findings), _said(report.notes)]
+    return [line for block in blocks if block for line in ([], *block)][1:]
+
+
+def _said(remarks: Sequence[str]) -> list[Line]:
+    return [[("whynan: ", "bold"), (remark, "")] for remark in remarks]

@@ -21,15 +21,22 @@ def verdict(comparison: Comparison) -> list[str]:
     first, partings = comparison.first_difference, comparison.partings
     if first is None:
         return ["the runs agree at every step that both recorded"]
-    difference = f"They first differ at step {first.step}, in {_name(first)}: {_values(first)}."
     if not partings:
         return [
             f"the runs differ from step {first.step}, but do not part ways",
-            difference,
+            f"It begins in {_name(first)}: {_values(first)}.",
             f"No magnitude stays more than {APART:g} times apart.",
         ]
     lead = leading(partings)
-    return [f"the runs part ways at step {lead.step}, in {_name(lead)}", difference]
+    headline = f"the runs part ways at step {lead.step}"
+    if first.step < lead.step:
+        before = f"Until then they differed only slightly or briefly, from step {first.step} on"
+        return [f"{headline}, in {_name(lead)}", f"{before} ({_name(first)}: {_values(first)})."]
+    if first.a.quantity == "lr":  # it sets off the rest
+        effects = tuple(gap for gap in partings if gap.a.quantity != "lr")
+        follows = f" Then {_name(leading(effects))} follows." if effects else ""
+        return [f"{headline}, in {_name(first)}", f"It is {_values(first)}.{follows}"]
+    return [f"{headline}, in {_name(lead)}", f"It is {_values(lead)}."]
 
 
 def leading(partings: tuple[Gap, ...]) -> Gap:
