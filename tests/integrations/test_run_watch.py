@@ -179,6 +179,13 @@ def test_a_bad_step_can_be_skipped(loop):
     assert attachment.notes == [f"skipped {'2 steps' if loop in (epochs, accelerated) else '1 step'} in all."]
 
 
+def test_advice_is_spelled_as_a_flag(capsys):
+    with pytest.raises(whynan.NonFiniteError) as raised, attached("skip"):
+        train(epochs, bad=range(28))
+    assert "With --on-failure raise it is explained" in capsys.readouterr().err
+    assert any("the limit of --on-failure skip" in note for note in raised.value.finding.notes)
+
+
 def test_the_last_batch_of_the_last_epoch_is_replayed():
     with pytest.raises(whynan.NonFiniteError) as raised, attached():
         train(evaluating_midway, bad=[27])

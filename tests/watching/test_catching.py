@@ -402,6 +402,8 @@ def test_inside_a_trace_a_step_can_still_be_skipped_and_is_reported_once(run, ca
     [
         (lambda m, o: whynan.guard(o, m), "the model must be a torch Module"),
         (lambda m, o: whynan.guard(m, "adam"), "the optimizer must be a torch Optimizer"),
+        (lambda m, o: whynan.guard(lambda x: x), r"write @whynan.guard\(model, optimizer\)"),
+        (lambda m, o: whynan.guard(m), "needs the optimizer"),
         (lambda m, o: whynan.guard(m, []), "needs the optimizer"),
         (lambda m, o: whynan.guard(m, o, on_failure="warn"), "'raise', 'skip' or 'pdb'"),
         (lambda m, o: whynan.guard(m, o, max_skips=-1), "max_skips"),

@@ -83,7 +83,9 @@ def _positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
 
 
-def guard(model: Models, optimizer: Optimizers, *others: Optimizers, **options: Unpack[Options]) -> Guard:
+def guard(
+    model: Models, optimizer: Optimizers = (), *others: Optimizers, **options: Unpack[Options]
+) -> Guard:
     """Decorate a training step so that a NaN or Inf in it is vetoed, replayed under the tracer and explained.
 
     The function should do the whole step, `optimizer.step()` included. When a call fails, it is made
@@ -98,4 +100,9 @@ def guard(model: Models, optimizer: Optimizers, *others: Optimizers, **options: 
         user_code, evidence_budget, capsule: as for `trace`.
         capsule_weights: whether a capsule holds the model's weights too.
     """
+    if inspect.isroutine(model):
+        raise TypeError(
+            "guard needs the model and the optimizer: write @whynan.guard(model, optimizer). For a method, "
+            "write self.step = whynan.guard(self.model, self.optimizer)(self.step) in __init__"
+        )
     return Guard(Watcher(Parts(model, (optimizer, *others)), Policy.of(**options)))

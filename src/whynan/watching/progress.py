@@ -41,6 +41,8 @@ class Progress:
         self.is_replaying = False
         self.is_traced = False
         """Whether the last pass ran inside a trace, which does its own reporting."""
+        self.from_command_line = False
+        """Whether its options are those of `whynan run`, which advice should then spell as flags."""
         self.peers = Peers()
         for observer in observers:
             observer(self)

@@ -185,17 +185,17 @@ class Watcher:
             self._show(finding.noted(note))
         count = self.progress.skipped
         if not fresh and count == 10 ** (len(str(count)) - 1) and self.monitor.peers.speaks:
+            option = "--on-failure raise" if self.progress.from_command_line else 'on_failure="raise"'
             with untraced():
-                clue = next(accounts.bad_inputs(failure.passes), 'With on_failure="raise" it is explained.')
+                clue = next(accounts.bad_inputs(failure.passes), f"With {option} it is explained.")
             tally = f"Skipped so far: {count:,}; the next message comes at {10 * count:,}."
             words = [f"skipped step {failure.step}, because {failure.symptom.text}.", tally]
             say(" ".join(words if self.progress.findings else [words[0], clue, tally]))
 
     def stop(self, failure: Failure, findings: list[Finding]) -> NoReturn:
         if self.policy.on_failure == "skip" and failure.can_be_skipped:
-            note = (
-                f"Stopped, with {self.progress.skipped_in_a_row} steps in a row skipped already (max_skips)."
-            )
+            limit = "the limit of --on-failure skip" if self.progress.from_command_line else "max_skips"
+            note = f"Stopped, with {self.progress.skipped_in_a_row} steps in a row skipped already ({limit})."
             findings = [findings[0].noted(note), *findings[1:]]
         self.progress.skipped_in_a_row = 0
         self._record(findings)

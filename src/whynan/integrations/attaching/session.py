@@ -47,6 +47,7 @@ class Attachment:
         self._others_train = others_train
         self._discovery = Discovery()
         self._loops = Loops(Policy.of(**self._options), self._discovery, self._may_watch_loops)
+        self._loops.progress.from_command_line = True
         self._runs = [self._loops.progress]
         self._patches = Patches()
         self._process = os.getpid()
@@ -77,7 +78,7 @@ class Attachment:
         """Say why the run stops, without repeating a report."""
         was_shown = any(findings[0].key in run.shown for run in self._runs)
         if not self.print_new(findings) and was_shown and findings[0].symptom:
-            limit = "".join(f" {note}" for note in findings[0].notes if "max_skips" in note)
+            limit = "".join(f" {note}" for note in findings[0].notes if "in a row skipped" in note)
             say_once(f"stopped, because {findings[0].symptom.text}. Its origin is reported above.{limit}")
 
     def __enter__(self) -> Self:
@@ -146,6 +147,7 @@ class Attachment:
 
     def _on_progress(self, run: progress.Progress) -> None:
         self._runs.append(run)
+        run.from_command_line = bool(self._frameworks_running) and self._options["on_failure"] == "skip"
         if not self._frameworks_running:  # the program uses guard or watch, and knows best
             self._has_attached = self._watches_itself = True
             self._loops.leave()
