@@ -188,3 +188,9 @@ def test_an_unusable_folder_is_refused_before_any_training(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ValueError, match="is not a folder"):
         whynan.trace(capsule=tmp_path / "file" / "capsules")
+
+
+def test_one_element_is_counted_in_the_singular(tmp_path, capsys):
+    path = write_script(tmp_path, "leaf(-1.0).log().sum().backward()")
+    assert main(["replay", findings_of(path, capsule=tmp_path / "capsules")[0].capsule]) == FOUND
+    assert "in 1 element." in said(capsys)

@@ -420,8 +420,8 @@ def test_the_report_says_what_was_tried_and_what_changes(tmp_path):
         str(findings_of(write_script(tmp_path, "leaf(0.0, 1.0, 4.0).sqrt().sum().backward()"))[0]).split()
     )
     assert "+ leaf(0.0, 1.0, 4.0).clamp(min=1e-12).sqrt()" in report
-    assert "value and gradient are finite, and 2 healthy elements are unchanged (tolerance 0.0001)" in report
-    assert "recorded ops that led to the loss gave a finite loss and gradients" in report
+    assert "finite value and gradient, 2 healthy elements unchanged (tolerance 0.0001)" in report
+    assert "ops): finite loss and gradients" in report
     assert "passes back no gradient" in report
 
 
@@ -437,7 +437,7 @@ def test_the_report_says_what_was_tried_and_what_changes(tmp_path):
 )
 def test_no_gradient_is_vouched_for_that_was_not_computed(body, tmp_path):
     fix = findings_of(write_script(tmp_path, body))[0].fix
-    assert fix.trial.startswith("Tried") and "led to the loss" not in fix.trial
+    assert fix.trial.startswith("Tried") and "finite loss" not in fix.trial
 
 
 def test_an_edit_that_leaves_the_step_broken_is_kept_for_a_run(tmp_path):

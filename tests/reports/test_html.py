@@ -187,3 +187,9 @@ def test_the_path_shows_the_librarys_line_and_repeats_no_source():
 
 def test_the_page_gives_the_command_that_replays_a_capsule():
     assert "whynan replay 'my capsules/001'" in html.unescape(page_of(capsule="my capsules/001"))
+
+
+def test_a_command_is_set_as_code_and_other_text_stays_text():
+    page = page_of(fix=Fix("See `<b>`.", trial="`whynan fix` makes one."), notes=("Use `whynan run`.",))
+    assert "<code>whynan fix</code> makes" in page and "<code>whynan run</code>" in page
+    assert "See `&lt;b&gt;`." in page

@@ -44,9 +44,8 @@ def _replay(folder: Path, capsule: capsules.Capsule) -> bool:
     print_finding(capsule.finding)
     names = " -> ".join(op.name.partition(".")[0] for op in piece.ops)
     subject = "the gradient" if piece.derivative else "the result"
-    counts = (
-        f"{subject} has {outcome.nans:,} NaN and {outcome.infinities:,} Inf in {outcome.elements:,} elements"
-    )
+    size = f"{outcome.elements:,} element{'s' * (outcome.elements != 1)}"
+    counts = f"{subject} has {outcome.nans:,} NaN and {outcome.infinities:,} Inf in {size}"
     if outcome.recurs:
         say(f"reproduced {folder} ({names}): {counts}.")
     else:

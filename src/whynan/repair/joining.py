@@ -16,9 +16,9 @@ from whynan.repair.suggest import Suggestion
 from whynan.repair.trial import UNFIT, count
 from whynan.results.finding import Finding, Fix
 
-CARRIED_THROUGH = "With a guard there, the {} that led to the loss gave a finite loss and gradients."
+CARRIED_THROUGH = "Rerun from a safe operand ({}): finite loss and gradients."
 FALLS_SHORT = (
-    "No edit is shown: with this op guarded, the step still gives a NaN or Inf elsewhere. "
+    "No edit is shown: with this op made safe, the step still gives a NaN or Inf elsewhere. "
     "`whynan fix` tries the edit and goes on to that fault."
 )
 
@@ -44,7 +44,7 @@ def joined(suggestions: Sequence[Suggestion], rehearse: Callable[[], Rehearsal |
     outlook = _outlook(mended, changes, rehearse)
     if outlook and outlook.is_finite:
         changes += outlook.changes()
-        carried = CARRIED_THROUGH.format(count(outlook.calls, "recorded op"))
+        carried = CARRIED_THROUGH.format(count(outlook.calls, "op"))
         caveats += [guard.caveat for _, guard in outlook.sequels]
         fix = dataclasses.replace(fix, text=fix.text + _sequels(outlook), trial=f"{fix.trial} {carried}")
     fix = dataclasses.replace(fix, edits=edits_for(changes), caveat=" ".join(dict.fromkeys(caveats)).strip())
@@ -75,7 +75,7 @@ def _sequels(outlook: Outlook) -> str:
         for operand, _ in outlook.sequels
         if (use := operand.spot.usage)
     )
-    return f" The edit also guards {' and '.join(names)}, which would fail next." if names else ""
+    return f" The edit also protects {' and '.join(names)}, which would fail next." if names else ""
 
 
 def _beyond(made: Sequence[Change], wanted: Sequence[Change]) -> list[Change] | None:

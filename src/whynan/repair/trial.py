@@ -83,20 +83,13 @@ class Trial:
         moved = _moved(exact, new, ~failed, tolerance, ROUNDING if in_float64 else 0.0)
         if (moved if may_move is None else moved & ~may_move).any():
             return None
-        derivative = ["value is", "value and gradient are"][bool(new_gradients)]
-        if self.order > 1 and new_gradients:
-            derivative = f"value and its first {self.order} derivatives are"
-        text = f"Tried on the recorded operands: the {derivative} finite"
+        derivatives_too = " and gradient" if self.order <= 1 else f" and first {self.order} derivatives"
+        text = f"Tried on the recorded operands: finite value{derivatives_too if new_gradients else ''}"
         if kept := int((~failed & ~moved).sum()):
-            verb = "matches" if kept == 1 else "match"
-            verb = (
-                f"{verb} the old formula in float64"
-                if in_float64
-                else f"{'is' if kept == 1 else 'are'} unchanged"
-            )
-            text += f", and {count(kept, 'healthy element')} {verb} (tolerance {tolerance:g})"
+            verdict = "as before in float64" if in_float64 else "unchanged"
+            text += f", {count(kept, 'healthy element')} {verdict} (tolerance {tolerance:g})"
         if near := int(moved.sum()):
-            text += f"; {near:,} close to the boundary changed"
+            text += f"; {near:,} near the boundary changed"
         return Result(new, failed, text + ".")
 
     def _run(self, computation: Computation, operands: Sequence[Any]) -> tuple[Tensor, list[Tensor]]:

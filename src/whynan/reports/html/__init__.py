@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     import jinja2
 
 MOST_BYTES = 1_000_000
+_COMMAND = re.compile(r"`(whynan [a-z -]+)`")
 
 
 def report_page(report: Report) -> str:
@@ -98,6 +100,12 @@ def _environment() -> jinja2.Environment:
         # Every plain string passes here before it is escaped. What a macro returns is markup already.
         return context["budget"].clip(value) if type(value) is str else value
 
+    @jinja2.pass_context
+    def prose(context: jinja2.runtime.Context, text: str) -> object:
+        """whynan's own commands as code. Any other backtick may be the user's, and stays."""
+        escaped = environment.filters["escape"](context["budget"].clip(text))
+        return environment.filters["safe"](_COMMAND.sub(r"<code>\1</code>", str(escaped)))
+
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__),
         autoescape=True,
@@ -109,6 +117,7 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(
         short_path=terminal.short_path, number="{:,}".format, product=math.prod, quoted=shlex.quote
     )
+    environment.filters["prose"] = prose
     environment.globals.update(
         views=views,
         SIZE=charts.SIZE,
