@@ -19,7 +19,7 @@ import whynan.session
 import whynan.watching  # noqa: F401
 
 AT_ONCE = 3
-SECONDS = 300
+SECONDS = 150
 
 
 def torchrun(folder):

@@ -3,6 +3,7 @@
 As a script: training.py WRAPPER [FAULT RANK]. It does not import whynan.
 """
 
+import atexit
 import hashlib
 import json
 import sys
@@ -57,6 +58,8 @@ class Network(nn.Module):
 
 class Run:
     def __init__(self, wrapper, fault="", guilty=-1, norm=False):
+        # Freeing DDP joins gloo's threads with the GIL held, which now and then hangs plain torch too.
+        atexit.register(id, self)
         """`guilty` is the rank that fails, or "all"."""
         torch.manual_seed(0)
         self.fault = fault if guilty in ("all", dist.get_rank()) else ""

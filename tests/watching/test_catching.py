@@ -418,3 +418,14 @@ def test_inside_a_trace_a_step_can_still_be_skipped_and_is_reported_once(run, ca
 def test_bad_arguments_are_refused_at_once(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(*make())
+
+
+def test_a_later_watch_of_the_same_optimizer_can_bring_its_own_writer():
+    weight, steps = torch.ones(1, requires_grad=True), []
+    optimizer = torch.optim.SGD([weight])
+    for writer in (None, lambda scalars, step: steps.append(step)):
+        for _ in whynan.watch(range(2), None, optimizer, writer=writer):
+            optimizer.zero_grad()
+            weight.square().sum().backward()
+            optimizer.step()
+    assert {2, 3} <= set(steps)

@@ -86,7 +86,7 @@ class Recorder:
         if not (sink is None or callable(sink) or hasattr(sink, "add_scalar")):
             raise TypeError(f"expected a TensorBoard writer or a function, not {type(sink).__name__}")
         self.step = step
-        self._sink = sink
+        self.sink = sink
         self._on_alert = on_alert or (lambda alert: say(alert.text))
         self._user_code = UserCode(user_code)
         self._names = LayerNames(models)
@@ -106,7 +106,7 @@ class Recorder:
 
     def understudy(self) -> Recorder:
         """A second recorder, whose history is given in place of this one's until an optimizer steps."""
-        self._understudy = Recorder(sink=self._sink, on_alert=self._on_alert)
+        self._understudy = Recorder(sink=self.sink, on_alert=self._on_alert)
         self._understudy._user_code = self._user_code
         return self._understudy
 
@@ -270,7 +270,7 @@ class Recorder:
             if self._loss_dtype is torch.float16:
                 half["loss", None] = abs(values.get(("loss", None), 0.0))
             self._alert(headroom(row, half))
-        if self._sink is not None:
+        if self.sink is not None:
             for earlier in previous:  # its update has only now been measured
                 self._send(track, earlier, lambda quantity: quantity == "update")
             self._send(track, row, lambda _: sampled)
@@ -289,13 +289,13 @@ class Recorder:
             if wanted(quantity)
         }
         try:
-            if add_scalar := getattr(self._sink, "add_scalar", None):
+            if add_scalar := getattr(self.sink, "add_scalar", None):
                 for tag, value in scalars.items():
                     add_scalar(tag, value, row.step)
-            elif scalars and callable(self._sink):
-                self._sink(scalars, row.step)
+            elif scalars and callable(self.sink):
+                self.sink(scalars, row.step)
         except Exception as error:
-            self._sink = None
+            self.sink = None
             say(f"could not send the history to its writer, and will not try again: {error!r}")
 
     def forget(self) -> None:

@@ -76,8 +76,10 @@ def run_program(program: Program) -> None:
         if program.is_module:
             sys.argv[0] = spec.origin or program.target
     sys.modules["__main__"] = main
+    older = set(threading.enumerate())
     exec(code, vars(main))
-    threading._shutdown()  # type: ignore[attr-defined]
+    if any(not thread.daemon for thread in set(threading.enumerate()) - older):
+        threading._shutdown()  # type: ignore[attr-defined]  # as python does; no pool works after it
 
 
 def _spec(program: Program) -> importlib.machinery.ModuleSpec | None:

@@ -65,4 +65,6 @@ def progress_of(parts: Parts, policy: Policy) -> Progress:
     first = parts.optimizers[0]
     if first not in by_optimizer:
         by_optimizer[first] = Progress(parts, policy)
+    elif policy.writer is not None:  # an epoch may bring a writer of its own
+        by_optimizer[first].recorder.sink = policy.writer
     return by_optimizer[first]
