@@ -38,13 +38,14 @@ def on_device(workload: Workload, device: str) -> Callable[[], object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=[make.__name__ for make in WORKLOADS])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "Anomaly Detection")
     print(f"torch {torch.__version__} on {options.device}; time per step as a multiple of plain torch")
-    for make in WORKLOADS:
+    for make in (make for make in WORKLOADS if make.__name__ in options.workloads):
         torch.manual_seed(0)
         step = on_device(make(), options.device)
         contenders = {

@@ -58,9 +58,9 @@ class Network(nn.Module):
 
 class Run:
     def __init__(self, wrapper, fault="", guilty=-1, norm=False):
+        """`guilty` is the rank that fails, or "all"."""
         # Freeing DDP joins gloo's threads with the GIL held, which now and then hangs plain torch too.
         atexit.register(id, self)
-        """`guilty` is the rank that fails, or "all"."""
         torch.manual_seed(0)
         self.fault = fault if guilty in ("all", dist.get_rank()) else ""
         self.network = self.model = Network(norm)
