@@ -121,7 +121,12 @@ def test_ctrl_c_ends_the_training_by_the_signal_and_keeps_the_report(write, tmp_
             print("saved")
     """)
     command = [sys.executable, *RUN, "--json", "report.json", "train.py"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=-1, stderr=-1, text=True) as process:
+
+    def hear_ctrl_c():  # a background job inherits a SIGINT that is ignored
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    options = {"cwd": tmp_path, "stdout": -1, "stderr": -1, "text": True, "preexec_fn": hear_ctrl_c}
+    with subprocess.Popen(command, **options) as process:
         assert process.stdout.readline() == "-inf\n"
         with pytest.raises(subprocess.TimeoutExpired):
             process.wait(0.3)
