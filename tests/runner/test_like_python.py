@@ -86,7 +86,10 @@ ENDINGS = {
     "atexit": ("import atexit\natexit.register(print, 'last')\nraise SystemExit(4)", 4),
     "unflushed": ("import sys\nfile = open(1, 'w', closefd=False)\nfile.write('kept')", 0),
     "fork": ("import os\nif os.fork():\n    os.wait()\nprint('end')", 0),
-    "interrupt": ("import signal\nsignal.raise_signal(signal.SIGINT)", -signal.SIGINT),
+    "interrupt": (
+        "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\nsignal.raise_signal(2)",
+        -signal.SIGINT,
+    ),
 }
 
 
