@@ -117,7 +117,7 @@ def test_a_batch_of_any_structure_is_saved_as_data(tmp_path):
 
 
 def test_a_step_past_the_limit_is_left_out_with_a_note(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "MOST_STEP_BYTES", 100)
+    monkeypatch.setattr(saving, "MAX_STEP_BYTES", 100)
     model, optimizer = make()
     data = batches(2, bad=[1])
     finding = failure(under_guard, step_of(model, optimizer), data, model, optimizer, capsule=tmp_path)

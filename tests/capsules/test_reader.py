@@ -194,21 +194,21 @@ def test_only_plain_files_are_read(sample, name, kind, tmp_path):
 
 
 def test_a_manifest_at_the_size_limit_replays_and_one_byte_more_is_refused(sample):
-    content = sample.files[MANIFEST].ljust(capsules.MOST_MANIFEST_BYTES)
+    content = sample.files[MANIFEST].ljust(capsules.MAX_MANIFEST_BYTES)
     assert sample.with_file(MANIFEST, content)[0] == FOUND
     assert_refused(sample.with_file(MANIFEST, content + b" "), "limit of 4 MiB")
 
 
 def test_oversized_tensors_are_refused_unread(sample):
     sample.restore()
-    os.truncate(sample.folder / TENSORS, capsules.MOST_TENSOR_BYTES + 1)
+    os.truncate(sample.folder / TENSORS, capsules.MAX_TENSOR_BYTES + 1)
     assert_refused(sample.replay(), "limit of 1024 MiB")
 
 
 def test_the_number_of_ops_is_limited(sample):
     op = ("exp.default", [{"tensor": "x_1"}])
-    assert sample.with_ops(*[op] * capsules.MOST_OPS)[0] == FOUND
-    assert_refused(sample.with_ops(*[op] * (capsules.MOST_OPS + 1)), "the limit is 1 to 64")
+    assert sample.with_ops(*[op] * capsules.MAX_OPS)[0] == FOUND
+    assert_refused(sample.with_ops(*[op] * (capsules.MAX_OPS + 1)), "the limit is 1 to 64")
 
 
 def test_a_small_capsule_that_would_compute_too_much_is_refused(sample):
@@ -218,7 +218,7 @@ def test_a_small_capsule_that_would_compute_too_much_is_refused(sample):
 
 def test_the_order_of_a_derivative_is_limited(sample):
     manifest = sample.manifest()
-    manifest["slice"]["derivative"] = {"inputs": ["x_1"], "order": capsules.MOST_ORDER + 1}
+    manifest["slice"]["derivative"] = {"inputs": ["x_1"], "order": capsules.MAX_ORDER + 1}
     assert_refused(sample.with_manifest(manifest), "order is not 1 to 4")
 
 

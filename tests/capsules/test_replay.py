@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 import whynan
 from whynan.capsules import slicing
 from whynan.cli import FOUND, main
-from whynan.session.remedies import MOST_CAPSULES
+from whynan.session.remedies import MAX_CAPSULES
 
 # name: (script, the ops that its capsule holds)
 FAILURES = {
@@ -153,18 +153,18 @@ def test_a_fault_that_no_arithmetic_made_has_nothing_to_replay(tmp_path, capsys)
 
 
 def test_operands_past_the_limit_are_left_out(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(slicing, "MOST_TENSOR_BYTES", 4)
+    monkeypatch.setattr(slicing, "MAX_TENSOR_BYTES", 4)
     assert main(["replay", str(capsule_of(tmp_path, FAILURES["a pole"][0]))]) == 1
     assert "exceed the limit" in said(capsys)
 
 
 def test_capsules_are_numbered_up_to_a_limit_and_replay_together(tmp_path, capsys):
-    body = "leaf(0.0).sqrt().backward()\n" * (MOST_CAPSULES + 1)
+    body = "leaf(0.0).sqrt().backward()\n" * (MAX_CAPSULES + 1)
     findings = findings_of(write_script(tmp_path, body), capsule=tmp_path / "all", on_failure="warn")
     assert Path(findings[1].capsule).name == "002-singular-gradient"
-    assert findings[-1].capsule is None and f"at most {MOST_CAPSULES}" in findings[-1].notes[-1]
+    assert findings[-1].capsule is None and f"at most {MAX_CAPSULES}" in findings[-1].notes[-1]
     assert main(["replay", str(tmp_path / "all")]) == FOUND
-    assert said(capsys).count("whynan: reproduced") == MOST_CAPSULES
+    assert said(capsys).count("whynan: reproduced") == MAX_CAPSULES
 
 
 @pytest.mark.parametrize("room", range(3))

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import whynan
-from whynan.causes import CAUSES, documents, page
 from whynan.cli import main
+from whynan.reports.causes import CAUSES, documents, page
 
 DOCS = Path(__file__).parents[2] / "docs" / "causes"
 NON_FINITE = re.compile(r"\b(nan|inf)\b")
@@ -30,7 +30,7 @@ def run(tmp_path):
 
 def test_the_docs_are_what_the_source_gives():
     on_disk = {path.name: path.read_text(encoding="utf-8") for path in DOCS.iterdir()}
-    assert on_disk == documents(), "run: python -m whynan.causes docs/causes"
+    assert on_disk == documents(), "run: python -m whynan.reports.causes docs/causes"
 
 
 @each_cause

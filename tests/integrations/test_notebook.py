@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from whynan.causes import page
+from whynan.reports.causes import page
 
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")

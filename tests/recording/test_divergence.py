@@ -8,11 +8,14 @@ from recorded_runs import HAS_ACTIVATIONS, Regressor, recorded_run, recorded_ste
 
 from whynan.diagnosis.divergence import reconsider
 from whynan.recording.recorder import Recorder
-from whynan.results.finding import Finding, Origin
+from whynan.results.finding import Finding, OriginPlace
 from whynan.results.history import History, OptimizerRecord, Series
 
 OVERFLOW = Finding(
-    headline="sum overflowed", cause="overflow", phase="forward", origin=Origin(file="a.py", line=3, op="sum")
+    headline="sum overflowed",
+    cause="overflow",
+    phase="forward",
+    origin=OriginPlace(file="a.py", line=3, op="sum"),
 )
 
 

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from whynan.recording.recorder import Recorder
 from whynan.results import codec
-from whynan.results.history import MOST_LAYERS, MOST_OPTIMIZERS, MOST_POINTS, History
+from whynan.results.history import MAX_LAYERS, MAX_OPTIMIZERS, MAX_POINTS, History
 
 with_activations = pytest.mark.skipif(not HAS_ACTIVATIONS, reason="this torch hides saved tensors' hooks")
 
@@ -142,7 +142,7 @@ def test_a_long_run_keeps_its_start_its_end_and_a_bounded_middle():
     history, _ = recorded_run(lr=0.001, steps=1500)
     steps = history.whole("loss").steps
     assert history.steps == 1500
-    assert len(steps) <= MOST_POINTS
+    assert len(steps) <= MAX_POINTS
     assert steps[:4] == (0, 1, 2, 3)
     assert steps[-24:] == tuple(range(1476, 1500))
     assert max(after - before for before, after in itertools.pairwise(steps)) <= 32
@@ -271,7 +271,7 @@ def test_many_layers_are_grouped(build, name):
     model, optimizer, recorder = set_up(build())
     recorded_step(recorder, optimizer, model(torch.ones(1, 2)).sum())
     names = [series.layer for series in recorder.history().by_layer("weight")]
-    assert 8 < len(names) <= MOST_LAYERS
+    assert 8 < len(names) <= MAX_LAYERS
     assert names[0] == name
 
 
@@ -283,7 +283,7 @@ def test_short_lived_optimizers_do_not_push_out_the_main_one():
         recorded_step(recorder, optimizer, model(torch.ones(1, 8)).sum())
     history = recorder.history()
     kinds = [record.kind for record in history.optimizers]
-    assert len(kinds) == MOST_OPTIMIZERS
+    assert len(kinds) == MAX_OPTIMIZERS
     assert len(history.whole("loss", kinds.index("SGD")).steps) == 12
 
 

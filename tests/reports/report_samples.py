@@ -13,7 +13,7 @@ from whynan.results.finding import (
     Hop,
     Layer,
     Operand,
-    Origin,
+    OriginPlace,
     Place,
     Related,
     Samples,
@@ -37,7 +37,7 @@ FINDING = Finding(
     cause="divide-by-zero",
     phase="forward",
     step=120,
-    origin=Origin(
+    origin=OriginPlace(
         **place(31, LOG_LINE, "torch.log(weights)"),
         op="log",
         module="blocks.1.router",

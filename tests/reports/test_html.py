@@ -9,7 +9,7 @@ import pytest
 from reports.report_samples import FINDING, REPORT, history, with_texts
 
 from whynan.reports.html import report_page
-from whynan.results.finding import Edit, Elements, Finding, Fix, Hop, Layer, Origin, Place, Symptom
+from whynan.results.finding import Edit, Elements, Finding, Fix, Hop, Layer, OriginPlace, Place, Symptom
 from whynan.results.history import History, Series
 from whynan.results.report import Report
 
@@ -51,7 +51,9 @@ def test_the_diff_marks_only_what_changes():
 
 
 def test_a_span_over_lines_with_tabs_and_wide_characters_is_marked():
-    origin = Origin(file="a.py", line=9, column=6, end_column=4, op="log", source="\t\t角 = f(a,\n\t\tb) + 1")
+    origin = OriginPlace(
+        file="a.py", line=9, column=6, end_column=4, op="log", source="\t\t角 = f(a,\n\t\tb) + 1"
+    )
     page = report_page(Report(findings=(Finding(headline="h", origin=origin),)))
     assert marks(page) == ["f(a,", "b)"]
 
@@ -178,7 +180,7 @@ def test_a_diff_shows_unchanged_lines_once_and_marks_whole_numbers():
 
 def test_the_path_shows_the_librarys_line_and_repeats_no_source():
     call = Place(file="train.py", line=9, source="trainer.train()")
-    origin = Origin(**call.span(), op="log", library=Place(file="lib.py", line=4, source="x.log()"))
+    origin = OriginPlace(**call.span(), op="log", library=Place(file="lib.py", line=4, source="x.log()"))
     hop = Hop(**call.span(), op="add", phase="forward", value="NaN")
     page = page_of(origin=origin, related=(), spread=(hop, hop), symptom=Symptom("loss", "it is NaN", call))
     path = re.search(r'<ol class="wn-path">.*?</ol>', page, re.DOTALL)[0]

@@ -17,7 +17,7 @@ from whynan.reports.terminal import render
 from whynan.results.codec import FormatError, encode
 from whynan.results.finding import Finding, Phase, Role, SymptomKind
 from whynan.results.history import Quantity, compare
-from whynan.results.report import MOST_BYTES, SCHEMA, Report, load, save
+from whynan.results.report import MAX_BYTES, SCHEMA, Report, load, save
 
 SMALL = dataclasses.replace(REPORT, findings=(DIVERGED,), history=history(layers=1, points=3, onset=1))
 DATA = {"schema": SCHEMA, **encode(SMALL)}
@@ -120,8 +120,8 @@ def test_an_absurd_schema_number_is_not_recited(path):
 
 
 def test_a_file_at_the_size_limit_loads_and_one_byte_more_is_refused(path):
-    assert refusal(path, TEXT.ljust(MOST_BYTES)) is None
-    assert "limit of 32 MiB" in refusal(path, TEXT.ljust(MOST_BYTES + 1))
+    assert refusal(path, TEXT.ljust(MAX_BYTES)) is None
+    assert "limit of 32 MiB" in refusal(path, TEXT.ljust(MAX_BYTES + 1))
 
 
 def test_fixes_nested_without_end_are_refused(path):

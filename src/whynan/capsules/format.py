@@ -20,11 +20,11 @@ from whynan.results.finding import Finding
 
 VERSION = 1
 MANIFEST, TENSORS, SCRIPT = "capsule.json", "tensors.safetensors", "repro.py"
-MOST_MANIFEST_BYTES = 4 << 20
-MOST_TENSOR_BYTES = 1 << 30
+MAX_MANIFEST_BYTES = 4 << 20
+MAX_TENSOR_BYTES = 1 << 30
 """For the file of tensors, and again for all that its ops compute."""
-MOST_OPS = 64
-MOST_ORDER = 4
+MAX_OPS = 64
+MAX_ORDER = 4
 FULL = tuple(os.strerror(code).lower() for code in (errno.ENOSPC, errno.EDQUOT))
 """A full disk is no reason to refuse a run: there may be room by the time it fails."""
 
@@ -156,7 +156,7 @@ def find(path: Path) -> list[Path]:
 def read(folder: Path) -> Capsule:
     """The capsule in a folder, or a FormatError that says what is wrong with it."""
     path = member(folder, MANIFEST)
-    data = files.read_json(path, MOST_MANIFEST_BYTES)
+    data = files.read_json(path, MAX_MANIFEST_BYTES)
     version = data.get("whynan_capsule") if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
         raise FormatError(f"{path} is not from a whynan capsule: it has no version number")
@@ -169,10 +169,10 @@ def read(folder: Path) -> Capsule:
     except FormatError as error:
         raise FormatError(f"{path} is not valid: {error}") from None
     if capsule.slice is not None:
-        if not 1 <= len(capsule.slice.ops) <= MOST_OPS:
-            raise FormatError(f"{path} has {len(capsule.slice.ops)} ops, and the limit is 1 to {MOST_OPS}")
-        if capsule.slice.derivative and not 1 <= capsule.slice.derivative.order <= MOST_ORDER:
-            raise FormatError(f"{path} asks for a derivative whose order is not 1 to {MOST_ORDER}")
+        if not 1 <= len(capsule.slice.ops) <= MAX_OPS:
+            raise FormatError(f"{path} has {len(capsule.slice.ops)} ops, and the limit is 1 to {MAX_OPS}")
+        if capsule.slice.derivative and not 1 <= capsule.slice.derivative.order <= MAX_ORDER:
+            raise FormatError(f"{path} asks for a derivative whose order is not 1 to {MAX_ORDER}")
     return capsule
 
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from whynan.capsules import allowlist, arguments
-from whynan.capsules.format import MOST_TENSOR_BYTES, Op, Slice
+from whynan.capsules.format import MAX_TENSOR_BYTES, Op, Slice
 from whynan.results.codec import FormatError
+from whynan.torch_internals.clean_thread import derivatives
 from whynan.torch_internals.operators import enum_arguments, named_arguments
-from whynan.torch_internals.workbench import derivatives
 
 MISFITS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError, ArithmeticError)
 """What torch raises for arguments that do not suit an op."""
@@ -58,8 +58,8 @@ def vet(piece: Slice, saved: Mapping[str, Tensor]) -> None:
                 results = _call(op, tensors)
                 tensors.update(zip(op.outputs, results, strict=True))
                 needed += sum(result.numel() * result.element_size() for result in results)
-        if needed > MOST_TENSOR_BYTES:
-            raise FormatError(f"its ops would compute more than the limit of {MOST_TENSOR_BYTES >> 20} MiB")
+        if needed > MAX_TENSOR_BYTES:
+            raise FormatError(f"its ops would compute more than the limit of {MAX_TENSOR_BYTES >> 20} MiB")
 
 
 def _bytes_for_all_pairs(op: Op, tensors: Mapping[str, Tensor]) -> int:

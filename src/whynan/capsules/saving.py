@@ -19,18 +19,18 @@ from whynan.results import codec
 from whynan.results.codec import FormatError
 from whynan.results.files import reason_for, write_atomically
 from whynan.results.finding import Finding
-from whynan.torch_internals.workbench import aside
+from whynan.torch_internals.clean_thread import run_in_clean_thread
 
 STEP_TENSORS, STEP_INDEX, WEIGHTS = "step.safetensors", "step.json", "weights.safetensors"
-MOST_STEP_BYTES = 1 << 30
-MOST_WEIGHT_BYTES = 8 << 30
+MAX_STEP_BYTES = 1 << 30
+MAX_WEIGHT_BYTES = 8 << 30
 """Writing takes about twice as much memory on the CPU."""
 
 
 def save(finding: Finding, excerpt: Excerpt, directory: Path) -> Finding:
     """The finding with the path of its new capsule, or with a note of why it has none."""
     try:
-        folder = aside(lambda: _write(finding, excerpt, directory))
+        folder = run_in_clean_thread(lambda: _write(finding, excerpt, directory))
     except Exception as error:
         return finding.noted(f"The capsule could not be saved in {directory}: {_reason(error)}.")
     return dataclasses.replace(finding, capsule=str(folder))
@@ -58,7 +58,7 @@ def add_step(finding: Finding, state: Callable[[], Mapping[str, Any]]) -> Findin
         index = {name: _describe(part, name, found) for name, part in state().items()}
         text = json.dumps({"whynan_capsule": VERSION, **index}, allow_nan=False)
         # The index comes last, so it never names a tensor that is not there.
-        _write_tensors(folder / STEP_TENSORS, found, MOST_STEP_BYTES)
+        _write_tensors(folder / STEP_TENSORS, found, MAX_STEP_BYTES)
         write_atomically(folder / STEP_INDEX, text.encode())
 
     return _add(finding, "The failing step", write)
@@ -66,7 +66,7 @@ def add_step(finding: Finding, state: Callable[[], Mapping[str, Any]]) -> Findin
 
 def add_weights(finding: Finding, weights: Callable[[], Mapping[str, Tensor]]) -> Finding:
     def write(folder: Path) -> None:
-        _write_tensors(folder / WEIGHTS, weights(), MOST_WEIGHT_BYTES)
+        _write_tensors(folder / WEIGHTS, weights(), MAX_WEIGHT_BYTES)
 
     return _add(finding, "The weights", write)
 
@@ -75,15 +75,15 @@ def _add(finding: Finding, what: str, write: Callable[[Path], None]) -> Finding:
     if (folder := finding.capsule) is None:
         return finding
     try:
-        aside(lambda: write(Path(folder)))
+        run_in_clean_thread(lambda: write(Path(folder)))
     except Exception as error:
         return finding.noted(f"{what} could not be added to the capsule: {_reason(error)}.")
     return finding
 
 
-def _write_tensors(path: Path, named: Mapping[str, Tensor], most_bytes: int) -> None:
-    if sum(tensor.numel() * tensor.element_size() for tensor in named.values()) > most_bytes:
-        raise FormatError(f"the tensors exceed the limit of {most_bytes >> 30} GiB")
+def _write_tensors(path: Path, named: Mapping[str, Tensor], max_bytes: int) -> None:
+    if sum(tensor.numel() * tensor.element_size() for tensor in named.values()) > max_bytes:
+        raise FormatError(f"the tensors exceed the limit of {max_bytes >> 30} GiB")
     write_atomically(path, tensors.dump(named))
 
 

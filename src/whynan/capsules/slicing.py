@@ -11,22 +11,22 @@ from typing import Any
 from torch import Tensor
 
 from whynan.capsules import arguments, replay
-from whynan.capsules.format import MOST_ORDER, MOST_TENSOR_BYTES, Argument, Derivative, Op, Slice
+from whynan.capsules.format import MAX_ORDER, MAX_TENSOR_BYTES, Argument, Derivative, Op, Slice
 from whynan.capsules.tensors import portable
+from whynan.graph.evidence import Evidence
 from whynan.repair.steps import Record, Step
 from whynan.repair.trial import is_float
 from whynan.results.codec import FormatError
 from whynan.results.finding import Finding
+from whynan.torch_internals.clean_thread import run_in_clean_thread
 from whynan.torch_internals.operators import find_aten
-from whynan.torch_internals.workbench import aside
-from whynan.tracing.evidence import Evidence
 
 NOT_KEPT = "the operands of the failing op were not kept"
 PURE_BATCH_NORM = "_native_batch_norm_legit_functional.default"
 """It returns the running statistics, which may be all that overflowed."""
-MOST_ROWS = 16
-MOST_PRECURSOR_OPS = 12
-MOST_PRECURSOR_BYTES = 16 << 20
+MAX_ROWS = 16
+MAX_PRECURSOR_OPS = 12
+MAX_PRECURSOR_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Excerpt:
 def excerpt(finding: Finding, evidence: Evidence | None) -> Excerpt:
     """It never raises."""
     try:
-        return aside(lambda: _excerpt(finding, evidence))
+        return run_in_clean_thread(lambda: _excerpt(finding, evidence))
     except Exception as error:
         return Excerpt(why_no_slice=f"cutting them out failed with {error!r}")
 
@@ -54,12 +54,12 @@ def _excerpt(finding: Finding, evidence: Evidence | None) -> Excerpt:
     if evidence is None:
         return Excerpt(why_no_slice=NOT_KEPT)
     reasons: dict[Step, str] = {}
-    for steps, derivative, most_bytes in _plans(finding, Record.of(evidence), evidence.bad):
+    for steps, derivative, max_bytes in _plans(finding, Record.of(evidence), evidence.bad):
         try:
             whole = _Builder().build(steps, derivative, evidence)
             for piece, tensors in (*_cuts(*whole, evidence.bad), whole):
-                if sum(each.numel() * each.element_size() for each in tensors.values()) > most_bytes:
-                    reasons[steps[-1]] = f"the operands exceed the limit of {most_bytes >> 20} MiB"
+                if sum(each.numel() * each.element_size() for each in tensors.values()) > max_bytes:
+                    reasons[steps[-1]] = f"the operands exceed the limit of {max_bytes >> 20} MiB"
                     continue
                 copies = {name: portable(tensor) for name, tensor in tensors.items()}
                 if _recurs(piece, copies, is_whole=piece is whole[0]):
@@ -81,26 +81,26 @@ def _plans(
     finding: Finding, record: Record, bad: Tensor
 ) -> Iterator[tuple[list[Step], _Differentiation | None, int]]:
     """The most telling first: from the precursors on, the user's op alone, one step of its derivative."""
-    if (last := record.forward) and record.order <= MOST_ORDER:
+    if (last := record.forward) and record.order <= MAX_ORDER:
         spans = [related.span() for related in finding.related if related.mechanism]
         chain = last.since([step for step in last.lineage() if step.place and step.place.span() in spans])
-        chains = [(chain, MOST_PRECURSOR_BYTES)] if 1 < len(chain) <= MOST_PRECURSOR_OPS else []
-        for steps, most_bytes in (*chains, ([last], MOST_TENSOR_BYTES)):
+        chains = [(chain, MAX_PRECURSOR_BYTES)] if 1 < len(chain) <= MAX_PRECURSOR_OPS else []
+        for steps, max_bytes in (*chains, ([last], MAX_TENSOR_BYTES)):
             for derivative in _derivatives(finding, record, last, bad):
-                yield steps, derivative, most_bytes
+                yield steps, derivative, max_bytes
     whole = find_aten(f"{finding.origin.op}.default") if finding.origin else None
     # The recorded call may be only the first part of what the user called, as for logdet.
     if last and whole and whole is not last.operator and not record.order:
-        yield [dataclasses.replace(last, operator=whole, shapes=last.shapes[:1])], None, MOST_TENSOR_BYTES
+        yield [dataclasses.replace(last, operator=whole, shapes=last.shapes[:1])], None, MAX_TENSOR_BYTES
     if last and last.name == "native_batch_norm" and (pure := find_aten(PURE_BATCH_NORM)):
         statistics = [each.shape for each in last.call.written()]
         yield (
             [dataclasses.replace(last, operator=pure, shapes=(*last.shapes, *statistics))],
             None,
-            MOST_TENSOR_BYTES,
+            MAX_TENSOR_BYTES,
         )
     if record.culprit and record.culprit is not last:
-        yield [record.culprit], None, MOST_TENSOR_BYTES
+        yield [record.culprit], None, MAX_TENSOR_BYTES
 
 
 def _derivatives(
@@ -198,7 +198,7 @@ def _cuts(piece: Slice, tensors: dict[str, Tensor], bad: Tensor) -> Iterator[tup
     """The tensors with only the guilty rows: first cutting all that have as many rows, then each alone."""
     if bad.dim() == 0 or not bad.numel():
         return
-    rows = bad.reshape(len(bad), -1).any(dim=1).nonzero().flatten()[:MOST_ROWS]
+    rows = bad.reshape(len(bad), -1).any(dim=1).nonzero().flatten()[:MAX_ROWS]
     batched = [name for name, tensor in tensors.items() if tensor.shape[:1] == bad.shape[:1]]
     if not batched or len(rows) in (0, len(bad)):
         return

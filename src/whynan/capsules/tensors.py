@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from whynan.capsules.format import MOST_TENSOR_BYTES, TENSORS, Slice, member
+from whynan.capsules.format import MAX_TENSOR_BYTES, TENSORS, Slice, member
 from whynan.results.codec import FormatError
 
 
@@ -29,8 +29,8 @@ def dump(tensors: Mapping[str, Tensor]) -> bytes:
 def load(folder: Path, piece: Slice) -> dict[str, Tensor]:
     path = member(folder, TENSORS)
     try:
-        if path.stat().st_size > MOST_TENSOR_BYTES:
-            raise FormatError(f"{path} is larger than the limit of {MOST_TENSOR_BYTES >> 20} MiB")
+        if path.stat().st_size > MAX_TENSOR_BYTES:
+            raise FormatError(f"{path} is larger than the limit of {MAX_TENSOR_BYTES >> 20} MiB")
         tensors = safetensors.torch.load(path.read_bytes())
         for name in piece.complex_tensors:
             tensors[name] = torch.view_as_complex(tensors[name])

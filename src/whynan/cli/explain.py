@@ -7,8 +7,8 @@ import difflib
 import os
 import sys
 
-from whynan.causes import CAUSES, WIDTH, page
 from whynan.cli import UsageError
+from whynan.reports.causes import CAUSES, WIDTH, page
 from whynan.reports.text import Line, show
 
 

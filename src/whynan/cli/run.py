@@ -18,7 +18,7 @@ from whynan.reports.text import say
 from whynan.results import files, report
 from whynan.results.finding import Finding
 from whynan.runner import Program, ProgramError, exit_status, prepare, run_program
-from whynan.runner.handover import Handover
+from whynan.runner.child_reports import ChildReports
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +63,7 @@ def execute(options: argparse.Namespace) -> int:
     options.program = options.program[1:] if options.program[:1] == ["--"] else options.program
     if not options.program:
         raise UsageError("name a script to run, as in: whynan run train.py")
-    parent = options.child_of and Handover(options.child_of)
+    parent = options.child_of and ChildReports(options.child_of)
     if parent:
         own = {"program": options.program, "is_module": options.is_module, "json": None, "html": None}
         vars(options).update(parent.options(), **own)
@@ -146,7 +146,7 @@ def _finish(supervision: Supervision, destination: _Destination) -> bool:
     if supervision.session is None:
         destination.write(whole)
         return bool(whole.findings)
-    from whynan.distributed.finishing import Outlet, finish
+    from whynan.distributed.shutdown import Outlet, finish
 
     def write(findings: Sequence[Finding]) -> None:
         destination.write(replace(whole, findings=tuple(findings)))

@@ -18,8 +18,8 @@ from whynan.errors import NonFiniteError
 from whynan.reports.text import say
 from whynan.results.report import Report
 from whynan.runner import ProgramError, exit_status
+from whynan.runner.child_reports import ChildReports
 from whynan.runner.children import Supervisor, supervised
-from whynan.runner.handover import Handover
 from whynan.runner.waiting import once_torch_is_imported
 
 if TYPE_CHECKING:
@@ -44,14 +44,14 @@ def new_session(options: argparse.Namespace, others_train: Callable[[], bool]) -
 
 
 class Supervision:
-    def __init__(self, options: argparse.Namespace, parent: Handover | None = None) -> None:
+    def __init__(self, options: argparse.Namespace, parent: ChildReports | None = None) -> None:
         self.session: Trace | Attachment | None = None
         """Until the program imports torch, there is none."""
         self.ending: BaseException | None = None
         """The exception that ended the program."""
         self._options = options
         self._parent = parent
-        self._children: Handover | None = None
+        self._children: ChildReports | None = None
         self._notes: list[str] = []
 
     def run(self, main: Callable[[], object]) -> None:
@@ -71,7 +71,7 @@ class Supervision:
         try:
             session = new_session(self._options, self._others_train)
             if self._parent:
-                session.may_print = self._parent.is_first_to_tell
+                session.may_print = self._parent.claim_printing
             stack.enter_context(session)
             self.session = session
         except Exception as error:
@@ -126,8 +126,8 @@ class Supervision:
     def hand_over(self) -> None:
         """End a child's part, by leaving its report for the first process."""
         if self._parent and self.session:
-            from whynan.distributed.board import own_rank
-            from whynan.distributed.finishing import finish
+            from whynan.distributed.shutdown import finish
+            from whynan.distributed.store import own_rank
 
             report = self.report()
             self._parent.leave(report, own_rank(), stopped=isinstance(self.ending, NonFiniteError))
@@ -141,7 +141,7 @@ class Supervision:
 
     def supervisor(self) -> Supervisor | None:
         if self.session is not None:
-            from whynan.distributed.board import own_rank
+            from whynan.distributed.store import own_rank
 
             if own_rank() is not None:  # a rank's helper would be taken for the rank itself
                 return None
@@ -160,16 +160,16 @@ class Supervision:
             "Put whynan inside the launcher, as in: torchrun --nproc-per-node 2 -m whynan run train.py"
         )
 
-    def _handover(self) -> Handover | None:
+    def _handover(self) -> ChildReports | None:
         if self._parent is None and self._children is None:
             try:
-                self._children = Handover.create(vars(self._options))
+                self._children = ChildReports.create(vars(self._options))
             except OSError as error:
                 self._note(f"cannot trace the processes that the program starts: {error}")
         return self._parent or self._children
 
 
-def _supervise_child(parent: Handover, options: dict[str, object], main: Callable[[], object]) -> None:
+def _supervise_child(parent: ChildReports, options: dict[str, object], main: Callable[[], object]) -> None:
     """Ends as the child would have, unless it is stopped: a failing status has its siblings killed."""
     # It has its parent's tensors, or has imported the script anew.
     child = Supervision(argparse.Namespace(**{**options, "whole_program": False}), parent)

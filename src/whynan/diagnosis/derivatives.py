@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from whynan.diagnosis import points, precursors
-from whynan.diagnosis.rules import judge
-from whynan.diagnosis.scene import Ruling, Scene
+from whynan.diagnosis.failing_op import Diagnosis, FailingOp
+from whynan.diagnosis.rules import diagnose
 from whynan.diagnosis.wording import dtype_name, kernel_name, number, op_phrase
+from whynan.graph.sites import Site
+from whynan.ops.traits import CASTS, SELECTS, SLICES
 from whynan.results.finding import Operand
-from whynan.tracing.ops import CASTS, SELECTS, SLICES
-from whynan.tracing.sites import Site
-from whynan.tracing.values import Index, broadcast_index, broadcasts_to, unravel
+from whynan.values import Index, broadcast_index, broadcasts_to, unravel
 
 _EPSILON = "Add a small epsilon inside it, so that its operand is never exactly 0."
 _INSIDE = "Clamp its operand to just inside the domain, by an epsilon that the dtype can hold."
@@ -60,49 +60,60 @@ _EXTREME = 4
 _SPECTRA = {"eigh": "eigenvalues", "eig": "eigenvalues", "svd": "S"}
 
 
-def forward_scene(scene: Scene) -> Scene | None:
+def forward_op(failing: FailingOp) -> FailingOp | None:
     """The forward op at the same element, where its elements line up with the formula's."""
-    forward = scene.evidence.forward
+    forward = failing.evidence.forward
     if forward is None or not forward.outputs():
         return None
-    output, bad = forward.outputs()[0], scene.evidence.bad
+    output, bad = forward.outputs()[0], failing.evidence.bad
     if broadcasts_to(bad, output.shape) and forward.op.pointwise:
-        return Scene(scene.source, scene.evidence, forward, (0,) * (output.dim() - bad.dim()) + scene.index)
+        return FailingOp(
+            failing.origin, failing.evidence, forward, (0,) * (output.dim() - bad.dim()) + failing.index
+        )
     if forward.op.name in points.REDUCTIONS and output.shape == bad.shape:
-        return Scene(scene.source, scene.evidence, forward, scene.index)
+        return FailingOp(failing.origin, failing.evidence, forward, failing.index)
     return None
 
 
-def judge_derivative(scene: Scene) -> Ruling:
-    """`scene` is the step of the formula that went bad."""
-    home = scene.call.site.home
-    which = "second derivative" if scene.call.site.order == 2 else "derivative"
-    if scene.evidence.is_gradient_sum or home.op.name == "backward":
-        limit = f"{dtype_name(scene.dtype)} ends at {number(torch.finfo(scene.dtype).max)}"
-        if scene.kernel in CASTS:
+def diagnose_derivative(failing: FailingOp) -> Diagnosis:
+    """`failing` is the step of the formula that went bad."""
+    home = failing.call.site.home
+    which = "second derivative" if failing.call.site.order == 2 else "derivative"
+    if failing.evidence.is_gradient_sum or home.op.name == "backward":
+        limit = f"{dtype_name(failing.dtype)} ends at {number(torch.finfo(failing.dtype).max)}"
+        if failing.kernel in CASTS:
             explanation = (
                 f"A hook casts the gradients, as DDP's compression does. They were finite, but {limit}."
             )
-            return Ruling("overflow", "a cast of the gradients overflowed", explanation, _too_large(scene))
+            return Diagnosis(
+                "overflow", "a cast of the gradients overflowed", explanation, _too_large(failing)
+            )
         explanation = f"The gradients that reach one tensor are added up. Each was finite, but {limit}."
-        return Ruling(
-            "overflow", f"a sum of gradients overflowed at {op_phrase(home)}", explanation, _too_large(scene)
+        return Diagnosis(
+            "overflow",
+            f"a sum of gradients overflowed at {op_phrase(home)}",
+            explanation,
+            _too_large(failing),
         )
-    if scene.source.masks:
-        what = {"mul": "0 * inf", "sub": "inf - inf"}.get(scene.kernel, "inf - inf or 0 * inf")
-        return Ruling(
+    if failing.origin.masks:
+        what = {"mul": "0 * inf", "sub": "inf - inf"}.get(failing.kernel, "inf - inf or 0 * inf")
+        return Diagnosis(
             "infinite-constant",
             f"the {which} of {op_phrase(home)} turned a deliberate infinity into NaN",
             f"The forward pass could live with the infinity, but the derivative's formula computes {what}.",
             "Use a large finite number in place of the infinity.",
         )
-    forward = forward_scene(scene)
-    return _equal_values(scene, which) or _overflow(scene, forward, which) or _singular(scene, forward, which)
+    forward = forward_op(failing)
+    return (
+        _equal_values(failing, which)
+        or _overflow(failing, forward, which)
+        or _singular(failing, forward, which)
+    )
 
 
-def _equal_values(scene: Scene, which: str) -> Ruling | None:
-    home = scene.call.site.home
-    spectrum = scene.evidence.saved.get(_SPECTRA.get(kernel_name(home), ""))
+def _equal_values(failing: FailingOp, which: str) -> Diagnosis | None:
+    home = failing.call.site.home
+    spectrum = failing.evidence.saved.get(_SPECTRA.get(kernel_name(home), ""))
     if spectrum is None or spectrum.shape[-1] < 2:
         return None
     kind = "singular values" if kernel_name(home) == "svd" else "eigenvalues"
@@ -112,7 +123,7 @@ def _equal_values(scene: Scene, which: str) -> Ruling | None:
     if gaps[at] > torch.finfo(gaps.dtype).eps * spectrum.abs().max():
         return None
     where = f" of matrix {matrix}" if matrix else ""
-    return Ruling(
+    return Diagnosis(
         "singular-gradient",
         f"{op_phrase(home)} has no {which} where two {kind} are equal",
         f"The derivative of the vectors divides by the gaps between {kind}, and numbers {first} and "
@@ -121,86 +132,96 @@ def _equal_values(scene: Scene, which: str) -> Ruling | None:
     )
 
 
-def _overflow(scene: Scene, forward: Scene | None, which: str) -> Ruling | None:
-    home = scene.call.site.home
-    kernel, inner = kernel_name(home), judge(scene)
-    culprit = forward.most_extreme() if forward else None
-    at_a_pole = kernel == "angle" or (kernel in _FORMULAS and culprit is not None and culprit.value == 0)
+def _overflow(failing: FailingOp, forward: FailingOp | None, which: str) -> Diagnosis | None:
+    home = failing.call.site.home
+    kernel, inner = kernel_name(home), diagnose(failing)
+    bad_operand = forward.most_extreme() if forward else None
+    at_a_pole = kernel == "angle" or (
+        kernel in _FORMULAS and bad_operand is not None and bad_operand.value == 0
+    )
     if inner.cause != "overflow" or at_a_pole:
         return None
     if forward and kernel == "div":
-        culprit = forward.operand("other")
+        bad_operand = forward.operand("other")
     if (
         forward is None
         or forward.call.site.node
-        or not culprit
-        or not _EXTREME < culprit.extremity < math.inf
+        or not bad_operand
+        or not _EXTREME < bad_operand.extremity < math.inf
     ):
-        lead, advice, culprit = f"The forward value was finite, but not its {which}.", _too_large(scene), None
+        lead, advice, bad_operand = (
+            f"The forward value was finite, but not its {which}.",
+            _too_large(failing),
+            None,
+        )
     else:
         lead = _STEEP.get(kernel, f"The forward value was finite, but its {which} is too steep here.")
         advice = "Keep the operand from getting so extreme, work with its logarithm, or use a wider dtype."
-    headline = f"the {which} of {op_phrase(home)} overflowed {dtype_name(scene.dtype)}"
-    return Ruling("overflow", headline, f"{lead} {inner.explanation}", advice, culprit)
+    headline = f"the {which} of {op_phrase(home)} overflowed {dtype_name(failing.dtype)}"
+    return Diagnosis("overflow", headline, f"{lead} {inner.explanation}", advice, bad_operand)
 
 
-def _too_large(scene: Scene) -> str:
-    if scene.dtype == torch.float16:
+def _too_large(failing: FailingOp) -> str:
+    if failing.dtype == torch.float16:
         return "Use float32 or bfloat16 here, or scale the loss down."
     return "Find why the gradient grows so large. Clipping cannot help: it comes after the backward pass."
 
 
-def _singular(scene: Scene, forward: Scene | None, which: str) -> Ruling:
-    home = scene.call.site.home
+def _singular(failing: FailingOp, forward: FailingOp | None, which: str) -> Diagnosis:
+    home = failing.call.site.home
     general = (f"The forward value is finite, but its {which} is not.", "Keep the operand off that point.")
     explanation, advice = _FORMULAS.get(kernel_name(home), general)
-    culprit = forward.most_extreme() if forward else None
+    bad_operand = forward.most_extreme() if forward else None
     base = forward.operand("self") if forward and kernel_name(home) == "pow" else None
-    if kernel_name(home) == "pow" and scene.call.site.order == 2:
+    if kernel_name(home) == "pow" and failing.call.site.order == 2:
         explanation = "The second derivative of x ** p has the factor x ** (p - 2), infinite at 0 when p < 2."
     if base and base.value and base.value.real < 0:
-        culprit, advice = base, "Keep the base positive where the exponent is learned."
+        bad_operand, advice = base, "Keep the base positive where the exponent is learned."
         explanation = "The derivative of x ** p by p is x ** p * log(x), which is NaN for x < 0."
-    value = culprit.value if culprit else None
+    value = bad_operand.value if bad_operand else None
     at = f"at exactly {number(value)}" if value is not None and value in (0, 1, -1) else "here"
-    return Ruling(
-        "singular-gradient", f"{op_phrase(home)} has no finite {which} {at}", explanation, advice, culprit
+    return Diagnosis(
+        "singular-gradient", f"{op_phrase(home)} has no finite {which} {at}", explanation, advice, bad_operand
     )
 
 
-def operands_shown(scene: Scene, forward: Scene | None) -> list[Operand]:
+def operands_shown(failing: FailingOp, forward: FailingOp | None) -> list[Operand]:
     """Beside the forward operands: the incoming gradient, and what the node saved if they are lost."""
-    evidence, shown = scene.evidence, []
-    if forward is None and scene.call.site.home.op.pointwise:
+    evidence, shown = failing.evidence, []
+    if forward is None and failing.call.site.home.op.pointwise:
         for name, tensor in evidence.saved.items():
-            if (at := _aligned(scene, tensor)) is not None:
+            if (at := _aligned(failing, tensor)) is not None:
                 shown.append(Operand("input" if name == "self" else name, number(tensor[at].item())))
-    if (incoming := incoming_gradient(scene)) is not None and incoming.value is not None:
+    if (incoming := incoming_gradient(failing)) is not None and incoming.value is not None:
         shown.append(Operand("gradient in", number(incoming.value)))
     return shown
 
 
-def incoming_gradient(scene: Scene) -> points.Point | None:
-    gradient = scene.evidence.gradient
-    if gradient is None or not scene.call.site.home.op.pointwise or (at := _aligned(scene, gradient)) is None:
+def incoming_gradient(failing: FailingOp) -> points.Point | None:
+    gradient = failing.evidence.gradient
+    if (
+        gradient is None
+        or not failing.call.site.home.op.pointwise
+        or (at := _aligned(failing, gradient)) is None
+    ):
         return None
-    return points.point(scene.evidence, scene.call, "gradient", gradient, at)
+    return points.point(failing.evidence, failing.call, "gradient", gradient, at)
 
 
-def _aligned(scene: Scene, tensor: Tensor) -> Index | None:
+def _aligned(failing: FailingOp, tensor: Tensor) -> Index | None:
     return (
-        broadcast_index(scene.index, tensor.shape)
-        if broadcasts_to(tensor, scene.evidence.bad.shape)
+        broadcast_index(failing.index, tensor.shape)
+        if broadcasts_to(tensor, failing.evidence.bad.shape)
         else None
     )
 
 
-def zeroed_by(scene: Scene) -> Site | None:
+def zeroed_by(failing: FailingOp) -> Site | None:
     """The forward op that masked this element out, where that is why its incoming gradient is 0."""
-    incoming = incoming_gradient(scene)
+    incoming = incoming_gradient(failing)
     if incoming is None or incoming.value != 0:
         return None
-    for step in precursors.steps_behind(scene.evidence, incoming):
+    for step in precursors.steps_behind(failing.evidence, incoming):
         forward = step.call.site.node
         if step.value != 0 or forward is None:
             break

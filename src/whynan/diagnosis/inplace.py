@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from whynan.diagnosis.accounts import related_at
+from whynan.diagnosis.explain_origin import related_at
 from whynan.diagnosis.wording import op_name, origin_at
 from whynan.results.finding import Finding, Fix
 from whynan.tracing.alarms import Overwrite

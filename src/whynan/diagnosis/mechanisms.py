@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 
 from whynan.diagnosis.points import Point
+from whynan.diagnosis.spelling import spelled_call
 from whynan.diagnosis.wording import Number, dtype_name, is_literal, is_role, number, op_phrase, operand_names
-from whynan.tracing.calls import Call
-from whynan.tracing.ops import CASTS, SELECTS
-from whynan.tracing.syntax import spelled_call
-from whynan.tracing.values import CHECKED
+from whynan.graph.calls import Call
+from whynan.ops.traits import CASTS, SELECTS
+from whynan.values import CHECKED
 
 _NEVER_ZERO = ("exp", "exp2", "sigmoid", "softplus", "_softmax", "_safe_softmax", "erfc", "special_ndtr")
 _MULTIPLIES = (

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from whynan.diagnosis.wording import Number
-from whynan.tracing.calls import Call
-from whynan.tracing.evidence import Evidence
-from whynan.tracing.tape import storage_id
-from whynan.tracing.values import Index, broadcast_index, floats, unravel
+from whynan.graph.calls import Call
+from whynan.graph.evidence import Evidence
+from whynan.values import Index, broadcast_index, floats, storage_id, unravel
 
-MOST_MOVED_ELEMENTS = 1 << 22
+MAX_MOVED_ELEMENTS = 1 << 22
 PRODUCTS = {"mm": ("self", "mat2"), "bmm": ("self", "mat2"), "mv": ("self", "vec"), "dot": ("self", "tensor")}
 PRODUCTS |= {"addmm": ("mat1", "mat2"), "baddbmm": ("batch1", "batch2")}
 REDUCTIONS = (
@@ -103,7 +102,7 @@ def _moved(evidence: Evidence, call: Call, index: Index) -> list[Point]:
         return torch.arange(starts[-1][0], count, dtype=torch.float64, device=value.device).view(value.shape)
 
     movable = [tensor for tensor in call.inputs() if floats(tensor) is not None]
-    if not movable or sum(tensor.numel() for tensor in movable) > MOST_MOVED_ELEMENTS:
+    if not movable or sum(tensor.numel() for tensor in movable) > MAX_MOVED_ELEMENTS:
         return []
     try:
         position = int(call.rerun(as_positions)[0][index])

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from whynan.tracing.calls import Call
-from whynan.tracing.evidence import Evidence
-from whynan.tracing.tape import storage_id
-from whynan.tracing.values import CHECKED, Index, floats
+from whynan.graph.calls import Call
+from whynan.graph.evidence import Evidence
+from whynan.values import CHECKED, Index, floats, storage_id
 
-MOST_ELEMENTS = 1 << 24
+MAX_ELEMENTS = 1 << 24
 
 
 def widened(call: Call) -> Call:
@@ -38,7 +37,7 @@ def float64_avoids(evidence: Evidence, index: Index) -> bool | None:
     tensors = (t for call in (*calls, evidence.call) for t in (*call.inputs(), *call.outputs()))
     if (
         evidence.result.dtype == _wide(evidence.result.dtype)
-        or sum(t.numel() for t in tensors) > MOST_ELEMENTS
+        or sum(t.numel() for t in tensors) > MAX_ELEMENTS
     ):
         return None
     replay = _Replay(evidence)
@@ -85,7 +84,7 @@ class _Replay:
         """The whole storage, as real numbers."""
         if storage_id(tensor) not in self._shadows:
             real = tensor.new_empty(0, dtype=tensor.dtype.to_real()).set_(tensor.untyped_storage())
-            if real.numel() > MOST_ELEMENTS:
+            if real.numel() > MAX_ELEMENTS:
                 raise LookupError
             self._shadows[storage_id(tensor)] = real.to(torch.float64, copy=True)
         return self._shadows[storage_id(tensor)]

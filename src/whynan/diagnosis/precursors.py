@@ -14,15 +14,13 @@ from whynan.diagnosis import points
 from whynan.diagnosis.mechanisms import Mechanism, Step, mechanism_of
 from whynan.diagnosis.points import Point
 from whynan.diagnosis.wording import number, op_name
+from whynan.graph.evidence import Evidence
+from whynan.graph.sites import Site, library_of, place_of
 from whynan.results.finding import Related
-from whynan.tracing.evidence import Evidence
-from whynan.tracing.places import library_of, place_of
-from whynan.tracing.sites import Site
-from whynan.tracing.tape import storage_id
-from whynan.tracing.values import CHECKED
+from whynan.values import CHECKED, storage_id
 
-MOST_STEPS = 32
-MOST_SHOWN = 3
+MAX_STEPS = 32
+MAX_SHOWN = 3
 _ORDINARY = math.log(20)
 """A factor closer to 1 than this does not explain an extreme product."""
 
@@ -38,7 +36,7 @@ class Precursors:
 def steps_behind(evidence: Evidence, element: Point | None) -> Iterator[Step]:
     """The calls that made an element, nearest first, each time by way of the operand that decided it."""
     value = element.value if element else None
-    for _ in range(MOST_STEPS):
+    for _ in range(MAX_STEPS):
         if element is None or value is None or (made := points.producer(evidence, element)) is None:
             return
         call, output, index = made
@@ -73,16 +71,16 @@ def _has_fractions(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and bool(tensor.frac().any())
 
 
-def find(evidence: Evidence, culprit: Point | None, origin: Site, at_an_edge: bool) -> Precursors:
+def find(evidence: Evidence, bad_operand: Point | None, origin: Site, at_an_edge: bool) -> Precursors:
     """`at_an_edge` says that the operand failed by its exact value, and not by being huge."""
     found: list[tuple[Step, Mechanism | None]] = []
-    for step in steps_behind(evidence, culprit):
+    for step in steps_behind(evidence, bad_operand):
         matters = at_an_edge or abs(step.value) < 1e-3
         mechanism = mechanism_of(step) if matters else None
         found.append((step, mechanism))
         if mechanism and mechanism.is_root:
             break
-    ends = [_deciding(found[-1][0])] if found else [culprit]
+    ends = [_deciding(found[-1][0])] if found else [bad_operand]
     garbage = [evidence.unwritten.get(storage_id(e.tensor)) for e in ends if e and e.tensor is not None]
     if growth := _growth([step for step, _ in found]):
         return Precursors((growth,))
@@ -131,7 +129,7 @@ def _worth_showing(found: list[tuple[Step, Mechanism | None]], origin: Site) -> 
     for related in sorted(shown, key=steps.index):
         if related.mechanism or (related.file, related.line) not in by_line:
             by_line[related.file, related.line] = related
-    return tuple(by_line.values())[-MOST_SHOWN:]
+    return tuple(by_line.values())[-MAX_SHOWN:]
 
 
 def _related(step: Step, text: str, mechanism: str | None) -> Related | None:

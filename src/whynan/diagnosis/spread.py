@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from whynan.diagnosis.wording import op_name
-from whynan.results.finding import Hop, Place
-from whynan.tracing.places import place_of
-from whynan.tracing.sources import Flow
+from whynan.graph.sites import place_of
+from whynan.results.finding import BadValue, Hop, Place
+from whynan.tracing.origins import Flow
 
-MOST_STOPS = 5
-LEAST_REPEATS = 3
+MAX_STOPS = 5
+MIN_REPEATS = 3
 """Fewer passes than this are more likely steps of one expression than a loop."""
 
 
@@ -20,7 +20,7 @@ def spread_of(hops: list[Flow], origin: Place | None) -> tuple[Hop, ...]:
     where = (origin.file, origin.line, last.phase) if origin else None
     for hop in hops[1:]:
         op = hop.site.home.op
-        turned = (hop.value == "NaN") != (last.value == "NaN") or hop.phase != last.phase
+        turned = (hop.value == BadValue.NAN) != (last.value == BadValue.NAN) or hop.phase != last.phase
         if op.name == "backward" or (op.is_view and not turned) or (place := place_of(hop.site)) is None:
             continue
         here = (place.file, place.line, hop.phase)
@@ -29,8 +29,8 @@ def spread_of(hops: list[Flow], origin: Place | None) -> tuple[Hop, ...]:
                 stops.pop()
             if turned:
                 turns.add(len(stops))
-            passes, _ = hop.source.passes.get(hop.site.key, (1, 0))
-            repeats = passes if passes >= LEAST_REPEATS else 1
+            passes, _ = hop.origin.passes.get(hop.site.key, (1, 0))
+            repeats = passes if passes >= MIN_REPEATS else 1
             stops.append(
                 Hop(**place.span(), op=op_name(hop.site), phase=hop.phase, value=hop.value, repeats=repeats)
             )
@@ -39,4 +39,4 @@ def spread_of(hops: list[Flow], origin: Place | None) -> tuple[Hop, ...]:
     if origin and is_echo and stops[0].span() == origin.span():
         stops, turns = stops[1:], {turn - 1 for turn in turns}  # the origin's own derivative is no news
     ranked = sorted(range(len(stops)), key=lambda at: (at not in turns and 0 < at < len(stops) - 1, at))
-    return tuple(stops[at] for at in sorted(ranked[:MOST_STOPS]))
+    return tuple(stops[at] for at in sorted(ranked[:MAX_STOPS]))

@@ -8,11 +8,10 @@ import re
 import torch
 from torch import Tensor
 
-from whynan.results.finding import Origin
-from whynan.tracing.calls import Call
-from whynan.tracing.places import library_of, module_path, place_of, running_modules
-from whynan.tracing.sites import Site
-from whynan.tracing.syntax import spelled_call
+from whynan.diagnosis.spelling import spelled_call
+from whynan.graph.calls import Call
+from whynan.graph.sites import Site, library_of, module_path, place_of, running_modules
+from whynan.results.finding import OriginPlace
 
 LONGEST_NAME = 36
 Number = float | complex
@@ -160,9 +159,9 @@ def is_literal(text: str | None) -> bool:
     return bool(text and re.fullmatch(r"[-+]?[\d.][\d._]*(e[-+]?\d+)?", text))
 
 
-def origin_at(site: Site) -> Origin | None:
+def origin_at(site: Site) -> OriginPlace | None:
     place = place_of(site)
     if place is None:
         return None
     library = library_of(site) if site.home.code is not None else None
-    return Origin(**place.span(), op=op_name(site), module=module_path(site), library=library)
+    return OriginPlace(**place.span(), op=op_name(site), module=module_path(site), library=library)

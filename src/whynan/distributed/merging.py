@@ -8,7 +8,7 @@ from typing import get_args
 
 from whynan.results.finding import Finding, Phase, distinct
 
-MOST_NAMED = 8
+MAX_NAMED = 8
 _PHASES = (*get_args(Phase), None)
 
 
@@ -41,8 +41,8 @@ def listing(ranks: Sequence[int]) -> str:
     if len(ranks) == 1:
         return f"rank {ranks[0]}"
     named = [
-        *map(str, ranks[:MOST_NAMED]),
-        *([f"{len(ranks) - MOST_NAMED:,} more"] if ranks[MOST_NAMED:] else []),
+        *map(str, ranks[:MAX_NAMED]),
+        *([f"{len(ranks) - MAX_NAMED:,} more"] if ranks[MAX_NAMED:] else []),
     ]
     return f"ranks {', '.join(named[:-1])} and {named[-1]}"
 

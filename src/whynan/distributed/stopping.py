@@ -14,9 +14,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakSet
 
-from whynan.distributed.board import Board, Unreachable, current_board, pack, unpack, wait_until
 from whynan.distributed.merging import merge
-from whynan.distributed.telling import DEFERENCE, record
+from whynan.distributed.print_once import DEFERENCE, record
+from whynan.distributed.store import JobStore, Unreachable, job_store, pack, unpack, wait_until
 from whynan.errors import NonFiniteError
 from whynan.results.finding import Finding
 from whynan.torch_internals.process_groups import all_groups, disconnect
@@ -38,15 +38,15 @@ class Stop:
         self._groups: WeakSet[Any] = WeakSet()
         """A `finally` block may destroy them before the stop is heard of, which closes no connection."""
         with contextlib.suppress(Unreachable):
-            if board := current_board():
-                self._round = board.count("stops")
+            if store := job_store():
+                self._round = store.count("stops")
 
     def enrol(self) -> None:
         """Count this rank among those that may be waiting in a collective when another stops."""
-        if not self._enrolled and (board := current_board()):
+        if not self._enrolled and (store := job_store()):
             if self._round is None:
-                self._round = board.count("stops")
-            board.count(self._key("training"), 1)
+                self._round = store.count("stops")
+            store.count(self._key("training"), 1)
             self._enrolled = True
             self._groups.update(all_groups())
 
@@ -54,69 +54,69 @@ class Stop:
         if self._enrolled:
             self._enrolled = False
             with contextlib.suppress(Unreachable):
-                if board := current_board():
-                    board.count(self._key("training"), -1)
+                if store := job_store():
+                    store.count(self._key("training"), -1)
 
     def agree(self, findings: Sequence[Finding], speak: Speak) -> NonFiniteError | None:
         """Have one rank `speak` for all, and return the error that each should raise."""
         with contextlib.suppress(Unreachable):
-            if board := current_board():
-                if self._round is None or self._is_another_stop(board, findings):
+            if store := job_store():
+                if self._round is None or self._is_another_stop(store, findings):
                     self.withdraw()
-                    self._round = board.count("stops")
-                board.add_line(self._key("findings"), json.dumps([board.rank, pack(findings)]))
+                    self._round = store.count("stops")
+                store.add_line(self._key("findings"), json.dumps([store.rank, pack(findings)]))
                 self.withdraw()
-                if board.claim(self._key("speaker")):
-                    return self._lead(board, speak)
-                return self._follow(board)
+                if store.claim(self._key("speaker")):
+                    return self._lead(store, speak)
+                return self._follow(store)
         return None
 
     def behind(self, error: BaseException | None) -> NonFiniteError | None:
         """What to raise in place of `error`, if that is a collective which failed because of a stop."""
         if self._enrolled and is_lost_connection(error):
             with contextlib.suppress(Unreachable):
-                if (board := current_board()) and board.count(self._key("speaker")):
-                    return self._follow(board)
+                if (store := job_store()) and store.count(self._key("speaker")):
+                    return self._follow(store)
         return None
 
     def _key(self, name: str) -> str:
         return f"stop/{self._round}/{name}"
 
-    def _is_another_stop(self, board: Board, findings: Sequence[Finding]) -> bool:
+    def _is_another_stop(self, store: JobStore, findings: Sequence[Finding]) -> bool:
         """Whether this round is over, and its report did not cover what this rank has found since."""
-        outcome = board.read(self._key("outcome"))
+        outcome = store.read(self._key("outcome"))
         if outcome is None or findings[0].origin is None:
             return False
         return findings[0].key not in {each.key for each in unpack(json.loads(outcome)[2])}
 
-    def _lead(self, board: Board, speak: Speak) -> NonFiniteError:
+    def _lead(self, store: JobStore, speak: Speak) -> NonFiniteError:
         training, posts = self._key("training"), self._key("findings")
-        all_came = wait_until(lambda: board.count(self._key("speaker")) >= board.size, STRAGGLERS)
-        together = all_came or board.count(training) <= 0
-        findings = merge({rank: unpack(post) for rank, post in map(json.loads, board.lines(posts))})
-        record(board, findings, stopped=True)
+        all_came = wait_until(lambda: store.count(self._key("speaker")) >= store.size, STRAGGLERS)
+        together = all_came or store.count(training) <= 0
+        findings = merge({rank: unpack(post) for rank, post in map(json.loads, store.lines(posts))})
+        record(store, findings, stopped=True)
         speak(findings)
-        board.count("stops", 1)
-        board.post(self._key("outcome"), json.dumps([board.rank, together, pack(findings)]))
-        self._leave(board, together)
-        return printed_error(findings, board.rank, together)
+        store.count("stops", 1)
+        store.post(self._key("outcome"), json.dumps([store.rank, together, pack(findings)]))
+        self._leave(store, together)
+        return printed_error(findings, store.rank, together)
 
-    def _follow(self, board: Board) -> NonFiniteError | None:
-        if (outcome := board.read(self._key("outcome"), SPEAKER)) is None:
+    def _follow(self, store: JobStore) -> NonFiniteError | None:
+        if (outcome := store.read(self._key("outcome"), SPEAKER)) is None:
             return None
         speaker, together, findings = json.loads(outcome)
-        self._leave(board, together)
+        self._leave(store, together)
         return printed_error(unpack(findings), speaker, together)
 
-    def _leave(self, board: Board, together: bool) -> None:
+    def _leave(self, store: JobStore, together: bool) -> None:
         self.withdraw()
         if not together:
             disconnect({*self._groups, *all_groups()})
         with contextlib.suppress(Unreachable):
             informed = self._key("informed")
-            board.count(informed, 1)
-            if board.rank == 0:  # the store may live in this process, so the others get time to read it
-                wait_until(lambda: board.count(informed) >= board.size, DEFERENCE)
+            store.count(informed, 1)
+            if store.rank == 0:  # the store may live in this process, so the others get time to read it
+                wait_until(lambda: store.count(informed) >= store.size, DEFERENCE)
         self._round = None
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from whynan.distributed.board import Board, Unreachable, current_board, wait_until
 from whynan.distributed.stopping import STRAGGLERS
+from whynan.distributed.store import JobStore, Unreachable, job_store, wait_until
 from whynan.torch_internals.dispatch import untraced
 
 ROLL_CALL = 60.0
@@ -52,8 +52,8 @@ def all_answer_roll_call() -> bool:
 def ask_for_vote() -> None:
     """Let it be known that this rank has a symptom, and is on its way to the next vote."""
     with contextlib.suppress(Unreachable):
-        if board := current_board():
-            _sign(board, f"vote/{_votes_held}")
+        if store := job_store():
+            _sign(store, f"vote/{_votes_held}")
 
 
 def all_ask_for_vote() -> bool:
@@ -64,14 +64,14 @@ def all_ask_for_vote() -> bool:
 def _all_come(key: str, patience: float) -> bool:
     """The first rank to reach a verdict settles it, for those that come late too."""
     with contextlib.suppress(Unreachable):
-        if board := current_board():
+        if store := job_store():
             verdict = f"{key}/verdict"
-            _sign(board, key)
-            wait_until(lambda: board.count(key) >= board.size or board.read(verdict), patience)
-            return board.post(verdict, str(board.count(key) >= board.size)) == "True"
+            _sign(store, key)
+            wait_until(lambda: store.count(key) >= store.size or store.read(verdict), patience)
+            return store.post(verdict, str(store.count(key) >= store.size)) == "True"
     return False
 
 
-def _sign(board: Board, key: str) -> None:
-    if board.claim(f"{key}/by {board.rank}"):
-        board.count(key, 1)
+def _sign(store: JobStore, key: str) -> None:
+    if store.claim(f"{key}/by {store.rank}"):
+        store.count(key, 1)

@@ -18,7 +18,7 @@ from whynan.torch_internals.measuring import CAN_READ_SAVED, output_dtype, saved
 
 PATIENCE = 300
 """The walk ends after so many nodes without a new layer, so an unrolled loop costs only its last ticks."""
-MOST_PARAMETERS = 4
+MAX_PARAMETERS = 4
 """A node with more is a whole compiled region or a fused stack, and no layer."""
 
 _REARRANGING = ("TBackward", "ToCopy", "Transpose", "Permute", "View", "Expand", "Unsqueeze", "Reshape")
@@ -61,7 +61,7 @@ def sample_activations(roots: Sequence[Tensor], wanted: set[int]) -> Activations
             elif source is not None and source not in downstream:
                 downstream[source] = next((t for t in saved.values() if t.grad_fn is source), activation)
                 queue.append(source)
-        if len(parameters) > MOST_PARAMETERS or seen.issuperset(parameters):
+        if len(parameters) > MAX_PARAMETERS or seen.issuperset(parameters):
             continue
         seen.update(parameters)
         patience, layer = PATIENCE, parameters[0]

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from whynan.recording.batched_read import BatchedRead
 from whynan.recording.recorder import Recorder
-from whynan.recording.transfer import Transfer
 from whynan.torch_internals.autograd import leaves_behind
 from whynan.torch_internals.measuring import local_values
 
-MOST_IDLE_PASSES = 64
+MAX_IDLE_PASSES = 64
 """A program whose leaves stay as they are for so many backward passes is not training."""
 
 
@@ -29,7 +29,7 @@ class ByHand:
         self._idle_passes = 0
 
     def before_backward(self, roots: Sequence[Tensor]) -> None:
-        if self._idle_passes > MOST_IDLE_PASSES:
+        if self._idle_passes > MAX_IDLE_PASSES:
             return
         if self._measure() != self._sizes:
             self._recorder.keep()
@@ -41,15 +41,15 @@ class ByHand:
             self.param_groups[0]["params"] = leaves[::-1]
 
     def after_backward(self) -> None:
-        if self._idle_passes > MOST_IDLE_PASSES:
+        if self._idle_passes > MAX_IDLE_PASSES:
             self.param_groups[0]["params"] = []
             return
         self._recorder.read(cast(Optimizer, self))
         self._sizes = self._measure()
 
     def _measure(self) -> list[float]:
-        transfer = Transfer()
+        read = BatchedRead()
         with torch.no_grad():
-            sizes = transfer.norms([local_values(leaf) for leaf in self.param_groups[0]["params"]])
-            transfer.complete()
+            sizes = read.norms([local_values(leaf) for leaf in self.param_groups[0]["params"]])
+            read.complete()
         return sizes

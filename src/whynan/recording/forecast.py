@@ -6,7 +6,7 @@ import math
 
 from whynan.recording.growth import (
     BEYOND_ANY_TARGET,
-    LEAST_FACTOR,
+    MIN_FACTOR,
     Growth,
     after_learning,
     find_growth,
@@ -69,7 +69,7 @@ class Forecaster:
         if not 0 < value < math.inf:
             return None
         # What starts near zero, or has fallen near zero, may rise a thousandfold in good health.
-        if value < self._worth_a_look.setdefault(key, LEAST_FACTOR * max(value, 1.0)):
+        if value < self._worth_a_look.setdefault(key, MIN_FACTOR * max(value, 1.0)):
             return None
         self._worth_a_look[key] = 1.5 * value
         growth = find_growth(log.series(0, [key])[key])

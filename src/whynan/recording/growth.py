@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from whynan.results.history import Series
 
-LEAST_FACTOR = 1000.0
-LEAST_RISES = 3
-"""Growth is a rise by LEAST_FACTOR in at least so many stages. An outlier gets there in one."""
+MIN_FACTOR = 1000.0
+MIN_RISES = 3
+"""Growth is a rise by MIN_FACTOR in at least so many stages. An outlier gets there in one."""
 RISE = 1.5
 BEYOND_ANY_TARGET = 1e15
 """No sound model needs such a magnitude, however well its loss is doing."""
@@ -56,7 +56,7 @@ class Growth:
 
 
 def find_growth(
-    series: Series, least_rises: int = LEAST_RISES, least_factor: float = LEAST_FACTOR
+    series: Series, least_rises: int = MIN_RISES, least_factor: float = MIN_FACTOR
 ) -> Growth | None:
     """The growth that `series` ends in. One that it has come back from does not count."""
     points = [(step, abs(value)) for step, value in series.points() if 0 < abs(value) < math.inf]
@@ -108,7 +108,7 @@ def after_learning(growth: Growth, loss: Series | None) -> Growth:
     worse = next((step for step, value in losses if value > 10 * level), growth.onset)
     calm = max((step for step, value in losses if step < worse and value <= level), default=growth.onset)
     first = sum(step <= calm for step in growth.steps) - 1
-    if calm - growth.onset <= 64 or len(growth.steps) - first <= LEAST_RISES:
+    if calm - growth.onset <= 64 or len(growth.steps) - first <= MIN_RISES:
         return growth
     return dataclasses.replace(growth, steps=growth.steps[first:], values=growth.values[first:])
 

@@ -14,9 +14,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from whynan.results.history import MOST_LAYERS
+from whynan.models import plain_path, unwrapped
+from whynan.results.history import MAX_LAYERS
 from whynan.torch_internals.training import is_constructed
-from whynan.tracing.places import plain_path, unwrapped
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -33,7 +33,7 @@ class LayerNames:
         self._searches = 0
 
     def of(self, parameters: Sequence[Tensor]) -> dict[int, str]:
-        """At most MOST_LAYERS names, by the id of each parameter, in the model's order."""
+        """At most MAX_LAYERS names, by the id of each parameter, in the model's order."""
         wanted = {id(parameter) for parameter in parameters}
         paths = _paths([model for held in self._models if (model := held()) is not None], wanted)
         unowned = any(isinstance(p, nn.Parameter) and id(p) not in paths for p in parameters)
@@ -117,10 +117,10 @@ def _group(paths: dict[int, tuple[str, ...]]) -> dict[int, str]:
     def layers(depth: int) -> list[tuple[str, ...]]:
         return list(dict.fromkeys(path[:depth] for path in paths.values()))
 
-    while depth > 1 and len(layers(depth)) > MOST_LAYERS and len(layers(depth - 1)) > MOST_LAYERS // 8:
+    while depth > 1 and len(layers(depth)) > MAX_LAYERS and len(layers(depth - 1)) > MAX_LAYERS // 8:
         depth -= 1
     fine, names = layers(depth), {}
-    size = math.ceil(len(fine) / MOST_LAYERS) or 1
+    size = math.ceil(len(fine) / MAX_LAYERS) or 1
     for start in range(0, len(fine), size):
         run = fine[start : start + size]
         ends = dict.fromkeys(".".join(path) for path in (run[0], run[-1]))

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from whynan.results.history import MOST_POINTS, Quantity, Series
+from whynan.results.history import MAX_POINTS, Quantity, Series
 
 Key = tuple[Quantity, str | None]
 """A quantity, and a layer or None for the whole."""
@@ -26,7 +26,7 @@ class Log:
         self.rows: list[Row] = []
 
     def append(self, row: Row) -> None:
-        if len(self.rows) == MOST_POINTS:
+        if len(self.rows) == MAX_POINTS:
             self._thin(row.count)
         self.rows.append(row)
 
@@ -40,7 +40,7 @@ class Log:
             distance = min(now - row.count, 8 * row.count)
             return (row.count & -row.count) / distance if distance else math.inf
 
-        kept = sorted(self.rows, key=worth)[MOST_POINTS // 4 :]
+        kept = sorted(self.rows, key=worth)[MAX_POINTS // 4 :]
         self.rows = sorted(kept, key=lambda row: row.count)
 
     def series(self, optimizer: int, only: Collection[Key] | None = None) -> dict[Key, Series]:

@@ -7,12 +7,12 @@ from types import CodeType, FrameType
 import torch
 from torch import Tensor
 
-from whynan.recording.transfer import Transfer
-from whynan.results.history import MOST_POINTS, InnerLoop, Series
+from whynan.frames import place_at
+from whynan.recording.batched_read import BatchedRead
+from whynan.results.history import MAX_POINTS, InnerLoop, Series
 from whynan.torch_internals.dispatch import untraced
-from whynan.tracing.places import place_at
 
-MOST_LINES = 8
+MAX_LINES = 8
 
 
 class Passes:
@@ -26,20 +26,20 @@ class Passes:
         if step != self._step:
             self._step, self._by_line = step, {}
         line = None if frame is None else (frame.f_code, frame.f_lasti)
-        if line not in self._by_line and len(self._by_line) == MOST_LINES:
+        if line not in self._by_line and len(self._by_line) == MAX_LINES:
             del self._by_line[min(self._by_line, key=lambda each: len(self._by_line[each]))]
         losses = self._by_line.setdefault(line, {})
-        if len(losses) == MOST_POINTS:
-            for count in list(losses)[1 : 3 * MOST_POINTS // 4 : 2]:
+        if len(losses) == MAX_POINTS:
+            for count in list(losses)[1 : 3 * MAX_POINTS // 4 : 2]:
                 del losses[count]
         losses[next(reversed(losses), -1) + 1] = loss
 
     def loops(self, *, in_lbfgs: bool) -> tuple[InnerLoop, ...]:
         repeated = {line: dict(losses) for line, losses in list(self._by_line.items()) if len(losses) > 2}
         with untraced(), torch.no_grad():
-            transfer = Transfer()
-            values = [transfer.scalars(list(losses.values())) for losses in repeated.values()]
-            transfer.complete()
+            read = BatchedRead()
+            values = [read.scalars(list(losses.values())) for losses in repeated.values()]
+            read.complete()
         return tuple(
             InnerLoop(
                 step=self._step,

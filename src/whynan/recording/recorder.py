@@ -15,22 +15,21 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from whynan.frames import UserCode, place_at
 from whynan.recording.activations import Activations, sample_activations
+from whynan.recording.batched_read import BatchedRead, rescale_inf_norms
 from whynan.recording.forecast import headroom
 from whynan.recording.layers import LayerNames, parameters_of
 from whynan.recording.log import Key, Row
 from whynan.recording.passes import Passes
 from whynan.recording.track import EVERY, Sample, Track
-from whynan.recording.transfer import Transfer, mend_overflows
 from whynan.reports.text import say
 from whynan.results.finding import Place
-from whynan.results.history import MOST_OPTIMIZERS, Alert, History, OptimizerRecord
+from whynan.results.history import MAX_OPTIMIZERS, Alert, History, OptimizerRecord
 from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.measuring import local_values
-from whynan.tracing.places import place_at
-from whynan.tracing.sites import UserCode
 
-MOST_PENDING_LOSSES = 256
+MAX_PENDING_LOSSES = 256
 
 
 class Writer(Protocol):
@@ -152,7 +151,7 @@ class Recorder:
             scale = scale.to(loss.device, non_blocking=not loss.is_cpu).reshape(())
         # Always a copy: scripts go on to add to their loss in place.
         self._losses.append(copy := loss.clone() if scale is None else loss / scale)
-        if len(self._losses) > MOST_PENDING_LOSSES:
+        if len(self._losses) > MAX_PENDING_LOSSES:
             shares = [each.to(loss.device) / len(self._losses) for each in self._losses]
             self._losses = [torch.stack(shares).sum()]
         return copy
@@ -179,21 +178,21 @@ class Recorder:
         # A fused optimizer is handed gradients that still hold the GradScaler's scale.
         scales = [scale for scale in [getattr(optimizer, "grad_scale", None)] if isinstance(scale, Tensor)]
         with untraced(), torch.no_grad():
-            transfer = Transfer()
+            read = BatchedRead()
             keys = [id(p) for p in parameters if p.grad is not None]
             gradients = [local_values(p.grad) for p in parameters if p.grad is not None]
-            sizes = transfer.norms(gradients)
-            losses, self._losses = transfer.scalars(self._losses), []
-            extras, scale = transfer.scalars(also), transfer.scalars(scales)
-            tensor_rates = transfer.scalars([rate for rate in rates if isinstance(rate, Tensor)])
+            sizes = read.norms(gradients)
+            losses, self._losses = read.scalars(self._losses), []
+            extras, scale = read.scalars(also), read.scalars(scales)
+            tensor_rates = read.scalars([rate for rate in rates if isinstance(rate, Tensor)])
             track, sample = None, Sample()
             try:
                 if self._recording and (track := self._track(optimizer, parameters)):
-                    sample = track.request(transfer, parameters, self._activations)
+                    sample = track.request(read, parameters, self._activations)
             except Exception as error:
                 self._give_up(error)
-            transfer.complete()
-            mend_overflows(sizes, gradients)
+            read.complete()
+            rescale_inf_norms(sizes, gradients)
             if track:
                 track.mend(sample, parameters)
         loss = sum(each / len(losses) for each in losses) if losses else None
@@ -226,9 +225,9 @@ class Recorder:
         return None
 
     def _new_track(self, optimizer: Optimizer) -> Track | None:
-        if len(self._tracks) == MOST_OPTIMIZERS:
+        if len(self._tracks) == MAX_OPTIMIZERS:
             idle = min(self._tracks, key=_last_step)
-            if idle.optimizer() is not None and _last_step(idle) >= self.step - MOST_PENDING_LOSSES:
+            if idle.optimizer() is not None and _last_step(idle) >= self.step - MAX_PENDING_LOSSES:
                 return None
             self._tracks.remove(idle)
         birth = self._births.get(optimizer, _Birth())

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from whynan.recording.activations import Activations
+from whynan.recording.batched_read import BatchedRead, rescale_inf_norms
 from whynan.recording.forecast import HALF_MAX, Forecaster
 from whynan.recording.log import Key, Log, Row
-from whynan.recording.transfer import Transfer, mend_overflows
-from whynan.results.history import MOST_LAYERS, OptimizerRecord, Quantity, Series
+from whynan.results.history import MAX_LAYERS, OptimizerRecord, Quantity, Series
 from whynan.torch_internals.measuring import local_values, norms
 
 EVERY = 16
@@ -69,7 +69,7 @@ class Track:
 
     def name_layers(self, parameters: Sequence[Tensor], names: dict[int, str]) -> None:
         for name in names.values():
-            if len(self._order) < MOST_LAYERS:
+            if len(self._order) < MAX_LAYERS:
                 self._order.setdefault(name, len(self._order))
         last = next(reversed(self._order), "")
         self.layers = {key: name if name in self._order else last for key, name in names.items()}
@@ -106,25 +106,25 @@ class Track:
     def forget(self) -> None:
         self._leftovers = None
 
-    def request(self, transfer: Transfer, parameters: Sequence[Tensor], seen: Activations | None) -> Sample:
+    def request(self, read: BatchedRead, parameters: Sequence[Tensor], seen: Activations | None) -> Sample:
         sample = Sample()
         if not (self.due or self._probes):
             return sample
         weights = _weights(parameters)
         probes = _probe(weights)
         changes = self._changes(probes)
-        sample.lists["update"] = list(changes), transfer.norms(list(changes.values()))
+        sample.lists["update"] = list(changes), read.norms(list(changes.values()))
         if not self.due:
             return sample
         sample.probes = probes
-        sample.lists["weight"] = list(weights), transfer.norms(list(weights.values()))
+        sample.lists["weight"] = list(weights), read.norms(list(weights.values()))
         pending = {"leftover": self._leftovers} if self._leftovers is not None else {}
         if seen is not None:
             pending |= {"activation": seen.outputs, "input": seen.inputs}
             sample.half = seen.half
         for name, tensors in pending.items():
             keys = [key for key in tensors if key in self.layers]
-            sample.lists[name] = keys, transfer.scalars([tensors[key] for key in keys])
+            sample.lists[name] = keys, read.scalars([tensors[key] for key in keys])
         return sample
 
     def _changes(self, probes: dict[int, Tensor]) -> dict[int, Tensor]:
@@ -136,10 +136,10 @@ class Track:
 
     def measure_last_update(self, parameters: Sequence[Tensor]) -> None:
         """The next step would measure it, but after a ruinous update there is none."""
-        changes, transfer = self._changes(_probe(_weights(parameters)) if self._probes else {}), Transfer()
-        sizes = transfer.norms(list(changes.values()))
-        transfer.complete()
-        mend_overflows(sizes, list(changes.values()))
+        changes, read = self._changes(_probe(_weights(parameters)) if self._probes else {}), BatchedRead()
+        sizes = read.norms(list(changes.values()))
+        read.complete()
+        rescale_inf_norms(sizes, list(changes.values()))
         if any(sizes):
             self._note_update(zip(changes, sizes, strict=True))
 
@@ -152,7 +152,7 @@ class Track:
         keys, found = sample.lists.get("weight", ((), []))
         if math.inf in found:
             by_id = {id(parameter): parameter for parameter in parameters}
-            mend_overflows(found, [local_values(by_id[key]) for key in keys])
+            rescale_inf_norms(found, [local_values(by_id[key]) for key in keys])
 
     def enter(self, step: int, values: dict[Key, float], sample: Sample) -> Row:
         for quantity in ("gradient", "weight"):

@@ -20,7 +20,7 @@ from whynan.repair.steps import Step
 from whynan.repair.usage import usage
 from whynan.repair.variables import expanded
 
-MOST_COMBINED = 3
+MAX_COMBINED = 3
 _CAUSAL = re.compile(r"\btri[ul]|causal|subsequent|future", re.IGNORECASE)
 
 
@@ -68,7 +68,7 @@ def _is_triangular(mask: Tensor) -> bool:
 def selections(masks: Sequence[Mask]) -> list[Sequence[Mask]]:
     """The parts of `masks` to try making finite: without a causal one first, and the fewest first."""
     causal = {mask for mask in masks if mask.is_causal}
-    sizes = range(1, min(len(masks), MOST_COMBINED + 1))
+    sizes = range(1, min(len(masks), MAX_COMBINED + 1))
     parts = (part for size in sizes for part in itertools.combinations(masks, size))
     return sorted(parts, key=lambda part: not causal.isdisjoint(part))
 

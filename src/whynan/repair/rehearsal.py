@@ -9,18 +9,18 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from whynan.graph.calls import Call
+from whynan.graph.evidence import Evidence
+from whynan.ops.traits import BRINGS_IN
 from whynan.repair.steps import Step
 from whynan.repair.trial import UNFIT, is_float
 from whynan.torch_internals.autograd import nodes_behind
+from whynan.torch_internals.clean_thread import derivatives
 from whynan.torch_internals.operators import out_of_place
-from whynan.torch_internals.workbench import derivatives
-from whynan.tracing.calls import Call
-from whynan.tracing.evidence import Evidence
 from whynan.tracing.graph import SITE
-from whynan.tracing.ops import BRINGS_IN
-from whynan.tracing.tape import storage_id
+from whynan.values import storage_id
 
-MOST_BYTES = 128 << 20
+MAX_BYTES = 128 << 20
 """Of the operands and results of the calls that are run again, each time that they occur."""
 TESTS = ("isnan", "isinf", "isposinf", "isneginf", "nan_to_num", "eq", "ne")
 
@@ -54,7 +54,7 @@ class Rehearsal:
             if wanted.isdisjoint(map(storage_id, call.outputs())):
                 continue
             size += sum(each.untyped_storage().nbytes() for each in (*call.inputs(), *call.outputs()))
-            if size > MOST_BYTES or call.site.step != evidence.call.site.step:
+            if size > MAX_BYTES or call.site.step != evidence.call.site.step:
                 break
             if call.site.node is not None:
                 return None

@@ -13,8 +13,8 @@ from whynan.reports.terminal import short_path
 from whynan.results.finding import Finding, Fix, Place
 from whynan.results.history import History
 
-MOST_RUNS = 12
-LEAST_EXTRA_STEPS = 50
+MAX_RUNS = 12
+MIN_EXTRA_STEPS = 50
 LONGER_IF_MILDER = 4
 """A milder rate that still diverges does so later."""
 
@@ -36,7 +36,7 @@ class Search:
     """Runs the script with these drafts, up to so many optimizer steps."""
     tell: Callable[[str], None]
     last_step: int | None = None
-    runs_left: int = MOST_RUNS
+    runs_left: int = MAX_RUNS
 
     def mend(self, so_far: Outcome) -> Outcome:
         """A cure for the remaining fault and any behind it, or else the furthest that the search got."""
@@ -44,7 +44,7 @@ class Search:
         assert finding is not None
         for fix in candidates(finding):
             if not self.runs_left:
-                self.tell(f"stopping at the limit of {MOST_RUNS} edited runs")
+                self.tell(f"stopping at the limit of {MAX_RUNS} edited runs")
                 break
             outcome = self._try(so_far, finding, fix)
             if outcome and not outcome.remaining:
@@ -120,7 +120,7 @@ def _learns_less(losses: Sequence[float], others: Sequence[float]) -> bool:
 def well_past(finding: Finding) -> int:
     """The step to run to. A lower rate may only slow a divergence, so that gets longer."""
     step = finding.step or 0
-    return step + max(LEAST_EXTRA_STEPS, step * (3 if finding.cause == "divergence" else 1))
+    return step + max(MIN_EXTRA_STEPS, step * (3 if finding.cause == "divergence" else 1))
 
 
 def describe(finding: Finding) -> str:

@@ -17,7 +17,7 @@ from whynan.repair.source import Change
 from whynan.repair.steps import Step
 from whynan.repair.trial import Trial
 
-MOST_SEQUELS = 4
+MAX_SEQUELS = 4
 SINGULAR = {*DOMAINS, "div", "reciprocal", "atan2"}
 
 
@@ -49,13 +49,13 @@ def look_ahead(
     if is_finite:
         return Outlook(True, len(rehearsal.calls))
     is_finite, guarding = rehearse(lambda _: True)
-    if not is_finite or len(guarding.sequels) > 2 * MOST_SEQUELS:
+    if not is_finite or len(guarding.sequels) > 2 * MAX_SEQUELS:
         return None if is_finite is None else Outlook(False)
     needed = guarding.sequels
     for node in reversed(list(needed)):  # a bad value that something discards is better left alone
         is_finite, fewer = rehearse((needed.keys() - {node}).__contains__)
         needed = fewer.sequels if is_finite else needed
-    return Outlook(len(needed) <= MOST_SEQUELS, len(rehearsal.calls), list(needed.values()))
+    return Outlook(len(needed) <= MAX_SEQUELS, len(rehearsal.calls), list(needed.values()))
 
 
 class _Guarding:

@@ -10,14 +10,14 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
+from whynan.graph.calls import Call, leaves
+from whynan.graph.evidence import Evidence
+from whynan.graph.sites import place_of
 from whynan.results.finding import Place
 from whynan.torch_internals.operators import Operator, out_of_place
-from whynan.tracing.calls import Call, leaves
-from whynan.tracing.evidence import Evidence
-from whynan.tracing.places import place_of
-from whynan.tracing.tape import storage_id
+from whynan.values import storage_id
 
-MOST_NEARBY = 128
+MAX_NEARBY = 128
 
 
 @final
@@ -123,7 +123,7 @@ def _nearby(evidence: Evidence, recent: Sequence[Call]) -> tuple[Step, ...]:
     home = evidence.call.site.home
     calls = [call for call in recent if call.site.code is home.code and call.site.step == home.step]
     calls.sort(key=lambda call: abs(call.site.clock - home.clock))
-    return tuple(step for call in calls[:MOST_NEARBY] if (step := _step(evidence, call, {})))
+    return tuple(step for call in calls[:MAX_NEARBY] if (step := _step(evidence, call, {})))
 
 
 _Made = dict[int, tuple[Step | None, int, Tensor]]

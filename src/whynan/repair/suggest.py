@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from whynan.graph.calls import Call
+from whynan.graph.evidence import Evidence
 from whynan.repair.rewrites import REWRITES
 from whynan.repair.scene import Repair, Scene
 from whynan.repair.source import Change, edits_for
@@ -13,11 +15,9 @@ from whynan.repair.steps import Record
 from whynan.repair.thinning import thinned
 from whynan.results.finding import Finding, Fix
 from whynan.results.history import History
-from whynan.torch_internals.workbench import aside
-from whynan.tracing.calls import Call
-from whynan.tracing.evidence import Evidence
+from whynan.torch_internals.clean_thread import run_in_clean_thread
 
-MOST_EDITS = 4
+MAX_EDITS = 4
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def suggest(
     if finding.cause is None or finding.origin is None:
         return Suggestion(finding)
     try:
-        return aside(lambda: _suggest(finding, evidence, history, recent))
+        return run_in_clean_thread(lambda: _suggest(finding, evidence, history, recent))
     except Exception as error:
         return Suggestion(finding.noted(f"No edit is offered, because looking for one failed: {error!r}"))
 
@@ -51,7 +51,7 @@ def _suggest(
         finding = finding.noted("The operands were too large to try an edit on.")
     scene = Scene(finding, record or Record(), history)
     offers = sorted(_offers(scene), key=lambda offer: offer[0].needs_a_run)
-    offers[MOST_EDITS:] = [offer for offer in offers[MOST_EDITS:] if offer[0].lr_divisor]
+    offers[MAX_EDITS:] = [offer for offer in offers[MAX_EDITS:] if offer[0].lr_divisor]
     if not offers:
         return Suggestion(finding)
     fixes, shown = [fix for _, fix in offers], not offers[0][0].needs_a_run

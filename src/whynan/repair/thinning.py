@@ -10,7 +10,7 @@ from torch import Tensor
 
 from whynan.repair.steps import Record, Step
 
-MOST_ELEMENTS = 1 << 21
+MAX_ELEMENTS = 1 << 21
 """A trial holds about ten copies of its operands."""
 
 
@@ -21,9 +21,9 @@ def thinned(record: Record, bad: Tensor | None) -> Record | None:
     those of its extremes, of some bad elements and of some others.
     """
     largest = max(_operands(record), key=Tensor.numel, default=None)
-    if largest is None or largest.numel() <= MOST_ELEMENTS:
+    if largest is None or largest.numel() <= MAX_ELEMENTS:
         return record
-    allowed = [MOST_ELEMENTS * size // largest.numel() for size in largest.shape]
+    allowed = [MAX_ELEMENTS * size // largest.numel() for size in largest.shape]
     dim = next((dim for dim, most in enumerate(allowed) if most >= 4), None)
     if dim is None or largest.layout != torch.strided or largest.is_complex():
         return None
@@ -57,11 +57,11 @@ def thinned(record: Record, bad: Tensor | None) -> Record | None:
         nearby=(),
         part=f"{len(positions):,} of the {size:,} positions along dimension {dim} of ",
     )
-    return part if all(each.numel() <= MOST_ELEMENTS for each in _operands(part)) else None
+    return part if all(each.numel() <= MAX_ELEMENTS for each in _operands(part)) else None
 
 
 def is_small(step: Step) -> bool:
-    return all(operand.numel() <= 4 * MOST_ELEMENTS for operand in step.call.inputs())
+    return all(operand.numel() <= 4 * MAX_ELEMENTS for operand in step.call.inputs())
 
 
 def _operands(record: Record) -> list[Tensor]:

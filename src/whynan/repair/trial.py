@@ -9,7 +9,7 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from whynan.torch_internals.workbench import derivatives
+from whynan.torch_internals.clean_thread import derivatives
 
 Computation = Callable[..., Tensor]
 TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}

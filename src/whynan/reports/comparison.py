@@ -13,7 +13,7 @@ from whynan.reports.text import Line, inert
 from whynan.results.history import APART, Comparison, Gap, History
 from whynan.results.report import Report
 
-MOST_ROWS = 8
+MAX_ROWS = 8
 
 
 def verdict(comparison: Comparison) -> list[str]:
@@ -90,13 +90,13 @@ def table_cells(partings: tuple[Gap, ...]) -> list[tuple[str, str, str, str, str
 
 
 def _table(partings: tuple[Gap, ...]) -> list[Line]:
-    rows = table_cells(partings[:MOST_ROWS])
+    rows = table_cells(partings[:MAX_ROWS])
     widths = [max(cell_len(cell) for cell in column) for column in zip(*rows, strict=True)]
     table: list[Line] = []
     for row in rows:
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
         padded = [row[i] + gaps[i] if i == 1 else gaps[i] + row[i] for i in range(len(row))]
         table.append([("  " + "   ".join(padded), "" if table else "bold")])
-    if len(partings) > MOST_ROWS:
-        table.append([(f"  and {len(partings) - MOST_ROWS} more", "dim")])
+    if len(partings) > MAX_ROWS:
+        table.append([(f"  and {len(partings) - MAX_ROWS} more", "dim")])
     return table

@@ -14,11 +14,11 @@ from rich.cells import cell_len
 
 from whynan.reports import jupyter
 from whynan.reports.text import Line, inert, plain, shared_indent, show
-from whynan.results.finding import Elements, Finding, Fix, Hop, Origin, Place, Related, Samples
+from whynan.results.finding import Elements, Finding, Fix, Hop, OriginPlace, Place, Related, Samples
 
 WIDTH = 100
 LABEL_WIDTH = 12
-MOST_SOURCE_LINES = 6
+MAX_SOURCE_LINES = 6
 PHASES = {
     "data": "loading data",
     "forward": "forward pass",
@@ -73,7 +73,7 @@ def _repeats(findings: list[Finding], home: Place | None) -> Iterator[Line]:
     )
 
 
-def _module(origin: Origin) -> str:
+def _module(origin: OriginPlace) -> str:
     return f", module {origin.module}" if origin.module else ""
 
 
@@ -154,7 +154,7 @@ def _within(place: Place) -> str:
 def _marked_source(place: Place) -> Iterator[Line]:
     rows = place.source.split("\n") if place.source else []
     indent = shared_indent(rows)
-    for number, row in enumerate(rows[:MOST_SOURCE_LINES]):
+    for number, row in enumerate(rows[:MAX_SOURCE_LINES]):
         start, end = len(row), len(row)
         if place.column is not None:
             start = place.column if number == 0 else len(row) - len(row.lstrip())
@@ -164,7 +164,7 @@ def _marked_source(place: Place) -> Iterator[Line]:
         yield [("      " + before, ""), (marked, "bold"), (after, "")]
         if marked:
             yield [(" " * (6 + cell_len(before)), ""), ("^" * cell_len(marked), "bold red")]
-    if len(rows) > MOST_SOURCE_LINES:
+    if len(rows) > MAX_SOURCE_LINES:
         yield [("      ...", "dim")]
 
 

@@ -54,15 +54,15 @@ def reason_for(error: OSError) -> str:
     return (error.strerror or str(error)).lower()
 
 
-def read_json(path: Path, most_bytes: int) -> Any:
+def read_json(path: Path, max_bytes: int) -> Any:
     """The data in a JSON file, or a FormatError that says why not."""
     try:
         with path.open("rb") as file:
-            content = file.read(most_bytes + 1)
+            content = file.read(max_bytes + 1)
     except OSError as error:
         raise FormatError(f"cannot read {path}: {reason_for(error)}") from None
-    if len(content) > most_bytes:
-        raise FormatError(f"{path} is larger than the limit of {most_bytes >> 20} MiB")
+    if len(content) > max_bytes:
+        raise FormatError(f"{path} is larger than the limit of {max_bytes >> 20} MiB")
     try:
         return json.loads(content)
     except (ValueError, RecursionError) as error:

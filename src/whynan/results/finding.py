@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import enum
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -31,6 +33,19 @@ SymptomKind = Literal[
 ]
 
 
+class BadValue(enum.StrEnum):
+    """The three non-finite values, spelled as reports spell them."""
+
+    NAN = "NaN"
+    INF = "inf"
+    NEG_INF = "-inf"
+
+    @classmethod
+    def of(cls, highest: float) -> BadValue:
+        """Classify values that are not all finite, given their maximum."""
+        return cls.NAN if math.isnan(highest) else cls.INF if highest == math.inf else cls.NEG_INF
+
+
 @dataclass(frozen=True, kw_only=True)
 class Place:
     """A span of source. Lines count from 1; columns count characters from 0, the end excluded."""
@@ -50,7 +65,7 @@ class Place:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Origin(Place):
+class OriginPlace(Place):
     """The operation that made the first bad value, on the innermost line of the user's code."""
 
     op: str
@@ -175,7 +190,7 @@ class Finding:
     order: int = 1
     step: int | None = None
     rank: int | None = None
-    origin: Origin | None = None
+    origin: OriginPlace | None = None
     symptom: Symptom | None = None
     elements: Elements | None = None
     samples: Samples | None = None

@@ -14,9 +14,9 @@ Quantity = Literal["lr", "input", "activation", "loss", "gradient", "update", "w
 """In the order in which one sets off the next. Input and activation are largest magnitudes;
 gradient, update and weight are 2-norms."""
 
-MOST_OPTIMIZERS = 4
-MOST_LAYERS = 64
-MOST_POINTS = 256
+MAX_OPTIMIZERS = 4
+MAX_LAYERS = 64
+MAX_POINTS = 256
 """A recorder keeps at most so many optimizers, layers for each, and points in a series."""
 
 SAME = 1e-4

@@ -12,8 +12,8 @@ from whynan.results.finding import Finding
 from whynan.results.history import History
 
 SCHEMA = 1
-MOST_BYTES = 32 << 20
-MOST_DIMENSIONS = 64
+MAX_BYTES = 32 << 20
+MAX_DIMENSIONS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ def save(report: Report, path: Path) -> None:
 
 def load(path: Path) -> Report:
     """The report in a file, or a FormatError that says what is wrong with it."""
-    data = files.read_json(path, MOST_BYTES)
+    data = files.read_json(path, MAX_BYTES)
     schema = data.get("schema") if isinstance(data, dict) else None
     if type(schema) is not int or schema < 1:
         raise FormatError(f"{path} is not a whynan report: it has no schema number")
@@ -42,9 +42,9 @@ def load(path: Path) -> Report:
     try:
         report = codec.decode(Report, data, "report")
         for index, finding in enumerate(report.findings):
-            if finding.elements and len(finding.elements.shape) > MOST_DIMENSIONS:
+            if finding.elements and len(finding.elements.shape) > MAX_DIMENSIONS:
                 where = f"report.findings[{index}].elements.shape"
-                raise FormatError(f"{where} has more than {MOST_DIMENSIONS} dimensions")
+                raise FormatError(f"{where} has more than {MAX_DIMENSIONS} dimensions")
     except FormatError as error:
         raise FormatError(f"{path} is not a valid whynan report: {error}") from None
     return report

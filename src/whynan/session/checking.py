@@ -9,12 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from whynan.errors import NonFiniteError
+from whynan.frames import place_at
 from whynan.results.finding import Finding, Fix, Symptom
 from whynan.tracing.batches import tensors_in
 from whynan.tracing.hooks.active import active_mode
-from whynan.tracing.places import place_at
 from whynan.tracing.tracer import describe
-from whynan.tracing.values import all_finite
+from whynan.values import all_finite
 
 
 def check(*tensors: Any) -> None:

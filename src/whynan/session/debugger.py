@@ -6,8 +6,8 @@ import pdb
 import sys
 from types import TracebackType
 
+from whynan.frames import USER, UserCode
 from whynan.session.settings import Settings
-from whynan.tracing.sites import USER, UserCode
 
 
 def here(settings: Settings) -> bool:

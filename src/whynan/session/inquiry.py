@@ -11,24 +11,24 @@ from typing import TYPE_CHECKING, Self
 import torch
 from torch import Tensor
 
-from whynan.diagnosis.accounts import account_for
 from whynan.diagnosis.divergence import reconsider
-from whynan.diagnosis.findings import finding_for, symptom_of
+from whynan.diagnosis.explain_origin import account_for
 from whynan.diagnosis.inplace import explain_overwrite
+from whynan.diagnosis.link_symptom import finding_for, symptom_of
 from whynan.diagnosis.wording import origin_at
-from whynan.distributed.board import own_rank
-from whynan.distributed.deliveries import Deliveries
+from whynan.distributed.provenance import Deliveries
+from whynan.distributed.store import own_rank
 from whynan.errors import NonFiniteError
+from whynan.graph.calls import Call
 from whynan.results.finding import Finding, SymptomKind
 from whynan.session.remedies import Remedies
 from whynan.session.settings import Settings
 from whynan.tracing import hooks
 from whynan.tracing.alarms import Alarm
-from whynan.tracing.calls import Call
 from whynan.tracing.exceptions import alarm_behind
 from whynan.tracing.hooks import anomaly
 from whynan.tracing.hooks.weights import check_models, check_suspects
-from whynan.tracing.sources import Flow, Kind
+from whynan.tracing.origins import Flow, OriginKind
 from whynan.tracing.tracer import Options, Tracer
 
 if TYPE_CHECKING:
@@ -140,9 +140,9 @@ class Inquiry:
             return [self._remedies.add(finding, None, None, self._tracer)]
         findings = []
         for flow in alarm.flows:
-            finding, source = self._diagnose(alarm, flow), flow.source
-            is_received = source.kind is Kind.RECEIVED
-            findings += self._deliveries.trace_back(finding, source.site) if is_received else [finding]
+            finding, origin = self._diagnose(alarm, flow), flow.origin
+            is_received = origin.kind is OriginKind.RECEIVED
+            findings += self._deliveries.trace_back(finding, origin.site) if is_received else [finding]
         findings = list({finding.key: finding for finding in reversed(findings)}.values())[::-1]
         with self._tracer.guarded("join the edits of several origins"):
             return self._remedies.together(findings, alarm, self._tracer)
@@ -150,25 +150,25 @@ class Inquiry:
 
     def _diagnose(self, alarm: Alarm, flow: Flow) -> Finding:
         """The finding for one flow. A run that goes on may meet the same one at every step."""
-        source = flow.source
-        key = ((source.key, flow.site.key if source.kind is Kind.MASK else None), alarm.stops)
+        origin = flow.origin
+        key = ((origin.key, flow.site.key if origin.kind is OriginKind.MASK else None), alarm.stops)
         if key in self._diagnosed:
             return replace(self._diagnosed[key], symptom=symptom_of(alarm))
         finding, history = self._account_for(alarm, flow)
-        finding = self._diagnosed[key] = self._remedies.add(finding, source, history, self._tracer)
+        finding = self._diagnosed[key] = self._remedies.add(finding, origin, history, self._tracer)
         return finding
 
     def _account_for(self, alarm: Alarm, flow: Flow) -> tuple[Finding, History | None]:
-        source = flow.source
-        account = Finding(headline=f"{source.value} was made here", origin=origin_at(source.site))
+        origin = flow.origin
+        account = Finding(headline=f"{origin.value} was made here", origin=origin_at(origin.site))
         with self._tracer.guarded("work out the cause"):
-            account = self._tracer.archive.account(source)
+            account = self._tracer.archive.account(origin)
         finding = finding_for(alarm, flow, account)
         history = None
         if self._history is not None:
             with self._tracer.guarded("look for a divergence"):
                 finding = reconsider(finding, history := self._history())
-        return replace(finding, rank=None if source.kind is Kind.RECEIVED else own_rank()), history
+        return replace(finding, rank=None if origin.kind is OriginKind.RECEIVED else own_rank()), history
 
     def _announce(self, call: Call, sent: list[Flow]) -> None:
         if self._on_collective:
@@ -182,6 +182,6 @@ class Inquiry:
             return finding
         if (remedied := self._sent.get(finding.key)) is None:
             remedied = self._sent[finding.key] = self._remedies.add(
-                finding, flow.source, history, self._tracer
+                finding, flow.origin, history, self._tracer
             )
         return replace(finding, fix=remedied.fix, capsule=remedied.capsule)

@@ -13,26 +13,26 @@ from torch import Tensor
 
 from whynan.capsules.saving import save
 from whynan.capsules.slicing import Excerpt, excerpt
+from whynan.graph.calls import Call
+from whynan.graph.evidence import Evidence
+from whynan.graph.sites import place_of
 from whynan.repair.joining import joined
 from whynan.repair.rehearsal import Rehearsal
 from whynan.repair.suggest import Suggestion, suggest
 from whynan.results.finding import Cause, Finding, Fix
 from whynan.results.history import History
-from whynan.torch_internals.workbench import aside
+from whynan.torch_internals.clean_thread import run_in_clean_thread
 from whynan.tracing.alarms import Alarm
-from whynan.tracing.calls import Call
-from whynan.tracing.evidence import Evidence
-from whynan.tracing.places import place_of
-from whynan.tracing.sources import Kind, Source
+from whynan.tracing.origins import Origin, OriginKind
 from whynan.tracing.tracer import Tracer
 
-MOST_CAPSULES = 20
+MAX_CAPSULES = 20
 """For one trace or watcher, so that a run which goes on after failures cannot fill the disk."""
 
 
 @dataclass(frozen=True)
 class Keepsake:
-    """What was made of a source's evidence while it was still there."""
+    """What was made of an origin's evidence while it was still there."""
 
     cause: Cause | None
     fix: Fix | None
@@ -50,23 +50,23 @@ class Remedies:
     def __reduce__(self) -> tuple[Any, ...]:
         return Remedies, (self._directory,)  # a DataLoader worker starts afresh
 
-    def keep(self, source: Source, account: Finding) -> Keepsake:
-        """Most such sources are harmless and come at every step, so each line is worked on once."""
-        if source.key not in self._keepsakes:
-            fix = suggest(account, source.evidence).finding.fix
-            kept = None if self._directory is None else excerpt(account, source.evidence)
-            self._keepsakes[source.key] = Keepsake(account.cause, fix, kept)
-        return self._keepsakes[source.key]
+    def keep(self, origin: Origin, account: Finding) -> Keepsake:
+        """Most such origins are harmless and come at every step, so each line is worked on once."""
+        if origin.key not in self._keepsakes:
+            fix = suggest(account, origin.evidence).finding.fix
+            kept = None if self._directory is None else excerpt(account, origin.evidence)
+            self._keepsakes[origin.key] = Keepsake(account.cause, fix, kept)
+        return self._keepsakes[origin.key]
 
     def add(
-        self, finding: Finding, source: Source | None, history: History | None, tracer: Tracer
+        self, finding: Finding, origin: Origin | None, history: History | None, tracer: Tracer
     ) -> Finding:
         """The finding with its edits and its capsule."""
-        evidence, kept = (source.evidence, source.keepsake) if source else (None, None)
+        evidence, kept = (origin.evidence, origin.keepsake) if origin else (None, None)
         early = kept if isinstance(kept, Keepsake) and evidence is None else None
-        if source is not None and source.kind is not Kind.COMPUTED:
+        if origin is not None and origin.kind is not OriginKind.COMPUTED:
             with tracer.guarded("find the operands of the failing op"):
-                evidence = aside(lambda: _where_harm_was_done(finding, tracer)) or evidence
+                evidence = run_in_clean_thread(lambda: _where_harm_was_done(finding, tracer)) or evidence
         fix = early.fix if early and early.cause == finding.cause else None
         if fix and (fix.edits or fix.alternatives):
             suggestion = Suggestion(dataclasses.replace(finding, fix=fix))
@@ -81,7 +81,9 @@ class Remedies:
         if keys and keys not in self._joined:
             suggestions = [self._suggestions.get(f.key, Suggestion(f)) for f in findings]
             recent = tuple(tracer.tape.calls)
-            self._joined[keys] = aside(lambda: joined(suggestions, lambda: _rehearsal(alarm, recent)))
+            self._joined[keys] = run_in_clean_thread(
+                lambda: joined(suggestions, lambda: _rehearsal(alarm, recent))
+            )
         pairs = zip(findings, self._joined.get(keys, ()), strict=True)
         return [dataclasses.replace(finding, fix=fix) for finding, fix in pairs]
 
@@ -94,8 +96,8 @@ class Remedies:
             return finding
         if finding.key in self._capsules:
             return dataclasses.replace(finding, capsule=self._capsules[finding.key])
-        if len(self._capsules) >= MOST_CAPSULES:
-            return finding.noted(f"No capsule was saved: a run saves at most {MOST_CAPSULES}.")
+        if len(self._capsules) >= MAX_CAPSULES:
+            return finding.noted(f"No capsule was saved: a run saves at most {MAX_CAPSULES}.")
         finding = save(finding, early or excerpt(finding, evidence), self._directory)
         if finding.capsule:
             self._capsules[finding.key] = finding.capsule
@@ -103,7 +105,7 @@ class Remedies:
 
 
 def _rehearsal(alarm: Alarm, recent: Sequence[Call]) -> Rehearsal | None:
-    evidence = alarm.flows[0].source.evidence
+    evidence = alarm.flows[0].origin.evidence
     if evidence is None or len(alarm.roots) != 1 or type(alarm.roots[0]) is not Tensor:
         return None
     return Rehearsal.of(alarm.roots[0], recent, evidence)
@@ -123,5 +125,5 @@ def _where_harm_was_done(finding: Finding, tracer: Tracer) -> Evidence | None:
         for output, result in enumerate(call.outputs()):
             if (bad := ~result.isfinite()).any():
                 ancestors = tracer.tape.ancestors(call.inputs(), call.site.clock)
-                return Evidence(call, output, bad, result[bad][0], tracer.ledger.writes, ancestors)
+                return Evidence(call, output, bad, result[bad][0], tracer.labels.writes, ancestors)
     return None

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Literal, Self
 
+from whynan.distributed.print_once import claim_printing, mark_printed, say_once, warn_once
 from whynan.distributed.stopping import Stop
-from whynan.distributed.telling import is_first_to_tell, note_told, say_once, warn_once
 from whynan.errors import NonFiniteError, hide_own_frames
 from whynan.recording.attached import attached
 from whynan.recording.recorder import Recorder, Sink
@@ -109,7 +109,7 @@ class Trace:
         for finding in findings:
             if finding.key not in self._printed:
                 self._printed.add(finding.key)
-                new += [finding] if is_first_to_tell(finding) and self.may_print(finding) else []
+                new += [finding] if claim_printing(finding) and self.may_print(finding) else []
         if new:
             print_finding(*new)
         self._to_debug.update(finding.key for finding in new)
@@ -130,7 +130,7 @@ class Trace:
     def _accept(self, agreed: NonFiniteError) -> None:
         """Take on the findings that the ranks stop for, which one of them has printed."""
         self._agreed = agreed.findings
-        note_told(finding for finding in agreed.findings if finding.key not in self._printed)
+        mark_printed(finding for finding in agreed.findings if finding.key not in self._printed)
         self._printed.update(finding.key for finding in agreed.findings)
 
     def _respond(self, findings: list[Finding], stops: bool) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from whynan.graph.sites import Site
 from whynan.results.finding import SymptomKind
-from whynan.tracing.sites import Site
-from whynan.tracing.sources import Flow
+from whynan.tracing.origins import Flow
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from torch import Tensor, UntypedStorage
 
 from whynan.results.finding import Samples
 from whynan.torch_internals.tensors import readable
-from whynan.tracing.sources import Batch
+from whynan.tracing.origins import Batch
 from whynan.tracing.tape import Tape
 
-MOST_ROWS = 8
-MOST_ITEMS = 256
+MAX_ROWS = 8
+MAX_ITEMS = 256
 DEEPEST = 4
 RECENT_CALLS = 64
 
@@ -49,11 +49,11 @@ def guilty_samples(bad: Tensor, batch: Batch | None) -> Samples | None:
     rows = bad.reshape(batch.size, -1).any(1).nonzero().flatten().tolist()
     if len(rows) == batch.size and not (batch.size == 1 and batch.indices):
         return None
-    shown = tuple(rows[:MOST_ROWS])
+    shown = tuple(rows[:MAX_ROWS])
     return Samples(len(rows), shown, tuple(batch.indices[row] for row in shown) if batch.indices else ())
 
 
-def tensors_in(batch: Any, depth: int = DEEPEST, most: int | None = MOST_ITEMS) -> Iterator[Tensor]:
+def tensors_in(batch: Any, depth: int = DEEPEST, most: int | None = MAX_ITEMS) -> Iterator[Tensor]:
     """The tensors in a batch of any structure."""
     if isinstance(batch, Tensor):
         yield batch

@@ -1,26 +1,27 @@
-"""The ways in which a source begins."""
+"""The ways in which an origin begins."""
 
 from __future__ import annotations
 
 import cmath
 import linecache
+import math
 import re
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from whynan.graph.calls import Call
+from whynan.graph.evidence import Evidence
+from whynan.graph.sites import Site, library_of, place_of
+from whynan.ops.traits import BRINGS_IN, CASTS
+from whynan.results.finding import BadValue
 from whynan.torch_internals.autograd import current_node
-from whynan.tracing import collectives, round_trips, syntax
-from whynan.tracing.calls import Call
-from whynan.tracing.evidence import Evidence
-from whynan.tracing.graph import SOURCES
-from whynan.tracing.ledger import Share
-from whynan.tracing.ops import CASTS, MOVES
-from whynan.tracing.places import library_of, place_of
-from whynan.tracing.sites import Site
-from whynan.tracing.sources import Flow, Kind, Source
-from whynan.tracing.values import Index, bad_mask, first_index, floats, has_nan, spell_bad
+from whynan.tracing import collectives, round_trips
+from whynan.tracing.graph import ORIGINS
+from whynan.tracing.labels import Share
+from whynan.tracing.origins import Flow, Origin, OriginKind
+from whynan.values import Index, bad_mask, first_index, floats, has_nan, worst_value
 
 if TYPE_CHECKING:
     from whynan.tracing.mode import TracingMode
@@ -33,7 +34,7 @@ _NOT_VALUES = ("p", "ord", "min", "max")
 def computed(
     mode: TracingMode, call: Call, at: int, bad: Tensor, masks: tuple[Flow, ...] = ()
 ) -> list[Share]:
-    """Sources for the new bad elements of an output. NaN and Inf get one each: either may be harmless."""
+    """Origins for the new bad elements of an output. NaN and Inf get one each: either may be harmless."""
     output = floats(call.outputs()[at])
     assert output is not None
     if call.site.node is not None and (echoes := _echoes(bad)):
@@ -42,34 +43,34 @@ def computed(
     shares = []
     for mask in [bad] if nan is None else [nan, bad & ~nan]:
         if mask.any():
-            source = _source(mode, Kind.COMPUTED, call, at, output, mask)
-            if source.phase == "optimizer":  # one parameter tells for all that fail in this way
-                first = mode.failed_updates.setdefault(source.key, source)
-                if first is not source:
+            origin = _origin(mode, OriginKind.COMPUTED, call, at, output, mask)
+            if origin.phase == "optimizer":  # one parameter tells for all that fail in this way
+                first = mode.failed_updates.setdefault(origin.key, origin)
+                if first is not origin:
                     shares.append((Flow.start(first), mask))
                     continue
-            source.masks = masks
-            source.is_log_of_mask = call.op.name == "log" and _is_zeros_and_infinities(output)
-            if source.phase == "optimizer":
-                source.subject = next(filter(None, map(mode.tracer.names.of, call.written())), "")
-            source.batch = mode.batch or mode.tracer.batches.identify(call.inputs(), call.site.clock)
+            origin.masks = masks
+            origin.is_log_of_mask = call.op.name == "log" and _is_zeros_and_infinities(output)
+            if origin.phase == "optimizer":
+                origin.subject = next(filter(None, map(mode.tracer.names.of, call.written())), "")
+            origin.batch = mode.batch or mode.tracer.batches.identify(call.inputs(), call.site.clock)
             if call.site.node is None and torch.is_grad_enabled():
-                mode.nodes.newest_sources.append(source)
-            mode.tracer.archive.admit(mode, source)
-            shares.append((Flow.start(source), mask))
+                mode.nodes.newest_origins.append(origin)
+            mode.tracer.archive.admit(mode, origin)
+            shares.append((Flow.start(origin), mask))
     return shares
 
 
 def _echoes(bad: Tensor) -> list[Share]:
     """Where an op's value was bad, its bad derivative is the same fault and not a new one."""
     node = current_node()
-    sources: list[Source] = node.metadata.get(SOURCES, []) if node else []
+    origins: list[Origin] = node.metadata.get(ORIGINS, []) if node else []
     shares, left = [], bad
-    for source in sources:
-        forward = source.evidence.bad if source.evidence else None
+    for origin in origins:
+        forward = origin.evidence.bad if origin.evidence else None
         mask = bad & forward if forward is not None and forward.shape == bad.shape else bad
         if mask.any():
-            shares.append((Flow.start(source), mask))
+            shares.append((Flow.start(origin), mask))
             left = left & ~mask
     if shares and left.any():
         shares.append((shares[0][0], left))
@@ -90,70 +91,87 @@ def from_number(mode: TracingMode, call: Call) -> Flow | None:
     number = _bad_number(call)
     if number is None:
         return None
-    value = "NaN" if cmath.isnan(number) else "-inf" if number.real < 0 else "inf"
+    value = BadValue.of(math.nan if cmath.isnan(number) else math.copysign(math.inf, number.real))
     if returning := _returning(mode, call.site, value, (), 1, call.only_moves):
         return returning
-    if value == "NaN" and call.only_moves and _is_torchs_own(call.site):
-        source = Source(Kind.COMPUTED, call.site, value, mode.phase(call.site))
-        mode.tracer.archive.admit_defined(source)
-        return Flow.start(source)
-    deliberate = value == "-inf" or (call.only_moves and value == "inf") or _is_spelled(call.site)
-    kind = Kind.OUTSIDE if not deliberate else Kind.MISSING if value == "NaN" else Kind.MASK
-    return Flow.start(Source(kind, call.site, value, mode.phase(call.site)))
+    if value == BadValue.NAN and call.only_moves and _is_torchs_own(mode, call.site):
+        origin = Origin(OriginKind.COMPUTED, call.site, value, mode.phase(call.site))
+        mode.tracer.archive.admit_defined(origin)
+        return Flow.start(origin)
+    deliberate = (
+        value == BadValue.NEG_INF or (call.only_moves and value == BadValue.INF) or _is_spelled(call.site)
+    )
+    kind = (
+        OriginKind.OUTSIDE
+        if not deliberate
+        else OriginKind.MISSING
+        if value == BadValue.NAN
+        else OriginKind.MASK
+    )
+    return Flow.start(Origin(kind, call.site, value, mode.phase(call.site)))
 
 
 def brought_in(mode: TracingMode, call: Call, at: int, values: Tensor, subject: str = "") -> Flow:
     """The flow of bad values in a tensor made from NumPy, a list or a file."""
-    value = spell_bad(values)
+    value = worst_value(values)
     bad = bad_mask(values)
-    is_mask_like = value != "NaN" and _looks_like_mask(values) and _may_be_meant(mode, call.site, value)
+    is_mask_like = (
+        value != BadValue.NAN and _looks_like_mask(values) and _may_be_meant(mode, call.site, value)
+    )
     if returning := _returning(mode, call.site, value, values.shape, int(bad.count_nonzero()), is_mask_like):
         return returning.through(call.site, value, mode.phase(call.site), works=False)
     is_literal = call.op.name != "set" and _is_spelled(call.site)
-    if is_mask_like or (is_literal and value != "NaN"):
-        return Flow.start(Source(Kind.MASK, call.site, value, mode.phase(call.site)))
-    source = _source(mode, Kind.MISSING if is_literal else Kind.OUTSIDE, call, at, values, bad)
-    source.subject = subject
-    mode.tracer.archive.settle(source)
-    return Flow.start(source)
+    if is_mask_like or (is_literal and value != BadValue.NAN):
+        return Flow.start(Origin(OriginKind.MASK, call.site, value, mode.phase(call.site)))
+    origin = _origin(mode, OriginKind.MISSING if is_literal else OriginKind.OUTSIDE, call, at, values, bad)
+    origin.subject = subject
+    mode.tracer.archive.settle(origin)
+    return Flow.start(origin)
 
 
 def unseen(mode: TracingMode, call: Call, home: Tensor, values: Tensor, bad: Tensor) -> Flow:
     """The flow of bad values found in the operand `home`, which no traced op put there."""
     tracer = mode.tracer
-    if collective := collectives.deliverer(tracer.ledger, call, home):
-        return Flow.start(Source(Kind.RECEIVED, collective, spell_bad(values), mode.phase(collective)))
-    if spell_bad(values) != "NaN" and _looks_like_mask(values):
+    if collective := collectives.deliverer(tracer.labels, call, home):
+        return Flow.start(
+            Origin(OriginKind.RECEIVED, collective, worst_value(values), mode.phase(collective))
+        )
+    if worst_value(values) != BadValue.NAN and _looks_like_mask(values):
         nowhere = call.site._replace(code=None, library=None, node=None)
-        return Flow.start(Source(Kind.MASK, nowhere, spell_bad(values), subject=tracer.names.of(home)))
+        return Flow.start(
+            Origin(OriginKind.MASK, nowhere, worst_value(values), subject=tracer.names.of(home))
+        )
     # When the whole program is traced, they came round the dispatcher, and a copy is how they come in.
     enters = tracer.sees_everything and (call.only_moves or call.op.name in CASTS)
-    source = _source(mode, Kind.OUTSIDE if enters else Kind.UNSEEN, call, 0, values, bad)
-    source.subject = tracer.names.of(home)
-    source.batch = mode.batch
-    tracer.archive.settle(source)
-    return Flow.start(source)
+    origin = _origin(mode, OriginKind.OUTSIDE if enters else OriginKind.UNSEEN, call, 0, values, bad)
+    origin.subject = tracer.names.of(home)
+    origin.batch = mode.batch
+    tracer.archive.settle(origin)
+    return Flow.start(origin)
 
 
-def _source(mode: TracingMode, kind: Kind, call: Call, at: int, values: Tensor, bad: Tensor) -> Source:
+def _origin(mode: TracingMode, kind: OriginKind, call: Call, at: int, values: Tensor, bad: Tensor) -> Origin:
     first = values[first_index(bad)].clone()
-    evidence = Evidence(call, at, bad, first, mode.tracer.ledger.writes)
-    return Source(kind, call.site, spell_bad(first), mode.phase(call.site), evidence=evidence)
+    evidence = Evidence(call, at, bad, first, mode.tracer.labels.writes)
+    return Origin(kind, call.site, worst_value(first), mode.phase(call.site), evidence=evidence)
 
 
 def _returning(
-    mode: TracingMode, site: Site, value: str, shape: Index, count: int, is_mask_like: bool
+    mode: TracingMode, site: Site, value: BadValue, shape: Index, count: int, is_mask_like: bool
 ) -> Flow | None:
     flow = round_trips.returning(mode.tracer.escaped, site, value, shape, count, is_mask_like)
     return None if flow is None or _is_spelled(site) else flow
 
 
-def _is_torchs_own(site: Site) -> bool:
-    """Whether a NaN constant is how a torch function, such as `logdet`, says "undefined"."""
+def _is_torchs_own(mode: TracingMode, site: Site) -> bool:
+    """Return whether a NaN constant is how a torch function, such as `logdet`, says "undefined".
+
+    Such a function has done arithmetic before it writes the NaN. `torch.where` and the like only move values.
+    """
     if site.code is None and site.library is None:
         return site.node is not None
-    called = syntax.spelled_call(site).name
-    return bool(called) and called not in MOVES | {"fill_diagonal", "pad", "pad_sequence", "constant"}
+    first = mode.tracer.tape.first_part(site)
+    return first is not None and not (first.op.moves or first.op.name in CASTS | BRINGS_IN)
 
 
 def _is_spelled(site: Site) -> bool:
@@ -164,7 +182,7 @@ def _is_spelled(site: Site) -> bool:
     return bool(_SPELLED.search(place.source.partition("#")[0]))
 
 
-def _may_be_meant(mode: TracingMode, site: Site, value: str) -> bool:
+def _may_be_meant(mode: TracingMode, site: Site, value: BadValue) -> bool:
     """A lone infinity, or a silent clip's logarithm, looks like a mask too. The code around it tells."""
     place = place_of(site)
     is_torchs_own = not (site.direct or mode.fetching)
@@ -177,7 +195,7 @@ def _may_be_meant(mode: TracingMode, site: Site, value: str) -> bool:
     ):
         return True
     in_file = any(_SPELLED.search(line) for line in linecache.getlines(place.file))
-    return value == "-inf" and in_file and not mode.fetching
+    return value == BadValue.NEG_INF and in_file and not mode.fetching
 
 
 def _is_zeros_and_infinities(values: Tensor) -> bool:

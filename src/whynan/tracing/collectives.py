@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from whynan.graph.calls import Call, leaves
+from whynan.graph.evidence import Write
+from whynan.graph.sites import Site
 from whynan.torch_internals.process_groups import group_in
-from whynan.tracing.calls import Call, leaves
-from whynan.tracing.evidence import Write
-from whynan.tracing.ledger import Ledger, distinct
-from whynan.tracing.sites import Site
-from whynan.tracing.sources import Flow, Kind
-from whynan.tracing.values import covers_storage, floats
+from whynan.tracing.labels import LabelStore, distinct
+from whynan.tracing.origins import Flow, OriginKind
+from whynan.values import covers_storage, floats
 
 if TYPE_CHECKING:
     from whynan.tracing.mode import TracingMode
@@ -25,37 +25,37 @@ def before(mode: TracingMode, call: Call) -> list[Flow]:
     tracer, sent = mode.tracer, []
     with tracer.guarded(f"follow {call.op.name}"):
         flows = (flow for tensor in _contribution(call) for flow in tracer.flows_in(mode, tensor, call.site))
-        sent = [flow for flow in distinct(flows) if flow.source.kind is not Kind.UNWRITTEN]
+        sent = [flow for flow in distinct(flows) if flow.origin.kind is not OriginKind.UNWRITTEN]
     with tracer.guarded("tell the other ranks what was sent"):
         tracer.on_collective(call, sent)
     return sent
 
 
 def after(mode: TracingMode, call: Call, sent: list[Flow]) -> None:
-    """Note the writes. A rank's own sources stay on a sum, which cannot lose them."""
+    """Note the writes. A rank's own origins stay on a sum, which cannot lose them."""
     if call.op.name.startswith(_WRITE_NOTHING):
         return
-    tracer, ledger = mode.tracer, mode.tracer.ledger
+    tracer, labels = mode.tracer, mode.tracer.labels
     own = [flow for flow in sent if flow.is_computed] if "reduce" in call.op.name else []
     targets = call.args[0] if call.op.schema.namespace == "c10d" else call.result
     for values in map(floats, leaves(targets)):
         if values is not None:
-            ledger.note_write(values, Write(call.site, None))
+            labels.note_write(values, Write(call.site, None))
             if own:
-                ledger.label_all(
+                labels.label_all(
                     values, [flow.through(call.site, flow.value, flow.phase, False) for flow in own]
                 )
             elif covers_storage(values):
-                ledger.forget(values)
+                labels.forget(values)
             tracer.bad_results += 1
 
 
-def deliverer(ledger: Ledger, call: Call, operand: Tensor) -> Site | None:
+def deliverer(labels: LabelStore, call: Call, operand: Tensor) -> Site | None:
     """The collective that filled an operand of `call`, if one did."""
-    writes = [write.site for write in ledger.writes.get(operand.untyped_storage(), ())]
+    writes = [write.site for write in labels.writes.get(operand.untyped_storage(), ())]
     if not writes and call.op.name == "copy":
         # Gloo reduces into a buffer of its own, and copies this rank's part out when it is waited for.
-        before = [write.site for write in ledger.writes.get(call.args[0].untyped_storage(), ())][-2:-1]
+        before = [write.site for write in labels.writes.get(call.args[0].untyped_storage(), ())][-2:-1]
         writes = [site for site in before if "reduce_scatter" in site.op.name]
     return next((site for site in reversed(writes) if site.op.schema.is_collective), None)
 

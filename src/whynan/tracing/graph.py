@@ -9,18 +9,18 @@ from typing import Any
 
 from torch import Tensor
 
+from whynan.graph.calls import leaves
+from whynan.graph.sites import Site
+from whynan.ops.traits import pseudo_op
 from whynan.torch_internals.autograd import ENGINE_CODE, node_number
 from whynan.torch_internals.tensors import base_of
-from whynan.tracing.calls import leaves
-from whynan.tracing.ops import pseudo_op
-from whynan.tracing.sites import Site
-from whynan.tracing.sources import Source
+from whynan.tracing.origins import Origin
 
 SITE = "whynan_site"
-SOURCES = "whynan_sources"
+ORIGINS = "whynan_origins"
 """The keys in a node's metadata: its forward op's site, and the bad values which that op made."""
-MOST_UNREACHABLE = 8192
-MOST_NODES_PER_OP = 4
+MAX_UNREACHABLE = 8192
+MAX_NODES_PER_OP = 4
 _CHECKPOINT_FILE = os.path.join("torch", "utils", "checkpoint.py")
 
 
@@ -31,7 +31,7 @@ class BackwardPass:
     leaves: list[Tensor] = field(default_factory=list)
     """Parameters that a pass nested in this one has reached."""
     hooks: list[Any] = field(default_factory=list)
-    in_node: dict[int, list[Source]] = field(default_factory=dict)
+    in_node: dict[int, list[Origin]] = field(default_factory=dict)
     """Bad values made inside a node that is still running, which may yet mask them, by `id` of its site."""
 
     def is_recomputing(self, frame: FrameType | None) -> bool:
@@ -49,7 +49,7 @@ class NodeSites:
     def __init__(self) -> None:
         self.newest: tuple[Any, Site, int] | None = None
         """The last result, its site, and the number of nodes made by then."""
-        self.newest_sources: list[Source] = []
+        self.newest_origins: list[Origin] = []
         self._number = -1
         self._unreachable: dict[int, Site] = {}
 
@@ -71,15 +71,15 @@ class NodeSites:
                 self._remember(number, site)
             else:
                 metadata: Any = node.metadata
-                if metadata.setdefault(SITE, site) is site and self.newest_sources:
-                    metadata[SOURCES] = self.newest_sources
-        if self.newest_sources:
-            self.newest_sources = []
+                if metadata.setdefault(SITE, site) is site and self.newest_origins:
+                    metadata[ORIGINS] = self.newest_origins
+        if self.newest_origins:
+            self.newest_origins = []
 
     def _remember(self, number: int, site: Site) -> None:
         # Under torch.func and DTensor the node hangs on a wrapper that the handler never sees.
         self._unreachable[number] = site
-        if len(self._unreachable) > MOST_UNREACHABLE:
+        if len(self._unreachable) > MAX_UNREACHABLE:
             del self._unreachable[next(iter(self._unreachable))]
 
     def recover(self, node: Any, backward: BackwardPass | None) -> Site:
@@ -90,7 +90,7 @@ class NodeSites:
         site: Site | None = getattr(node, SITE, None)
         if site is None:
             number = node_number(node)
-            later = (self._unreachable.get(number + gap) for gap in range(1, MOST_NODES_PER_OP + 1))
+            later = (self._unreachable.get(number + gap) for gap in range(1, MAX_NODES_PER_OP + 1))
             matching = (s for s in later if s and name.lower().startswith(s.op.name.replace("_", "")))
             unknown = Site(pseudo_op(name.partition("Backward")[0]), None, 0, None, False, None, 0, 0, None)
             site = next(matching, unknown)

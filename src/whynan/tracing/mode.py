@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from whynan.graph.calls import Call, detached, returned_tensors, size_of
+from whynan.graph.sites import Scope, Site
+from whynan.ops.traits import BY_ID, Op, op_for
 from whynan.results.finding import Phase
 from whynan.torch_internals.autograd import ENGINE_CODE, current_node, next_node_number
 from whynan.torch_internals.dispatch import Mode, has_wrapper, restore_lazy_keys
 from whynan.torch_internals.entry_points import OPTIMIZER_STEP_CODE
 from whynan.tracing import effects, propagation
-from whynan.tracing.calls import Call, detached, returned_tensors, size_of
 from whynan.tracing.graph import SITE, BackwardPass, NodeSites
-from whynan.tracing.ops import BY_ID, Op, op_for
-from whynan.tracing.sites import Scope, Site
-from whynan.tracing.sources import Batch, Source
-from whynan.tracing.values import CHECKED, all_finite
+from whynan.tracing.origins import Batch, Origin
+from whynan.values import CHECKED, all_finite
 
 if TYPE_CHECKING:
     from whynan.tracing.tracer import Tracer
@@ -49,9 +49,9 @@ class TracingMode(Mode):
         self.fetching = False
         self.stepping = False
         self.has_closure = False
-        self.failed_updates: dict[object, Source] = {}
-        """The sources that the running optimizer step has made."""
-        self._tainted = tracer.ledger.taints.data  # type: ignore[attr-defined]
+        self.failed_updates: dict[object, Origin] = {}
+        """The origins that the running optimizer step has made."""
+        self._labelled = tracer.labels.by_storage.data  # type: ignore[attr-defined]
 
     def __torch_dispatch__(
         self, func: Any, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: Any = _NO_KEYWORDS
@@ -78,7 +78,7 @@ class TracingMode(Mode):
             site = self.site(op, frame)
         if op.is_plain:
             return self._compute(site, args, kwargs, records)
-        if op.only_views and not self._tainted:
+        if op.only_views and not self._labelled:
             result = op.run(*args, **kwargs)
             self.nodes.newest = (result, site, next_node_number())
             return result
@@ -99,7 +99,7 @@ class TracingMode(Mode):
         """Most ops are these. While all is finite, not even their site is worked out."""
         result, tracer = op.run(*args, **kwargs), self.tracer
         try:
-            if not (self._tainted and tracer.ledger.any_tainted(args)):
+            if not (self._labelled and tracer.labels.any_labelled(args)):
                 # The operands have all been scanned, so some results need no scan.
                 if type(result) is Tensor and result.is_cpu:
                     total = 0.0 if op.keeps_finite else _sum(result).item()
@@ -132,7 +132,7 @@ class TracingMode(Mode):
             operands = tuple([arg.data if isinstance(arg, Tensor) else arg for arg in args])
             tape = tracer.tape
             call = _make(Call, (site, operands, kwargs, kept, None, size + tape.least_size))
-            if not finite or (self._tainted and tracer.ledger.any_tainted(args)):
+            if not finite or (self._labelled and tracer.labels.any_labelled(args)):
                 propagation.follow(self, call, finite, args)
             tape.add(call)
         except Exception as error:

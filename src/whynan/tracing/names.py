@@ -9,11 +9,11 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 
-from whynan.tracing.places import plain_path, unwrapped
-from whynan.tracing.sites import UserCode
-from whynan.tracing.tape import storage_id
+from whynan.frames import UserCode
+from whynan.models import plain_path, unwrapped
+from whynan.values import storage_id
 
-MOST_FRAMES = 8
+MAX_FRAMES = 8
 
 
 class Names:
@@ -34,7 +34,7 @@ class Names:
         yield from self._known.items()
         variables: list[tuple[str, Any]] = []
         frame = self._user_code.innermost(sys._getframe())
-        for _ in range(MOST_FRAMES):
+        for _ in range(MAX_FRAMES):
             if frame is not None:
                 variables += frame.f_locals.items()
                 frame = self._user_code.innermost(frame.f_back)

@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from whynan.tracing.places import place_of
-from whynan.tracing.sites import Site
-from whynan.tracing.sources import Flow
+from whynan.graph.sites import Site, place_of
+from whynan.results.finding import BadValue
+from whynan.tracing.origins import Flow
 
-MOST_ESCAPES = 32
+MAX_ESCAPES = 32
 _ONLY_SHOWS = re.compile(r"""\b(print|info|debug|add_scalars?|set_postfix|format)\(|\bf["']|\.log\(["'{]""")
 
 
@@ -23,12 +23,17 @@ class Escape(NamedTuple):
 
 
 def returning(
-    escapes: Iterable[Escape], site: Site, value: str, shape: tuple[int, ...], count: int, is_mask_like: bool
+    escapes: Iterable[Escape],
+    site: Site,
+    value: BadValue,
+    shape: tuple[int, ...],
+    count: int,
+    is_mask_like: bool,
 ) -> Flow | None:
     """The flow of the latest escape that could have become the `count` times `value` that enter at `site`."""
     for escape in reversed(tuple(escapes)):
         # Arithmetic can make anything of an infinity, and only NaN of a NaN.
-        follows = escape.flow.value == value or (escape.flow.value != "NaN" and not is_mask_like)
+        follows = escape.flow.value == value or (escape.flow.value != BadValue.NAN and not is_mask_like)
         is_same = (escape.flow.value, escape.bad_elements) == (value, count) and math.prod(escape.shape) > 1
         is_recent = site.step <= escape.site.step + 1 and site.op.name != "set"  # a file may be any file
         if (is_same or (follows and is_recent)) and _fits(escape.shape, shape):

@@ -10,14 +10,14 @@ from typing import Any
 
 from torch import Tensor
 
-from whynan.torch_internals.tensors import readable
-from whynan.tracing.calls import Call
-from whynan.tracing.sites import Site
+from whynan.graph.calls import Call
+from whynan.graph.sites import Site
+from whynan.values import storage_id
 
-MOST_CALLS = 1024
-MOST_PASSING = 32
-LEAST_PASSING = 4
-MOST_ANCESTORS = 96
+MAX_CALLS = 1024
+MAX_PASSING = 32
+MIN_PASSING = 4
+MAX_ANCESTORS = 96
 DEEPEST = 16
 ALWAYS_KEPT_DEPTH = 4
 Passing = tuple[Any, ...]
@@ -27,7 +27,7 @@ Passing = tuple[Any, ...]
 class Tape:
     def __init__(self, budget: int) -> None:
         self.budget = budget
-        self.least_size = budget // MOST_CALLS + 1
+        self.least_size = budget // MAX_CALLS + 1
         """What each call is charged on top of its result, which also bounds their number."""
         self.calls: deque[Call] = deque()
         self._passing: deque[tuple[Passing, int]] = deque()
@@ -43,7 +43,7 @@ class Tape:
         passing.append((call, size))
         self._passing_size += size
         self.size += size
-        while len(passing) > (MOST_PASSING if self._passing_size < self.budget // 16 else LEAST_PASSING):
+        while len(passing) > (MAX_PASSING if self._passing_size < self.budget // 16 else MIN_PASSING):
             self._drop_passing()
         if self.size > self.budget:
             self.trim(self.budget)
@@ -73,7 +73,7 @@ class Tape:
     def trim(self, most: int) -> None:
         try:
             while self.size > most:
-                if len(self._passing) > LEAST_PASSING or not self.calls:
+                if len(self._passing) > MIN_PASSING or not self.calls:
                     self._drop_passing()
                 else:
                     self.size -= self.calls.popleft().size
@@ -114,11 +114,11 @@ class Tape:
                 break
             made = [call.result] if type(call.result) is Tensor else call.outputs()
             depth = min((wanted.get(storage_id(tensor), DEEPEST + 1) for tensor in made), default=DEEPEST + 1)
-            if depth <= (DEEPEST if len(found) < MOST_ANCESTORS else ALWAYS_KEPT_DEPTH):
+            if depth <= (DEEPEST if len(found) < MAX_ANCESTORS else ALWAYS_KEPT_DEPTH):
                 found.append(call)
                 for key in map(storage_id, call.inputs()):
                     wanted[key] = min(wanted.get(key, DEEPEST + 1), depth + 1)
-                if len(found) == 2 * MOST_ANCESTORS:
+                if len(found) == 2 * MAX_ANCESTORS:
                     break
         return found[::-1]
 
@@ -126,11 +126,3 @@ class Tape:
         kept, passing = tuple(self.calls), tuple(self._passing)  # other threads may append meanwhile
         tiers = (reversed(kept), (make(*parts) for (make, *parts), _ in reversed(passing)))
         return heapq.merge(*tiers, key=lambda call: -call.site.clock)
-
-
-def storage_id(tensor: Tensor) -> int:
-    try:
-        return id(tensor.untyped_storage())
-    except (RuntimeError, NotImplementedError):
-        values = readable(tensor)
-        return id(tensor if values is None else values.untyped_storage())

@@ -12,26 +12,27 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from whynan.frames import UserCode
+from whynan.graph.calls import Call, detached
+from whynan.graph.sites import Site
+from whynan.ops.traits import pseudo_op
 from whynan.results.finding import SymptomKind
 from whynan.torch_internals.dispatch import innermost_mode, plain_torch, untraced
 from whynan.torch_internals.tensors import outside_transforms
 from whynan.tracing import births
 from whynan.tracing.alarms import Alarm, Overwrite
 from whynan.tracing.archive import Archive, Explain, Keep
+from whynan.tracing.attribution import uncovered
 from whynan.tracing.batches import Batches
-from whynan.tracing.calls import Call, detached
-from whynan.tracing.ledger import Ledger, distinct
+from whynan.tracing.labels import LabelStore, distinct
 from whynan.tracing.mode import TracingMode
 from whynan.tracing.names import Names
-from whynan.tracing.ops import pseudo_op
-from whynan.tracing.round_trips import MOST_ESCAPES, Escape
-from whynan.tracing.sites import Site, UserCode
-from whynan.tracing.sources import Flow, Kind
+from whynan.tracing.origins import Flow, OriginKind
+from whynan.tracing.round_trips import MAX_ESCAPES, Escape
 from whynan.tracing.tape import Tape
-from whynan.tracing.transfer import uncovered
-from whynan.tracing.values import all_finite, bad_mask, floats, spell_bad
+from whynan.values import all_finite, bad_mask, floats, worst_value
 
-MOST_CONTACTS = 6
+MAX_CONTACTS = 6
 _clock = itertools.count(1)
 
 
@@ -74,9 +75,9 @@ class Tracer:
         """Is told of each collective before it is issued, and of the flows that this rank puts into it."""
         self.sees_everything = options.sees_everything
         self.user_code = UserCode(options.user_code)
-        self.ledger: Ledger = outer.tracer.ledger if outer else Ledger()
+        self.labels: LabelStore = outer.tracer.labels if outer else LabelStore()
         self.tape = Tape(options.budget // 2)
-        self.archive = Archive(self.tape, self.ledger, options.budget // 2, options.explain, options.keep)
+        self.archive = Archive(self.tape, self.labels, options.budget // 2, options.explain, options.keep)
         self.batches = Batches(self.tape)
         self.names = Names(self.user_code, known or {})
         self.scaling = Scaling()
@@ -88,9 +89,9 @@ class Tracer:
         self.weights_checked_at = 0
         self.suspects: dict[int, Tensor] = {}
         """Parameters that bad values were written to. An initializer may still clamp them away."""
-        self.escaped: deque[Escape] = deque(maxlen=MOST_ESCAPES)
+        self.escaped: deque[Escape] = deque(maxlen=MAX_ESCAPES)
         self.overwrite: Overwrite | None = None
-        self.contacts: deque[Call] = deque(maxlen=MOST_CONTACTS)
+        self.contacts: deque[Call] = deque(maxlen=MAX_CONTACTS)
         self._faults: set[str] = set()
 
     @contextlib.contextmanager
@@ -136,19 +137,19 @@ class Tracer:
     def known_flows(self, tensor: Tensor) -> list[Flow]:
         """The flows that are in a tensor now. It is read only if it has labels."""
         values = floats(tensor)
-        if values is None or self.ledger.taint_of(values) is None or all_finite([values]):
+        if values is None or self.labels.label_of(values) is None or all_finite([values]):
             return []
-        return [flow for flow, _ in self.ledger.shares(values.data, values.data)]
+        return [flow for flow, _ in self.labels.shares(values.data, values.data)]
 
     def flows_in(self, mode: TracingMode, tensor: Tensor, site: Site) -> list[Flow]:
         """The flows in a tensor, with one for any bad values that came unseen."""
         if (values := floats(tensor)) is None or all_finite([values]):
             return []
         values = values.data
-        shares = self.ledger.shares(values, values)
+        shares = self.labels.shares(values, values)
         if (unknown := uncovered(bad_mask(values), shares)) is not None:
             shares.append((births.unseen(mode, Call(site, (), {}, None), values, values, unknown), unknown))
-            self.ledger.label(values, shares)
+            self.labels.label(values, shares)
         return [flow for flow, _ in shares]
 
     def check(self, mode: TracingMode, tensor: Tensor, kind: SymptomKind, subject: str) -> None:
@@ -176,7 +177,7 @@ class Tracer:
             self.note_contact(Call(site._replace(op=pseudo_op("escape")), (tensor,), {}, None))
         if text and (flows := [flow for flow in flows if flow.is_computed]):
             values = floats(tensor).data  # type: ignore[union-attr]
-            value, count = spell_bad(values), int(bad_mask(values).count_nonzero())
+            value, count = worst_value(values), int(bad_mask(values).count_nonzero())
             self.escaped.append(Escape(flows[0]._replace(value=value), site, tuple(values.shape), count))
             self.remark("escape", text.format(value), flows, site)
 
@@ -191,9 +192,11 @@ class Tracer:
 def blamed(flows: list[Flow]) -> tuple[Flow, ...]:
     """The flows to report, earliest first. Decoys count only where there is nothing else."""
     flows = distinct(flows)
-    unseen = [flow for flow in flows if flow.source.kind is Kind.UNSEEN]  # more of them tell nothing new
-    real = [flow for flow in flows if not flow.source.is_decoy and flow not in unseen[1:]]
-    return tuple(real or [flow for flow in flows if flow.source.kind is Kind.RECEIVED][:1] or flows[:1])
+    unseen = [
+        flow for flow in flows if flow.origin.kind is OriginKind.UNSEEN
+    ]  # more of them tell nothing new
+    real = [flow for flow in flows if not flow.origin.is_low_priority and flow not in unseen[1:]]
+    return tuple(real or [flow for flow in flows if flow.origin.kind is OriginKind.RECEIVED][:1] or flows[:1])
 
 
 def describe(subject: str, tensor: Tensor) -> str:
@@ -202,4 +205,4 @@ def describe(subject: str, tensor: Tensor) -> str:
     assert values is not None
     count, total = int(bad_mask(values.data).count_nonzero()), values.numel()
     extent = "" if count == total else f" in {count:,} of {total:,} elements"
-    return f"{subject} is {spell_bad(values.data)}{extent}"
+    return f"{subject} is {worst_value(values.data)}{extent}"

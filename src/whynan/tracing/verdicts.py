@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from whynan.graph.calls import Call
+from whynan.ops.traits import CASTS, names
 from whynan.torch_internals.tensors import readable
-from whynan.tracing.calls import Call
-from whynan.tracing.ledger import Taint
-from whynan.tracing.ops import CASTS, names
-from whynan.tracing.sources import Flow
-from whynan.tracing.values import floats
+from whynan.tracing.labels import Label
+from whynan.tracing.origins import Flow
+from whynan.values import floats
 
 if TYPE_CHECKING:
     from whynan.tracing.mode import TracingMode
@@ -29,21 +29,21 @@ _LOGIC = names(
 )
 
 
-def follow(mode: TracingMode, call: Call, tainted: list[tuple[Tensor, Taint]]) -> None:
+def follow(mode: TracingMode, call: Call, labelled: list[tuple[Tensor, Label]]) -> None:
     if call.site.node is not None:
         return
-    for tensor, taint in tainted:
-        if taint.verdict:
-            _follow_verdict(mode, call, tensor, taint)
-        elif any(flow.is_computed for flow in taint.flows) and floats(tensor) is not None:
+    for tensor, label in labelled:
+        if label.verdict:
+            _follow_verdict(mode, call, tensor, label)
+        elif any(flow.is_computed for flow in label.flows) and floats(tensor) is not None:
             _follow_value(mode, call, tensor)
 
 
-def _follow_verdict(mode: TracingMode, call: Call, tensor: Tensor, taint: Taint) -> None:
-    flows, name = list(taint.flows), call.op.name
-    if taint.verdict == CAST:
+def _follow_verdict(mode: TracingMode, call: Call, tensor: Tensor, label: Label) -> None:
+    flows, name = list(label.flows), call.op.name
+    if label.verdict == CAST:
         return
-    if taint.verdict == RANKED:
+    if label.verdict == RANKED:
         mode.tracer.remark("decision", "a NaN decided which element was chosen", flows, call.site)
     elif name == _TO_PYTHON and tensor.dtype == torch.bool:
         mode.tracer.remark("test", f"your own test found {flows[0].value}", flows, call.site)
@@ -63,7 +63,7 @@ def _follow_value(mode: TracingMode, call: Call, tensor: Tensor) -> None:
             _mark(mode, outputs[0], [flow for flow in tracer.known_flows(tensor) if flow.is_computed], CAST)
     elif name in _SKIPS_NAN:  # the program expects them, so showing them afterwards is no symptom
         for flow in _found(mode, tensor, "nan"):
-            flow.source.excused = True
+            flow.origin.is_handled = True
     elif name in _MAY_CHOOSE and len(outputs) == 2:
         _mark(mode, outputs[1], _found(mode, tensor, "nan"), RANKED)
     elif call.site.direct and call.site.library is None and (sought := _sought(call)):
@@ -88,13 +88,13 @@ def _found(mode: TracingMode, tensor: Tensor, sought: str) -> list[Flow]:
     if values is None:
         return []
     where = values.isnan() if sought == "nan" else values.isinf()
-    shares = mode.tracer.ledger.shares(values, values)
+    shares = mode.tracer.labels.shares(values, values)
     return [flow for flow, mask in shares if flow.is_computed and (mask & where).any()]
 
 
 def _mark(mode: TracingMode, output: Tensor, flows: list[Flow], verdict: str) -> None:
     if flows and floats(output) is None and (values := readable(output)) is not None:
-        mode.tracer.ledger.label_all(values, flows, verdict)
+        mode.tracer.labels.label_all(values, flows, verdict)
 
 
 def _is_integer(tensor: Tensor) -> bool:

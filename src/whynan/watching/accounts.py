@@ -15,11 +15,11 @@ from whynan.diagnosis.divergence import reconsider
 from whynan.diagnosis.wording import dtype_name
 from whynan.recording.layers import parameters_of
 from whynan.reports.terminal import describe_samples
-from whynan.results.finding import Cause, Elements, Finding, Fix, Operand, Origin, Samples
+from whynan.results.finding import Cause, Elements, Finding, Fix, Operand, OriginPlace, Samples
 from whynan.results.history import History
 from whynan.torch_internals.measuring import local_values
 from whynan.tracing.batches import guilty_samples
-from whynan.tracing.sources import Batch
+from whynan.tracing.origins import Batch
 from whynan.watching import batches
 from whynan.watching.checks import bad_mask, kind_of_bad, spoiled_mask
 from whynan.watching.failure import Failure, Pass
@@ -186,7 +186,7 @@ def spoiled_weight(failure: Failure, parts: Parts, history: History) -> Finding:
         phase="optimizer",
         step=latest,
         notes=(*when, *finding.notes),
-        origin=Origin(op=f"{kind}.step", **place.span()) if place else None,
+        origin=OriginPlace(op=f"{kind}.step", **place.span()) if place else None,
         explanation=explanation,
         fix=Fix(advice),
     )

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-MOST_BYTES = 256 << 20
-MOST_ITEMS = 4096
-MOST_DEPTH = 8
+MAX_BYTES = 256 << 20
+MAX_ITEMS = 4096
+MAX_DEPTH = 8
 """What lies beyond these limits is kept by reference, so that copying can never dominate a step."""
 
 _PRIVATE_STEP = re.compile(r"\._\w+(?=[.\[])")
@@ -74,7 +74,7 @@ def as_data(value: Any, depth: int = 0) -> Any:
         return as_data(_by_name(value))
     if isinstance(value, Tensor | np.ndarray | np.generic) or type(value) in _PLAIN:
         return value
-    if depth >= MOST_DEPTH or not _may_hold_data(value):
+    if depth >= MAX_DEPTH or not _may_hold_data(value):
         return {"not_saved": type(value).__name__}
     if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
         return [as_data(item, depth + 1) for item in value]
@@ -91,7 +91,7 @@ def _by_name(batch: Arguments) -> dict[str, Any]:
 def _arrays_in(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Tensor | np.ndarray):
         yield name, value
-    elif depth < MOST_DEPTH and _may_hold_data(value):
+    elif depth < MAX_DEPTH and _may_hold_data(value):
         for path, item in _parts(value):
             yield from _arrays_in(item, name + path, depth + 1)
 
@@ -114,7 +114,7 @@ def _fields(value: Any) -> dict[str, Any]:
 
 def _may_hold_data(value: Any) -> bool:
     if isinstance(value, _CONTAINERS):
-        return len(value) <= MOST_ITEMS
+        return len(value) <= MAX_ITEMS
     if type(value) in _PLAIN or isinstance(value, (*_MACHINERY, type)):
         return False
     # An object that owns a model or a loader is a trainer, such as the `self` of a guarded method.
@@ -123,7 +123,7 @@ def _may_hold_data(value: Any) -> bool:
 
 class _Copier:
     def __init__(self) -> None:
-        self._bytes_left = MOST_BYTES
+        self._bytes_left = MAX_BYTES
         self._copies: dict[int, Any] = {}
 
     def copy(self, value: Any, depth: int) -> Any:
@@ -141,7 +141,7 @@ class _Copier:
             return value.detach().clone().requires_grad_() if value.requires_grad else value.clone()
         if isinstance(value, np.ndarray):
             return value.copy(order="K") if self._afford(value.nbytes) else value
-        if depth > MOST_DEPTH or len(self._copies) > MOST_ITEMS or not _may_hold_data(value):
+        if depth > MAX_DEPTH or len(self._copies) > MAX_ITEMS or not _may_hold_data(value):
             return value
         if isinstance(value, tuple):
             items = [self.copy(item, depth) for item in value]

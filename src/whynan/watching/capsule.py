@@ -9,7 +9,7 @@ from torch import Tensor
 from whynan.capsules.saving import add_step, add_weights
 from whynan.reports.text import say
 from whynan.results.finding import Finding
-from whynan.session.remedies import MOST_CAPSULES, Remedies
+from whynan.session.remedies import MAX_CAPSULES, Remedies
 from whynan.torch_internals.measuring import local_values
 from whynan.watching import batches
 from whynan.watching.failure import Failure, Pass
@@ -44,7 +44,7 @@ class StepSaver:
     def save_unexplained(self, failure: Failure) -> None:
         """Keep the first step of each symptom that is skipped with no replay, and say where."""
         headline = f"a step was skipped without a replay, because {failure.symptom.text}"
-        if not self._wanted or headline in self._unexplained or len(self._unexplained) >= MOST_CAPSULES:
+        if not self._wanted or headline in self._unexplained or len(self._unexplained) >= MAX_CAPSULES:
             return
         self._unexplained.add(headline)
         (saved,) = self.add([Finding(headline=headline, step=failure.step, symptom=failure.symptom)], failure)

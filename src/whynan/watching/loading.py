@@ -18,15 +18,15 @@ from whynan.watching.checks import bad_mask
 from whynan.watching.failure import Failure
 from whynan.watching.snapshot import RandomState
 
-MOST_INDICES = 16
+MAX_INDICES = 16
 
 
 def with_indices_noted(finding: Finding, indices: list[Any] | None) -> Finding:
     """Say which batch failed, where no row of it stands out."""
     if not indices or finding.samples or finding.divergence or finding.origin is None:
         return finding
-    listed = ", ".join(map(str, indices[:MOST_INDICES]))
-    more = f" and {len(indices) - MOST_INDICES:,} more" if len(indices) > MOST_INDICES else ""
+    listed = ", ".join(map(str, indices[:MAX_INDICES]))
+    more = f" and {len(indices) - MAX_INDICES:,} more" if len(indices) > MAX_INDICES else ""
     noun = "index" if len(indices) == 1 else "indices"
     return finding.noted(f"The batch was made of data set {noun} {listed}{more}.")
 

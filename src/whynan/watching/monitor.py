@@ -28,7 +28,7 @@ from whynan.watching.parts import Parts
 from whynan.watching.progress import Progress
 from whynan.watching.snapshot import Buffers, RandomState, Rollback
 
-MOST_UNCHECKED_PASSES = 64
+MAX_UNCHECKED_PASSES = 64
 """Bounds the batches kept while gradients accumulate."""
 MANY_VETOES = 100
 SURVEY_EVERY = 100
@@ -136,11 +136,11 @@ class Monitor:
         if self._reached_update:
             self.progress.passes_per_step = (self.progress.passes_per_step[1], self._passes_since_update)
             self._passes_since_update = 0
-        elif self._unchecked and (overdue or len(self._passes) >= MOST_UNCHECKED_PASSES):
+        elif self._unchecked and (overdue or len(self._passes) >= MAX_UNCHECKED_PASSES):
             self._check_without_update()
-            if self._unchecked and len(self._passes) < MOST_UNCHECKED_PASSES:  # it awaits the other ranks
+            if self._unchecked and len(self._passes) < MAX_UNCHECKED_PASSES:  # it awaits the other ranks
                 return None
-        elif len(self._passes) < MOST_UNCHECKED_PASSES:
+        elif len(self._passes) < MAX_UNCHECKED_PASSES:
             return None
         return self._take_failure()
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from whynan.models import plain_path
 from whynan.recording.layers import parameters_of
 from whynan.torch_internals.training import own_buffers
-from whynan.tracing.places import plain_path
 
 Models = nn.Module | Iterable[nn.Module] | None
 Optimizers = Optimizer | Iterable[Optimizer]

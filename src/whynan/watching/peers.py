@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from whynan.distributed import voting
-from whynan.distributed.board import is_in_a_job, pack, unpack
-from whynan.distributed.coupling import Coupling
 from whynan.distributed.merging import listing, merge
+from whynan.distributed.print_once import say_once
 from whynan.distributed.stopping import Speak, Stop
-from whynan.distributed.telling import say_once
+from whynan.distributed.store import is_in_a_job, pack, unpack
+from whynan.distributed.topology import Topology
 from whynan.errors import NonFiniteError
 from whynan.recording.layers import parameters_of
 from whynan.results.finding import Finding, Symptom
@@ -36,7 +36,7 @@ class Peers:
         """Whether it falls to this process to tell of the latest failure."""
         self.obstacle: str | None = None
         """Why the latest failure is tied to other ranks and yet cannot be replayed or skipped with them."""
-        self._coupling: Coupling | None = None
+        self._topology: Topology | None = None
         self._stop: Stop | None = None
         self._device = torch.device("cpu")
         self._known: WeakSet[Optimizer] = WeakSet()
@@ -48,12 +48,12 @@ class Peers:
     def begin_step(self, parts: Parts) -> None:
         self._is_on_the_side = self._has_voted = False
         if not is_in_a_job():
-            self._coupling = None
+            self._topology = None
             return
-        if self._coupling is None or not self._known.issuperset(parts.optimizers):
-            self._coupling, self._known = Coupling(parts.parameters()), WeakSet(parts.optimizers)
+        if self._topology is None or not self._known.issuperset(parts.optimizers):
+            self._topology, self._known = Topology(parts.parameters()), WeakSet(parts.optimizers)
             self._device = device_for_collectives(parts.accelerators)
-        self._coupling.begin_step()
+        self._topology.begin_step()
         self._stop = self._stop or Stop()
         if not self.alone:
             self._stop.enrol()
@@ -61,14 +61,14 @@ class Peers:
     @property
     def alone(self) -> bool:
         """Whether a replay may be cut short, since no other process waits for its collectives."""
-        if self._coupling is None or not is_in_a_job():
+        if self._topology is None or not is_in_a_job():
             return True
-        return not self.has_communicated if self._is_on_the_side else self._coupling.span() == 1
+        return not self.has_communicated if self._is_on_the_side else self._topology.span() == 1
 
     @property
     def has_communicated(self) -> bool:
         """Whether the step has issued a collective, which a replay would issue again."""
-        return self._coupling is not None and is_in_a_job() and self._coupling.reach() > 1
+        return self._topology is not None and is_in_a_job() and self._topology.reach() > 1
 
     def can_agree_now(self, symptom: Symptom | None) -> bool:
         """Whether a step that has come to no update can be judged, or must wait for the next vote."""
@@ -77,13 +77,13 @@ class Peers:
     def agree(self, symptom: Symptom | None, optimizer: Optimizer | None) -> Symptom | None:
         """The symptom that all act on, given this process's own. A healthy update costs one all-reduce."""
         self.speaks, self.obstacle, self._has_voted = True, None, False
-        if self._coupling is None:
+        if self._topology is None:
             return symptom
-        self._is_on_the_side = bool(optimizer and self._coupling.is_on_the_side(parameters_of(optimizer)))
+        self._is_on_the_side = bool(optimizer and self._topology.is_on_the_side(parameters_of(optimizer)))
         if self.alone:
             return symptom
         if optimizer is not None and not self._is_on_the_side:
-            self.obstacle = self._obstacle_to_voting(self._coupling, optimizer)
+            self.obstacle = self._obstacle_to_voting(self._topology, optimizer)
         elif symptom is None:
             return None
         elif not voting.all_ask_for_vote():
@@ -106,8 +106,8 @@ class Peers:
     def stopped_elsewhere(self, error: BaseException | None) -> NonFiniteError | None:
         return self._stop.behind(error) if self._stop else None
 
-    def _obstacle_to_voting(self, coupling: Coupling, optimizer: Optimizer) -> str | None:
-        if (obstacle := coupling.obstacle()) is None:
+    def _obstacle_to_voting(self, topology: Topology, optimizer: Optimizer) -> str | None:
+        if (obstacle := topology.obstacle()) is None:
             if optimizer not in self._watched_by_all:
                 self._watched_by_all[optimizer] = voting.all_answer_roll_call()
             obstacle = None if self._watched_by_all[optimizer] else "Not every rank is watched"

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
 
-from whynan.distributed.telling import warn_once
+from whynan.distributed.print_once import warn_once
 from whynan.recording.recorder import Recorder
 from whynan.results.finding import Finding
 from whynan.results.history import Alert

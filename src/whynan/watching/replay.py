@@ -19,7 +19,7 @@ from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.patching import Patches
 from whynan.torch_internals.training import save_scaler
 from whynan.tracing.hooks.active import active_mode
-from whynan.tracing.sources import Batch
+from whynan.tracing.origins import Batch
 from whynan.watching import accumulation, batches
 from whynan.watching.failure import Failure
 from whynan.watching.hooks import Hooks

@@ -12,7 +12,7 @@ from whynan.tracing.hooks.optimizers import COLLAPSED_SCALE
 from whynan.watching.checks import is_bad, kind_of_bad
 from whynan.watching.parts import Parts
 
-MOST_NAMES = 3
+MAX_NAMES = 3
 
 
 def of_step(
@@ -56,5 +56,5 @@ def of_exception(error: Exception) -> Symptom:
 
 
 def listing(names: Sequence[str]) -> str:
-    more = f" and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
-    return ", ".join(names[:MOST_NAMES]) + more
+    more = f" and {len(names) - MAX_NAMES} more" if len(names) > MAX_NAMES else ""
+    return ", ".join(names[:MAX_NAMES]) + more

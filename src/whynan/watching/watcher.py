@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from whynan.distributed.board import own_rank
-from whynan.distributed.telling import is_first_to_tell
+from whynan.distributed.print_once import claim_printing
+from whynan.distributed.store import own_rank
 from whynan.errors import NonFiniteError
 from whynan.reports.terminal import print_finding
 from whynan.reports.text import say
@@ -251,7 +251,7 @@ class Watcher:
     def _show(self, finding: Finding) -> bool:
         """Print a finding, unless another rank does."""
         self.progress.shown.add(finding.key)
-        if is_ours := is_first_to_tell(finding):
+        if is_ours := claim_printing(finding):
             print_finding(finding)
         return is_ours
 

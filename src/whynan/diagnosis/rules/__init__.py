@@ -1,13 +1,13 @@
-"""The table of rules. Each looks at a scene and gives a ruling or declines; the first to answer wins."""
+"""The table of rules. Each looks at a failing and gives a diagnosis or declines; the first to answer wins."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
+from whynan.diagnosis.failing_op import Diagnosis, FailingOp
 from whynan.diagnosis.rules import functions, fused, general, masks, reductions
-from whynan.diagnosis.scene import Ruling, Scene
 
-Rule = Callable[[Scene], Ruling | None]
+Rule = Callable[[FailingOp], Diagnosis | None]
 
 RULES: tuple[Rule, ...] = (
     masks.attention_row,
@@ -29,5 +29,5 @@ RULES: tuple[Rule, ...] = (
 )
 
 
-def judge(scene: Scene) -> Ruling:
-    return next(filter(None, (rule(scene) for rule in RULES)), None) or general.unexplained(scene)
+def diagnose(failing: FailingOp) -> Diagnosis:
+    return next(filter(None, (rule(failing) for rule in RULES)), None) or general.unexplained(failing)

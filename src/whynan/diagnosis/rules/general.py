@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan.diagnosis.failing_op import Diagnosis, FailingOp
 from whynan.diagnosis.points import PRODUCTS
-from whynan.diagnosis.precision import MOST_ELEMENTS, widened
-from whynan.diagnosis.scene import Ruling, Scene
+from whynan.diagnosis.precision import MAX_ELEMENTS, widened
 from whynan.diagnosis.wording import dtype_name, number
-from whynan.tracing.ops import names
-from whynan.tracing.values import floats
+from whynan.ops.traits import names
+from whynan.values import floats
 
 # These have neither poles nor a restricted domain, once the rules before them have declined.
 _TOTAL = set(PRODUCTS) | names(
@@ -24,78 +24,78 @@ _TOTAL = set(PRODUCTS) | names(
 _NUDGE = 1e-3
 
 
-def plain_overflow(scene: Scene) -> Ruling | None:
-    return _overflow(scene, _in_float64(scene)) if scene.kernel in _TOTAL else None
+def plain_overflow(failing: FailingOp) -> Diagnosis | None:
+    return _overflow(failing, _in_float64(failing)) if failing.kernel in _TOTAL else None
 
 
-def by_experiment(scene: Scene) -> Ruling | None:
-    exact = _in_float64(scene)
+def by_experiment(failing: FailingOp) -> Diagnosis | None:
+    exact = _in_float64(failing)
     if exact is None:
         return None
     if math.isfinite(exact):
-        return _overflow(scene, exact)
-    if _is_finite(_redone(scene, _shrunk)) and _largest_input(scene) > 100:
-        return _overflow(scene, None)
-    if _is_finite(_redone(scene, _nudged)):
-        return Ruling(
+        return _overflow(failing, exact)
+    if _is_finite(_redone(failing, _shrunk)) and _largest_input(failing) > 100:
+        return _overflow(failing, None)
+    if _is_finite(_redone(failing, _nudged)):
+        return Diagnosis(
             "divide-by-zero",
-            f"{scene.op} was given operands that lie exactly on a pole",
+            f"{failing.op} was given operands that lie exactly on a pole",
             "whynan has no rule for this op, but found that it gives a finite result once they are nudged.",
             "Look for a zero, or for equal values, that this op divides by.",
-            scene.most_extreme(),
+            failing.most_extreme(),
         )
     return None
 
 
-def unexplained(scene: Scene) -> Ruling:
-    return Ruling(
+def unexplained(failing: FailingOp) -> Diagnosis:
+    return Diagnosis(
         None,
-        f"{scene.op} made {scene.source.value} from finite operands",
-        f"whynan has no rule that says why. Its operands reach {number(_largest_input(scene))}.",
+        f"{failing.op} made {failing.origin.value} from finite operands",
+        f"whynan has no rule that says why. Its operands reach {number(_largest_input(failing))}.",
         "Check the operands against what the op's documentation requires.",
-        scene.most_extreme(),
+        failing.most_extreme(),
     )
 
 
-def _overflow(scene: Scene, exact: float | None) -> Ruling:
-    name, limit = dtype_name(scene.dtype), torch.finfo(scene.dtype).max
-    if scene.kernel == "exp":
+def _overflow(failing: FailingOp, exact: float | None) -> Diagnosis:
+    name, limit = dtype_name(failing.dtype), torch.finfo(failing.dtype).max
+    if failing.kernel == "exp":
         explanation = (
             f"exp(x) passes the end of {name}, {number(limit)}, once x is above {math.log(limit):.4g}."
         )
     elif exact is not None and limit < exact < math.inf:
         explanation = f"The true magnitude is {number(exact)}, and {name} ends at {number(limit)}."
     else:
-        largest = number(_largest_input(scene))
+        largest = number(_largest_input(failing))
         explanation = f"Its operands reach {largest}, and a value on the way passed {number(limit)}."
     if name == "float16":
         advice = "Do this op in float32, scale its operands down first, or use bfloat16 for its wider range."
-    elif scene.kernel == "exp":
+    elif failing.kernel == "exp":
         advice = "Find why the exponent is so large; bound it, or stay in log space (logsumexp, softplus)."
     else:
         advice = "Find why the operands are so extreme: unscaled data, or something that grows without bound."
-    divides = scene.kernel in ("div", "reciprocal", "addcdiv", "pow")
-    culprit = scene.most_extreme() if divides else scene.largest()
-    return Ruling("overflow", f"{scene.op} overflowed {name}", explanation, advice, culprit)
+    divides = failing.kernel in ("div", "reciprocal", "addcdiv", "pow")
+    bad_operand = failing.most_extreme() if divides else failing.largest()
+    return Diagnosis("overflow", f"{failing.op} overflowed {name}", explanation, advice, bad_operand)
 
 
-def _largest_input(scene: Scene) -> float:
-    intact = (scene.evidence.intact(scene.call, tensor) for tensor in scene.call.inputs())
+def _largest_input(failing: FailingOp) -> float:
+    intact = (failing.evidence.intact(failing.call, tensor) for tensor in failing.call.inputs())
     found = (values for values in map(floats, intact) if values is not None and values.numel())
     return max((float(torch.linalg.vector_norm(values, math.inf)) for values in found), default=0.0)
 
 
-def _in_float64(scene: Scene) -> float | None:
-    return _redone(scene, lambda tensor: tensor)
+def _in_float64(failing: FailingOp) -> float | None:
+    return _redone(failing, lambda tensor: tensor)
 
 
-def _redone(scene: Scene, change: Any) -> float | None:
+def _redone(failing: FailingOp, change: Any) -> float | None:
     """The magnitude of the element when the op runs in float64 on changed operands, if it can be run."""
-    call, index = scene.recorded, scene.index
+    call, index = failing.recorded, failing.index
     if call is None or not call.repeatable:
         return None
-    if call.op.pointwise and not call.op.schema.outs and scene.operands:
-        given = iter([operand for operand in scene.operands if operand.tensor is not None])
+    if call.op.pointwise and not call.op.schema.outs and failing.operands:
+        given = iter([operand for operand in failing.operands if operand.tensor is not None])
 
         def one_element(name: str, value: Any) -> Any:
             if not isinstance(value, Tensor):
@@ -103,12 +103,12 @@ def _redone(scene: Scene, change: Any) -> float | None:
             return value.new_zeros(()) if name in call.op.unread else value[next(given).at]  # type: ignore[union-attr]
 
         call, index = call.substituted(one_element), ()
-    if sum(tensor.numel() for tensor in call.inputs()) > MOST_ELEMENTS:
+    if sum(tensor.numel() for tensor in call.inputs()) > MAX_ELEMENTS:
         return None
     wide = widened(call)
     try:
         outputs = wide.rerun(lambda _, value: value if floats(value) is None else change(value))
-        return float(outputs[scene.evidence.output][index].abs())
+        return float(outputs[failing.evidence.output][index].abs())
     except (RuntimeError, IndexError):
         return None
 

@@ -25,9 +25,9 @@ from whynan.watching.progress import Progress
 from whynan.watching.replay import Replay
 from whynan.watching.watcher import Watcher
 
-MOST_IDLE_PASSES = 8
+MAX_IDLE_PASSES = 8
 """So many batches in a row with no backward pass are no part of a step, and are let go."""
-MOST_UPDATES_VETOED = 8
+MAX_UPDATES_VETOED = 8
 """While a failed step waits for its own loader to be asked again."""
 
 _TRANSPARENT = ("whynan", "tqdm", "rich", "fastprogress")
@@ -201,7 +201,7 @@ class Loops:
         for source in current.batches:
             source.has_trained |= monitor.has_trained
         self._take_turn(current.turns)
-        if self._idle >= MOST_IDLE_PASSES:
+        if self._idle >= MAX_IDLE_PASSES:
             self._drop_idle_passes()
 
     def _drop_idle_passes(self) -> None:
@@ -217,7 +217,7 @@ class Loops:
             return False
         if self._pass.deferred_at is None:
             self._pass.deferred_at = self._discovery.updates
-        if self._discovery.updates - self._pass.deferred_at < MOST_UPDATES_VETOED:
+        if self._discovery.updates - self._pass.deferred_at < MAX_UPDATES_VETOED:
             return True
         self.leave()
         return False

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, Self
 
-from whynan.distributed.telling import is_first_to_tell, say_once
+from whynan.distributed.print_once import claim_printing, say_once
 from whynan.errors import NonFiniteError
 from whynan.integrations.attaching.discovery import Discovery
 from whynan.integrations.attaching.imports import after_imports
@@ -70,7 +70,7 @@ class Attachment:
         shown = {key for run in self._runs for key in run.shown}
         fresh = [finding for finding in distinct(findings) if finding.key not in shown]
         self._runs[0].shown.update(finding.key for finding in fresh)
-        if new := [finding for finding in fresh if is_first_to_tell(finding) and self.may_print(finding)]:
+        if new := [finding for finding in fresh if claim_printing(finding) and self.may_print(finding)]:
             print_finding(*new)
         return bool(new)
 

@@ -23,7 +23,7 @@ ZEROED = {
 CONVERSIONS = ("from_numpy", "tensor", "as_tensor", "Tensor", "FloatTensor")
 INITIALISER = re.compile(r"_?(reset|init)\w*")
 IMPUTED = "{x}.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)"
-MOST_IMPUTED = 0.25
+MAX_IMPUTED = 0.25
 WEIGHTS = re.compile(r"state_dict|Parameter|register_buffer|from_pretrained|\.(weight|bias)\b")
 
 
@@ -116,7 +116,7 @@ def impute(scene: Scene) -> Iterator[Repair]:
     assert isinstance(call, ast.expr)
     masked = any(calls_named(each, "isnan", "nanmean", "nansum") for each in scene.files)
     lines = [place.source for place in (finding.origin, *finding.related, *finding.spread) if place]
-    if masked or any(map(WEIGHTS.search, lines)) or elements.count > MOST_IMPUTED * math.prod(elements.shape):
+    if masked or any(map(WEIGHTS.search, lines)) or elements.count > MAX_IMPUTED * math.prod(elements.shape):
         return
     changes = []
     for each in (call, *_other_parts(file, call)):

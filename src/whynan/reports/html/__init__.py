@@ -1,4 +1,4 @@
-"""Reports as HTML: one file with no script, that fetches nothing and stays under MOST_BYTES."""
+"""Reports as HTML: one file with no script, that fetches nothing and stays under MAX_BYTES."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from whynan.results.report import Report
 if TYPE_CHECKING:
     import jinja2
 
-MOST_BYTES = 1_000_000
+MAX_BYTES = 1_000_000
 _COMMAND = re.compile(r"`(whynan [a-z -]+)`")
 
 
@@ -86,7 +86,7 @@ def _layer_at_fault(finding: Finding, runs: list[History]) -> str | None:
 def _render(template: str, board: Callable[[Budget], charts.Board | None], **context: Any) -> str:
     for budget in budgets():
         text = _environment().get_template(template).render(budget=budget, board=board(budget), **context)
-        if len(text.encode()) < MOST_BYTES:
+        if len(text.encode()) < MAX_BYTES:
             break
     return text
 

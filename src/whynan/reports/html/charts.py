@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from whynan.reports.figures import figure
 from whynan.reports.html.budget import Budget
-from whynan.results.history import MOST_OPTIMIZERS, History, Quantity, Series
+from whynan.results.history import MAX_OPTIMIZERS, History, Quantity, Series
 
 SIZE = 1000
-MOST_TICKS = 6
+MAX_TICKS = 6
 TITLES: dict[Quantity, tuple[str, str]] = {
     "loss": ("Loss", ""),
     "gradient": ("Gradients", "2-norm"),
@@ -116,7 +116,7 @@ def _choose(runs: Sequence[History], focus: str | None, budget: Budget) -> list[
         if series.steps
     }.values()
     chosen = []
-    for optimizer in budget.few(sorted({series.optimizer for _, series in every}), MOST_OPTIMIZERS):
+    for optimizer in budget.few(sorted({series.optimizer for _, series in every}), MAX_OPTIMIZERS):
         own = [(run, series) for run, series in every if series.optimizer == optimizer]
         layers = list(dict.fromkeys(series.layer for _, series in own if series.layer is not None))
         kept = {None, focus, *budget.few(layers, budget.layers)}
@@ -177,9 +177,9 @@ def _drawable(value: float) -> bool:
 
 
 def _round_numbers(scale: _Scale) -> range:
-    """At most MOST_TICKS multiples of 1, 2 or 5 times a power of ten."""
+    """At most MAX_TICKS multiples of 1, 2 or 5 times a power of ten."""
     strides = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
-    stride = next(each for each in strides if scale.high - scale.low < each * MOST_TICKS)
+    stride = next(each for each in strides if scale.high - scale.low < each * MAX_TICKS)
     return range(-(-scale.low // stride) * stride, scale.high + 1, stride)
 
 

@@ -12,11 +12,11 @@ from whynan.reports.terminal import ROLES, differences
 from whynan.reports.text import shared_indent
 from whynan.results.finding import Edit, Elements, Finding, Hop, Layer, Place, Related
 
-MOST_SOURCE_LINES = 12
-MOST_CELLS = 96
+MAX_SOURCE_LINES = 12
+MAX_CELLS = 96
 """Along each side of the map of elements."""
-MOST_TREE_ROWS = 24
-MOST_TREE_DEPTH = 10
+MAX_TREE_ROWS = 24
+MAX_TREE_DEPTH = 10
 DIFF_KINDS = {"-": "old", "+": "new", " ": ""}
 AFTER_THE_ORIGIN = ("hid-it", "read-it")
 
@@ -32,7 +32,7 @@ class CodeRow:
     kind: str = ""
 
 
-def source_rows(place: Place, most: int = MOST_SOURCE_LINES) -> list[CodeRow]:
+def source_rows(place: Place, most: int = MAX_SOURCE_LINES) -> list[CodeRow]:
     rows = place.source.split("\n") if place.source else []
     indent, result = shared_indent(rows), []
     for offset, row in enumerate(rows[:most]):
@@ -152,9 +152,9 @@ def element_map(elements: Elements) -> ElementMap | None:
 
 def _coarsen(grid: Sequence[str]) -> list[str]:
     """`grid` with cells merged until it fits the map."""
-    tall = max(1, math.ceil(len(grid) / MOST_CELLS))
+    tall = max(1, math.ceil(len(grid) / MAX_CELLS))
     width = max(map(len, grid), default=0)
-    wide = max(1, math.ceil(width / MOST_CELLS))
+    wide = max(1, math.ceil(width / MAX_CELLS))
     bands = (set(grid[top : top + tall]) for top in range(0, len(grid), tall))
     return [
         "".join(".#"[any("#" in row[left : left + wide] for row in band)] for left in range(0, width, wide))
@@ -174,14 +174,14 @@ class TreeRow:
 def module_tree(layers: tuple[Layer, ...], home: str | None) -> list[TreeRow]:
     """The modules above `home`, and as many of those listed near it as fit."""
     centre = next((index for index, layer in enumerate(layers) if layer.path == home), 0)
-    first = max(0, min(centre - MOST_TREE_ROWS // 2, len(layers) - MOST_TREE_ROWS))
+    first = max(0, min(centre - MAX_TREE_ROWS // 2, len(layers) - MAX_TREE_ROWS))
     paths = {layer.path for layer in layers}
     rows: list[TreeRow] = []
     for index, layer in enumerate(layers):
         parts = layer.path.split(".") if layer.path else []
-        depth = min(len(parts), MOST_TREE_DEPTH)
+        depth = min(len(parts), MAX_TREE_DEPTH)
         above = home is not None and (not parts or home.startswith(layer.path + "."))
-        if (above and len(rows) < MOST_TREE_ROWS) or first <= index < first + MOST_TREE_ROWS:
+        if (above and len(rows) < MAX_TREE_ROWS) or first <= index < first + MAX_TREE_ROWS:
             state = "origin" if layer.path == home else "above" if above else ""
             name = parts[-1] if parts and ".".join(parts[:-1]) in paths else layer.path
             rows.append(TreeRow(name, layer.kind, depth, state))

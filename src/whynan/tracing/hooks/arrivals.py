@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
+from whynan.graph.calls import Call
+from whynan.ops.traits import pseudo_op
 from whynan.torch_internals.patching import Function, Patches
 from whynan.tracing import births
-from whynan.tracing.calls import Call
 from whynan.tracing.hooks.active import active_mode, while_tracing
 from whynan.tracing.mode import TracingMode
-from whynan.tracing.ops import pseudo_op
-from whynan.tracing.values import all_finite, floats
+from whynan.values import all_finite, floats
 
 _SET = pseudo_op("set")
 
@@ -49,6 +49,6 @@ def _look_at(mode: TracingMode, tensor: Tensor | None, subject: str) -> None:
     tracer = mode.tracer
     with tracer.guarded("look at a new tensor"):
         values = floats(tensor)
-        if values is not None and tracer.ledger.taint_of(values) is None and not all_finite([values]):
+        if values is not None and tracer.labels.label_of(values) is None and not all_finite([values]):
             call = Call(mode.site(_SET, sys._getframe()), (), {}, None)
-            tracer.ledger.label_all(values.data, [births.brought_in(mode, call, 0, values.data, subject)])
+            tracer.labels.label_all(values.data, [births.brought_in(mode, call, 0, values.data, subject)])

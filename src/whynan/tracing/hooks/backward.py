@@ -8,20 +8,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from whynan.graph.evidence import Write
+from whynan.graph.sites import Site, place_of
+from whynan.ops.traits import pseudo_op
 from whynan.torch_internals import autograd
 from whynan.torch_internals.patching import Function, Patches
 from whynan.torch_internals.tensors import readable
 from whynan.tracing.alarms import Alarm, Overwrite
-from whynan.tracing.evidence import Write
 from whynan.tracing.graph import SITE, BackwardPass
 from whynan.tracing.hooks.active import while_tracing
 from whynan.tracing.hooks.weights import check_suspects
 from whynan.tracing.mode import TracingMode
-from whynan.tracing.ops import pseudo_op
-from whynan.tracing.places import place_of
-from whynan.tracing.sites import Site
 from whynan.tracing.tracer import blamed, describe
-from whynan.tracing.values import all_finite, floats
+from whynan.values import all_finite, floats
 
 _BACKWARD = pseudo_op("backward")
 
@@ -93,7 +92,7 @@ def _loss_alarm(mode: TracingMode, roots: Any, site: Site) -> Alarm | None:
     with mode.tracer.guarded("check the loss"):
         for root in roots:
             flows = mode.tracer.flows_in(mode, root, site)
-            if flows and (root.numel() == 1 or any(not flow.source.is_decoy for flow in flows)):
+            if flows and (root.numel() == 1 or any(not flow.origin.is_low_priority for flow in flows)):
                 return Alarm("loss", describe("the loss", root), site, blamed(flows), roots=[root])
     return None
 
@@ -112,12 +111,12 @@ def _gradient_alarm(mode: TracingMode, roots: Any, pairs: list[tuple[Any, Any]],
     if tracer.scaling.active:
         # The scaler will skip this step. That cures an overflow, and only conceals anything else.
         tracer.scaling.flows = list(flows)
-        real = [f for f in flows if not f.source.is_decoy and not f.source.excused]
+        real = [f for f in flows if not f.origin.is_low_priority and not f.origin.is_handled]
         concealed = [
-            f for f in real if f.source.phase != "backward" or _cause(mode, f) == "singular-gradient"
+            f for f in real if f.origin.phase != "backward" or _cause(mode, f) == "singular-gradient"
         ]
         for flow in flows:
-            flow.source.excused = True
+            flow.origin.is_handled = True
         text += ", which makes the GradScaler skip the step"
         return Alarm("gradient", text, site, tuple(concealed), stops=False) if concealed else None
     if (
@@ -131,7 +130,7 @@ def _gradient_alarm(mode: TracingMode, roots: Any, pairs: list[tuple[Any, Any]],
 
 
 def _cause(mode: TracingMode, flow: Any) -> str | None:
-    return mode.tracer.archive.account(flow.source).cause
+    return mode.tracer.archive.account(flow.origin).cause
 
 
 def _overwrite(mode: TracingMode, roots: Any, message: str, site: Site) -> Overwrite | None:
@@ -166,5 +165,5 @@ def _is_through_data(write: Site) -> bool:
 
 def _writes_after(mode: TracingMode, tensor: Tensor, site: Site) -> list[Write]:
     values = readable(tensor)
-    writes = () if values is None else mode.tracer.ledger.writes.get(values.untyped_storage(), ())
+    writes = () if values is None else mode.tracer.labels.writes.get(values.untyped_storage(), ())
     return [write for write in writes if write.site.clock > site.clock]

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
+from whynan.ops.traits import pseudo_op
 from whynan.torch_internals import entry_points
 from whynan.torch_internals.patching import Function, Patches, Wrap
 from whynan.tracing.hooks.active import while_tracing
 from whynan.tracing.mode import TracingMode
-from whynan.tracing.ops import pseudo_op
-from whynan.tracing.sources import Kind
+from whynan.tracing.origins import OriginKind
 
 _ESCAPE = pseudo_op("escape")
 
@@ -30,13 +30,15 @@ def _noting(text: str, shares_memory: bool = False) -> Wrap:
     @while_tracing
     def hook(mode: TracingMode, original: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         tracer = mode.tracer
-        if tracer.ledger.taints:
+        if tracer.labels.by_storage:
             with tracer.guarded("check a value that left torch"):
-                if taint := tracer.ledger.taint_of(tensor):
+                if label := tracer.labels.label_of(tensor):
                     site = mode.site(_ESCAPE, sys._getframe())
                     tracer.escape(tensor, None if _is_torchs_own_message() else text, site)
-                    if shares_memory and all(flow.source.kind is Kind.UNWRITTEN for flow in taint.flows):
-                        tracer.ledger.forget(tensor)  # NumPy may fill it unseen
+                    if shares_memory and all(
+                        flow.origin.kind is OriginKind.UNWRITTEN for flow in label.flows
+                    ):
+                        tracer.labels.forget(tensor)  # NumPy may fill it unseen
         return original(tensor, *args, **kwargs)
 
     return hook

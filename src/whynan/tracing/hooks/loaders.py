@@ -11,21 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan.graph.sites import Site
+from whynan.ops.traits import pseudo_op
 from whynan.reports.text import say
-from whynan.results.finding import Finding
+from whynan.results.finding import BadValue, Finding
 from whynan.torch_internals import entry_points
 from whynan.torch_internals.patching import Function, Patches
 from whynan.tracing.batches import guilty_samples, tensors_in
 from whynan.tracing.hooks.active import active_mode, while_tracing
 from whynan.tracing.mode import TracingMode
-from whynan.tracing.ops import pseudo_op
-from whynan.tracing.sites import Site
-from whynan.tracing.sources import Batch, Flow, Kind, Source
+from whynan.tracing.origins import Batch, Flow, Origin, OriginKind
 from whynan.tracing.tracer import Options, Tracer
-from whynan.tracing.values import floats
+from whynan.values import floats
 
 Installer = Callable[[], AbstractContextManager[None]]
-MOST_SHARED_TENSORS = 128
+MAX_SHARED_TENSORS = 128
 """How many of the workers' tensors the tape may keep alive. Each holds a file descriptor."""
 
 
@@ -45,7 +45,7 @@ def install(patches: Patches, installed: Installer) -> None:
 
 
 def _traced_worker_loop(installed: Installer, options: Options, *args: Any, **kwargs: Any) -> None:
-    # Symptoms are left to the training process, which gets the sources with each batch.
+    # Symptoms are left to the training process, which gets the origins with each batch.
     tracer = Tracer(replace(options, budget=options.budget // 8), lambda alarm: None, say)
     with installed(), tracer.on_this_thread():
         entry_points.run_worker_loop(*args, **kwargs)
@@ -59,12 +59,12 @@ def _next_batch(mode: TracingMode, advance: Function, iterator: Any) -> Any:
     finally:
         mode.fetching = before
     tracer = mode.tracer
-    if tracer.ledger.taints:
+    if tracer.labels.by_storage:
         with tracer.guarded("look at a batch"):
             for tensor in tensors_in(data):
-                for flow in getattr(tracer.ledger.taint_of(tensor), "flows", ()):
-                    if flow.source.site.op is _IN_WORKER and flow.source.account:  # workers run ahead
-                        flow.source.account = replace(flow.source.account, step=tracer.step)
+                for flow in getattr(tracer.labels.label_of(tensor), "flows", ()):
+                    if flow.origin.site.op is _IN_WORKER and flow.origin.account:  # workers run ahead
+                        flow.origin.account = replace(flow.origin.account, step=tracer.step)
     return data
 
 
@@ -92,11 +92,11 @@ def _deliver(tracer: Tracer, data: Any, batch: Batch | None) -> None:
     for tensor in tensors_in(data) if batch else ():
         assert batch is not None
         tracer.batches.register(tensor, batch)
-        if (values := floats(tensor)) is not None and tracer.ledger.taint_of(values):
-            shares = tracer.ledger.shares(values, values)
+        if (values := floats(tensor)) is not None and tracer.labels.label_of(values):
+            shares = tracer.labels.shares(values, values)
             marked = [(flow._replace(samples=guilty_samples(mask, batch)), mask) for flow, mask in shares]
             if marked:
-                tracer.ledger.label(values, marked)
+                tracer.labels.label(values, marked)
 
 
 _IN_WORKER = pseudo_op("DataLoader worker")
@@ -104,12 +104,12 @@ _IN_WORKER = pseudo_op("DataLoader worker")
 
 @dataclass
 class _Sent:
-    """A source on its way from a worker. Its code and evidence stay there, so it is diagnosed first."""
+    """An origin on its way from a worker. Its code and evidence stay there, so it is diagnosed first."""
 
     tensor: Tensor
     mask: Tensor
-    kind: Kind
-    value: str
+    kind: OriginKind
+    value: BadValue
     worked: bool
     account: Finding
     keepsake: object
@@ -117,16 +117,16 @@ class _Sent:
 
 def _send(tracer: Tracer, tensor: Tensor) -> list[_Sent]:
     values, archive = floats(tensor), tracer.archive
-    shares = [] if values is None else tracer.ledger.shares(values, values)
+    shares = [] if values is None else tracer.labels.shares(values, values)
     return [
         _Sent(
             tensor,
             mask,
-            flow.source.kind,
+            flow.origin.kind,
             flow.value,
             flow.worked,
-            archive.account(flow.source),
-            archive.keepsake(flow.source),
+            archive.account(flow.origin),
+            archive.keepsake(flow.origin),
         )
         for flow, mask in shares
     ]
@@ -134,7 +134,7 @@ def _send(tracer: Tracer, tensor: Tensor) -> list[_Sent]:
 
 @dataclass
 class _Parcel:
-    """A batch with its sources. It unpickles as the bare batch, so the program never sees it."""
+    """A batch with its origins. It unpickles as the bare batch, so the program never sees it."""
 
     data: Any
     batch: Batch | None
@@ -152,14 +152,14 @@ def _unpack(data: Any, batch: Batch | None, sent: list[_Sent]) -> Any:
         shares: dict[Tensor, list[tuple[Flow, Tensor]]] = {}
         for item in sent:
             site = Site(_IN_WORKER, None, 0, None, False, None, tracer.tick(), tracer.step, None)
-            source = Source(item.kind, site, item.value, "data", account=item.account, keepsake=item.keepsake)
+            origin = Origin(item.kind, site, item.value, "data", account=item.account, keepsake=item.keepsake)
             shares.setdefault(item.tensor, []).append(
-                (Flow.start(source)._replace(worked=item.worked), item.mask)
+                (Flow.start(origin)._replace(worked=item.worked), item.mask)
             )
         for tensor, labels in shares.items():
             if (values := floats(tensor)) is not None:
-                tracer.ledger.forget(values)
-                tracer.ledger.label(values, labels)
+                tracer.labels.forget(values)
+                tracer.labels.label(values, labels)
         _deliver(tracer, data, batch)
-        tracer.tape.age(sum(1 for _ in tensors_in(data)) * tracer.tape.budget // MOST_SHARED_TENSORS)
+        tracer.tape.age(sum(1 for _ in tensors_in(data)) * tracer.tape.budget // MAX_SHARED_TENSORS)
     return data

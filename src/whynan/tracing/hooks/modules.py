@@ -10,20 +10,21 @@ from typing import Any
 
 from torch import nn
 
+from whynan.graph.calls import Call
+from whynan.graph.sites import Scope
+from whynan.ops.traits import pseudo_op
+from whynan.results.finding import BadValue
 from whynan.torch_internals import entry_points
 from whynan.torch_internals.patching import Function, Patches
 from whynan.tracing.batches import tensors_in
-from whynan.tracing.calls import Call
 from whynan.tracing.hooks.active import active_mode
 from whynan.tracing.hooks.weights import check_models, check_state, named, note_unwritten
 from whynan.tracing.mode import TracingMode
-from whynan.tracing.ops import pseudo_op
-from whynan.tracing.sites import Scope
-from whynan.tracing.sources import Batch, Flow
+from whynan.tracing.origins import Batch, Flow
 
 _KEEP = pseudo_op("model")
 _make = tuple.__new__
-MOST_CALLERS = 16
+MAX_CALLERS = 16
 """How many frames are searched for the module that a call belongs to."""
 
 
@@ -71,12 +72,12 @@ def _outermost(mode: TracingMode, call: Function, module: nn.Module, args: Any, 
     # Scopes are weak, but in `Net()(x).backward()` the paths are still wanted a moment later.
     tracer.tape.add(Call(mode.site(_KEEP, None), (module,), {}, None, None, tracer.tape.least_size))
 
-    if is_new_model and tracer.ledger.taints:
+    if is_new_model and tracer.labels.by_storage:
         with tracer.guarded("look at a model's weights"):
             note_unwritten(mode, module)
 
     def is_new(flow: Flow) -> bool:  # -inf in a buffer is a cached mask
-        return flow.is_computed and flow.value != "-inf" and flow.site.clock > began
+        return flow.is_computed and flow.value != BadValue.NEG_INF and flow.site.clock > began
 
     if tracer.bad_results != before:
         check_state(
@@ -88,7 +89,7 @@ def _outermost(mode: TracingMode, call: Function, module: nn.Module, args: Any, 
 def _owner(module: nn.Module) -> nn.Module | None:
     """The outermost module whose methods, such as `training_step` or `generate`, are calling `module`."""
     owner = None
-    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), MOST_CALLERS):
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), MAX_CALLERS):
         if frame.f_code.co_varnames[:1] == ("self",) and not entry_points.is_module_call(frame.f_code):
             caller = frame.f_locals.get("self")
             if _holds(caller, module if owner is None else owner):

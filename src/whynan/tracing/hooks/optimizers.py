@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from whynan.ops.traits import pseudo_op
 from whynan.torch_internals.patching import Function, Patches
 from whynan.tracing.alarms import Alarm
 from whynan.tracing.hooks.active import active_mode, while_tracing
 from whynan.tracing.hooks.weights import Subject, check_state, harms_a_weight, named
 from whynan.tracing.mode import TracingMode, optimizer_depth
-from whynan.tracing.ops import pseudo_op
 
 COLLAPSED_SCALE = 2.0**-6
 """Below this a GradScaler is no longer backing off; it is chasing an overflow that no scale cures."""

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan.graph.calls import Call, leaves
+from whynan.graph.evidence import Write
+from whynan.ops.traits import pseudo_op
 from whynan.torch_internals import entry_points
 from whynan.torch_internals.dispatch import has_other_modes, untraced
 from whynan.torch_internals.patching import Function, Patches
 from whynan.torch_internals.tensors import is_plain, version
-from whynan.tracing.calls import Call, leaves
-from whynan.tracing.evidence import Write
 from whynan.tracing.hooks.active import while_tracing
 from whynan.tracing.mode import TracingMode
-from whynan.tracing.ops import pseudo_op
 
 _STEP = pseudo_op("step")
 _SMALLEST_EPSILON = 1e-16
@@ -60,11 +60,11 @@ def _are_tame(mode: TracingMode, lists: tuple[list[Any], ...]) -> bool:
 
     The state is not read, so it must have been written under the tracer's eyes.
     """
-    ledger, operands, states = mode.tracer.ledger, [*lists[0], *lists[1]], list(leaves(lists[2:]))
+    labels, operands, states = mode.tracer.labels, [*lists[0], *lists[1]], list(leaves(lists[2:]))
     return (
         all(is_plain(tensor) and tensor.is_cpu and tensor.dtype in _WIDE for tensor in operands)
-        and all(is_plain(state) and state.untyped_storage() in ledger.writes for state in states)
-        and not ledger.any_tainted([*operands, *states])
+        and all(is_plain(state) and state.untyped_storage() in labels.writes for state in states)
+        and not labels.any_labelled([*operands, *states])
         and all(map(_is_moderate, operands))
     )
 
@@ -77,7 +77,7 @@ def _is_moderate(tensor: Tensor) -> bool:
 def _note_as_one_op(mode: TracingMode, written: list[Tensor]) -> None:
     site, tracer = mode.site(_STEP, sys._getframe()), mode.tracer
     for tensor in written:
-        tracer.ledger.note_write(tensor, Write(site, version(tensor)))
+        tracer.labels.note_write(tensor, Write(site, version(tensor)))
     tracer.tape.add(
         Call(site, (), {}, tuple(tensor.data for tensor in written), None, tracer.tape.least_size)
     )

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
 
-from whynan.results.finding import SymptomKind
+from whynan.graph.sites import place_of
+from whynan.ops.traits import pseudo_op
+from whynan.results.finding import BadValue, SymptomKind
 from whynan.tracing.alarms import Alarm
 from whynan.tracing.mode import TracingMode
-from whynan.tracing.ops import pseudo_op
-from whynan.tracing.places import place_of
-from whynan.tracing.sources import Flow, Kind
+from whynan.tracing.origins import Flow, OriginKind
 from whynan.tracing.tracer import blamed, describe
 
 Subject = Callable[[], str]
@@ -51,9 +51,9 @@ def named(mode: TracingMode, tensor: Tensor, kind: str = "parameter") -> tuple[T
 
 def harms_a_weight(flow: Flow) -> bool:
     """Weights may be given -inf at the start, as the log of a zero probability, and keep it."""
-    source = flow.source
-    is_given = flow.value != "NaN" and source.phase == "forward" and not source.site.op.in_place
-    return flow.worked and source.kind is not Kind.MASK and not is_given
+    origin = flow.origin
+    is_given = flow.value != BadValue.NAN and origin.phase == "forward" and not origin.site.op.in_place
+    return flow.worked and origin.kind is not OriginKind.MASK and not is_given
 
 
 def check_suspects(mode: TracingMode) -> None:
@@ -76,7 +76,7 @@ def check_models(mode: TracingMode) -> None:
 def note_unwritten(mode: TracingMode, model: nn.Module) -> None:
     """Leftovers in memory are NaN only by chance, and tracing changes the chances."""
     for name, parameter in model.named_parameters():
-        if not nn.parameter.is_lazy(parameter) and (site := mode.tracer.ledger.never_written(parameter)):
+        if not nn.parameter.is_lazy(parameter) and (site := mode.tracer.labels.never_written(parameter)):
             where = f" at {os.path.basename(place.file)}:{place.line}" if (place := place_of(site)) else ""
             mode.tracer.on_note(
                 f"the parameter {name} was allocated{where} and no op has written it, "

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from whynan.causes import documents
+from whynan.reports.causes import documents
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m whynan.causes", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m whynan.reports.causes", description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 from whynan.torch_internals.process_groups import all_groups, is_joining, operations_issued, wrappers_around
 
 
-class Coupling:
+class Topology:
     """A model is tied by its wrapper or its mesh. Any other step is tied if it issues a collective."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:

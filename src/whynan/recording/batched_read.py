@@ -13,7 +13,7 @@ from torch import Tensor
 from whynan.torch_internals.measuring import norms
 
 
-class Transfer:
+class BatchedRead:
     """Each request returns a list, which `complete` fills. Call it with gradients disabled."""
 
     def __init__(self) -> None:
@@ -50,18 +50,18 @@ class Transfer:
                 results[index] = float(value)
 
 
-def mend_overflows(found: list[float], tensors: Sequence[Tensor]) -> None:
+def rescale_inf_norms(found: list[float], tensors: Sequence[Tensor]) -> None:
     """Redo each norm that is infinite, so that it stays so only if its tensor is not finite."""
     suspects = [index for index, norm in enumerate(found) if norm == math.inf]
     if not suspects:
         return
-    transfer = Transfer()
+    read = BatchedRead()
     peaks = [tensors[index].abs().amax() for index in suspects]
-    sizes = transfer.scalars(peaks)
-    shares = transfer.scalars(
+    sizes = read.scalars(peaks)
+    shares = read.scalars(
         [norms([tensors[index] / peak])[0] for index, peak in zip(suspects, peaks, strict=True)]
     )
-    transfer.complete()
+    read.complete()
     for index, size, share in zip(suspects, sizes, shares, strict=True):
         if math.isfinite(size):
             found[index] = min(size * share, torch.finfo(torch.float64).max)

@@ -1,7 +1,7 @@
 """Which bad elements of an op's result come from which bad elements of its operands.
 
 Pointwise ops broadcast them, and ops that move data are run on the labels. Any other op is run
-again with some sources healed, to see which bad elements remain. No op needs a rule of its own.
+again with some origins healed, to see which bad elements remain. No op needs a rule of its own.
 """
 
 from __future__ import annotations
@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from whynan.tracing.calls import Call
-from whynan.tracing.ledger import Share, distinct
-from whynan.tracing.sources import Flow
-from whynan.tracing.values import bad_mask, broadcasts_to, floats
+from whynan.graph.calls import Call
+from whynan.tracing.labels import Share, distinct
+from whynan.tracing.origins import Flow
+from whynan.values import bad_mask, broadcasts_to, floats
 
 
-class Transfer:
+class Attribution:
     """The attribution of one call. Bad elements that no share covers are new."""
 
     def __init__(self, call: Call, held: dict[int, list[Share]], constant: Flow | None) -> None:
@@ -50,7 +50,7 @@ class Transfer:
                 shares = self._everything(bad)
         else:
             shares = self._everything(bad)
-        return _without_decoys([(flow, mask) for flow, mask in shares if mask.any()])
+        return _without_low_priority([(flow, mask) for flow, mask in shares if mask.any()])
 
     def _everything(self, bad: Tensor) -> list[Share]:
         return [(flow, bad) for flow in self._flows]
@@ -74,14 +74,14 @@ class Transfer:
         return shares
 
     def _move(self, position: int, bad: Tensor) -> list[Share]:
-        bit = {flow.source.key: 1 << index for index, flow in enumerate(self._flows)}
+        bit = {flow.origin.key: 1 << index for index, flow in enumerate(self._flows)}
 
         def as_labels(name: str, value: Any) -> Any:
             if isinstance(value, float | complex) or (
                 name in ("value", "other", "fill_value") and type(value) is int
             ):
                 return (
-                    bit.get(self._constant.source.key, 0)
+                    bit.get(self._constant.origin.key, 0)
                     if self._constant and not cmath.isfinite(value)
                     else 0
                 )
@@ -89,15 +89,15 @@ class Transfer:
                 return value
             labels = torch.zeros(value.shape, dtype=torch.uint8, device=value.device)
             for flow, mask in self._held.get(id(value), ()):
-                labels |= mask.to(torch.uint8) * bit.get(flow.source.key, 0)
+                labels |= mask.to(torch.uint8) * bit.get(flow.origin.key, 0)
             return labels.to(value.dtype)  # every checked dtype holds 0 to 255 exactly
 
         labels = self._call.rerun(as_labels)[position].real.to(torch.uint8)
-        return [(flow, (labels & bit[flow.source.key]).bool() & bad) for flow in self._flows]
+        return [(flow, (labels & bit[flow.origin.key]).bool() & bad) for flow in self._flows]
 
     def _experiment(self, position: int, bad: Tensor) -> list[Share]:
         def bad_with(kept: Collection[Flow], tame: bool = False) -> Tensor:
-            keys = frozenset(flow.source.key for flow in kept)
+            keys = frozenset(flow.origin.key for flow in kept)
             if (keys, tame) not in self._experiments:
                 self._experiments[keys, tame] = self._call.rerun(functools.partial(self._healed, keys, tame))
             values = floats(self._experiments[keys, tame][position])
@@ -120,13 +120,15 @@ class Transfer:
                 shares += self._everything(inherited & ~_union(mask for _, mask in shares))
         if fresh.any():
             # Large finite values may overflow beside an earlier Inf. The earlier one keeps what it reaches.
-            shares += [(f, bad_with([f], tame=True) & fresh) for f in self._flows if not f.source.is_decoy]
+            shares += [
+                (f, bad_with([f], tame=True) & fresh) for f in self._flows if not f.origin.is_low_priority
+            ]
         return shares
 
     def _healed(self, kept: frozenset[object], tame: bool, name: str, value: Any) -> Any:
-        """An operand with only the `kept` sources still bad; if `tame`, with harmless values for the rest."""
+        """An operand with only the `kept` origins still bad; if `tame`, with harmless values for the rest."""
         if not isinstance(value, Tensor):
-            spared = self._constant is None or self._constant.source.key in kept or cmath.isfinite(value)
+            spared = self._constant is None or self._constant.origin.key in kept or cmath.isfinite(value)
             return value if spared else 1.0
         if floats(value) is None or name in self._call.op.unread:
             return value
@@ -142,9 +144,9 @@ class Transfer:
         stand_in = _harmless_like(stored)
         healed = stand_in if tame or values is None else values
         for flow, mask in shares:
-            healed = torch.where(mask, 0 if flow.source.is_decoy else stand_in, healed)
+            healed = torch.where(mask, 0 if flow.origin.is_low_priority else stand_in, healed)
         for flow, mask in shares:
-            if flow.source.key in kept:
+            if flow.origin.key in kept:
                 healed = torch.where(mask, torch.nan if values is None else values, healed)
         stored.copy_(healed)
         return copy
@@ -160,12 +162,12 @@ def _union(masks: Iterable[Tensor]) -> Tensor:
     return functools.reduce(operator.or_, masks)
 
 
-def _without_decoys(shares: list[Share]) -> list[Share]:
-    real = [mask for flow, mask in shares if not flow.source.is_decoy]
+def _without_low_priority(shares: list[Share]) -> list[Share]:
+    real = [mask for flow, mask in shares if not flow.origin.is_low_priority]
     if not real or len(real) == len(shares):
         return shares
     unexplained = ~_union(real)
-    shares = [(flow, mask & unexplained if flow.source.is_decoy else mask) for flow, mask in shares]
+    shares = [(flow, mask & unexplained if flow.origin.is_low_priority else mask) for flow, mask in shares]
     return [(flow, mask) for flow, mask in shares if mask.any()]
 
 

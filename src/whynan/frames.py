@@ -1,7 +1,8 @@
-"""Where an op ran. A site is cheap to note and holds no tensor; `places` turns it into source text."""
+"""Stack frames: whose code a frame runs, and which span of source it is executing."""
 
 from __future__ import annotations
 
+import itertools
 import linecache
 import os
 import site as site_module
@@ -10,58 +11,13 @@ import sysconfig
 import tempfile
 from collections.abc import Iterable
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
-from weakref import ReferenceType
+from typing import Any
 
-import torch
-
+from whynan.results.finding import Place
 from whynan.torch_internals.autograd import ENGINE_CODE
-from whynan.tracing.ops import Op
 
 OURS, HIDDEN, LIBRARY, USER = range(4)
-
-
-class Scope(NamedTuple):
-    """A running module, and those that called it."""
-
-    module: ReferenceType[torch.nn.Module]
-    outer: Scope | None
-
-
-class Site(NamedTuple):
-    op: Op
-    code: CodeType | None
-    """The innermost user frame. None in the engine's own formulas."""
-    offset: int
-    library: tuple[CodeType, int] | None
-    """The innermost third-party frame inside the user's."""
-    direct: bool
-    """Whether no Python frame of torch lies between the op and those frames."""
-    scope: Scope | None
-    clock: int
-    step: int
-    node: Site | None
-    """In a backward pass, the site of the op being differentiated."""
-
-    @property
-    def home(self) -> Site:
-        """The site whose line stands for this one: for a backward formula, its forward op."""
-        site = self
-        while site.code is None and site.node is not None:
-            site = site.node
-        return site
-
-    @property
-    def order(self) -> int:
-        """0 in the forward pass, 1 in a first derivative, and so on."""
-        return 0 if self.node is None else self.node.order + 1
-
-    @property
-    def key(self) -> tuple[object, ...]:
-        """Equal for each pass through the same expression in the same direction."""
-        home = self.home
-        library = home.library and (id(home.library[0]), home.library[1])
-        return (id(home.code), home.offset, library, home.op.name, self.node is None)
+MAX_LINES = 40
 
 
 class UserCode:
@@ -140,3 +96,33 @@ class UserCode:
 
 def _folders(*paths: str) -> tuple[str, ...]:
     return tuple(os.path.realpath(path) + os.sep for path in paths)
+
+
+def place_at(code: CodeType, offset: int) -> Place:
+    """The span of the instruction at `offset`."""
+    positions = itertools.islice(code.co_positions(), max(offset, 0) // 2, None)
+    line, end_line, start, end = next(positions, (None, None, None, None))
+    line = line or code.co_firstlineno
+    end_line = end_line or line
+    rows = [row.rstrip("\r\n") for row in linecache.getlines(code.co_filename)[line - 1 : end_line]]
+    if not rows or len(rows) > MAX_LINES or start is None or end is None or _is_block(rows):
+        source = "".join(rows[:1])
+        return Place(file=code.co_filename, line=line, end_line=line, function=code.co_name, source=source)
+    return Place(
+        file=code.co_filename,
+        line=line,
+        end_line=end_line,
+        column=_characters(rows[0], start),
+        end_column=_characters(rows[-1], end),
+        function=code.co_name,
+        source="\n".join(rows),
+    )
+
+
+def _is_block(rows: list[str]) -> bool:
+    """A `for` statement's own instructions span its whole body."""
+    return len(rows) > 1 and rows[0].lstrip().startswith(("for ", "with ", "while ")) and ":" in rows[0]
+
+
+def _characters(row: str, utf8_offset: int) -> int:
+    return len(row.encode(errors="replace")[:utf8_offset].decode(errors="ignore"))

@@ -6,12 +6,12 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from whynan.results.finding import Finding, Phase, Samples
-from whynan.tracing.evidence import Evidence
-from whynan.tracing.sites import Site
+from whynan.graph.evidence import Evidence
+from whynan.graph.sites import Site
+from whynan.results.finding import BadValue, Finding, Phase, Samples
 
 
-class Kind(enum.Enum):
+class OriginKind(enum.Enum):
     COMPUTED = "an op made it from finite values, or made a NaN from a mask"
     MASK = "an infinity written on purpose"
     MISSING = "a NaN written on purpose"
@@ -27,12 +27,12 @@ class Batch(NamedTuple):
 
 
 @dataclass(eq=False)
-class Source:
-    """The birth of some bad elements. Most sources are harmless and die unreported."""
+class Origin:
+    """The birth of some bad elements. Most origins are harmless and die unreported."""
 
-    kind: Kind
+    kind: OriginKind
     site: Site
-    value: str
+    value: BadValue
     phase: Phase = "forward"
     subject: str = ""
     """The name of the tensor that it was found in or written to, if it has one."""
@@ -50,27 +50,27 @@ class Source:
     """Whatever else the tracer's owner made of the evidence before it went."""
     is_log_of_mask: bool = False
     """Whether it is the logarithm of nothing but 0 and 1, which is one way to write a mask."""
-    excused: bool = False
+    is_handled: bool = False
     """A GradScaler has dealt with it, or a reduction that skips NaN."""
 
     @property
-    def is_decoy(self) -> bool:
-        """Whether any other source of the same element explains it better."""
-        return self.kind in (Kind.MASK, Kind.RECEIVED)
+    def is_low_priority(self) -> bool:
+        """Whether any other origin of the same element explains it better."""
+        return self.kind in (OriginKind.MASK, OriginKind.RECEIVED)
 
     @property
     def key(self) -> tuple[object, ...]:
-        """Equal for sources that one report would cover, such as the passes of a loop."""
+        """Equal for origins that one report would cover, such as the passes of a loop."""
         where = self.account.key if self.account and self.site.home.code is None else self.site.key
-        return (where, self.kind, self.value == "NaN", self.subject)
+        return (where, self.kind, self.value == BadValue.NAN, self.subject)
 
 
 class Flow(NamedTuple):
-    """A source's path up to one tensor. Each expression stands in it once, so loops do not lengthen it."""
+    """An origin's path up to one tensor. Each expression stands in it once, so loops do not lengthen it."""
 
-    source: Source
+    origin: Origin
     site: Site
-    value: str
+    value: BadValue
     phase: Phase
     previous: Flow | None = None
     length: int = 0
@@ -82,22 +82,22 @@ class Flow(NamedTuple):
     """The rows that held it when a DataLoader delivered it."""
 
     @classmethod
-    def start(cls, source: Source) -> Flow:
-        return cls(source, source.site, source.value, source.phase, worked=source.kind is Kind.COMPUTED)
+    def start(cls, origin: Origin) -> Flow:
+        return cls(origin, origin.site, origin.value, origin.phase, worked=origin.kind is OriginKind.COMPUTED)
 
-    def through(self, site: Site, value: str, phase: Phase, works: bool, shrank: bool = False) -> Flow:
+    def through(self, site: Site, value: BadValue, phase: Phase, works: bool, shrank: bool = False) -> Flow:
         key, clock, worked = site.key, site.home.clock, self.worked or works
-        count, last = self.source.passes.get(key, (0, None))
-        self.source.passes[key] = (count + (clock != last), clock)
+        count, last = self.origin.passes.get(key, (0, None))
+        self.origin.passes[key] = (count + (clock != last), clock)
         hop: Flow | None = self if count else None
         while hop is not None:
             if hop.site.op is site.op and hop.value == value and hop.site.key == key:
                 return self._replace(worked=worked)
             hop = hop.previous
-        return Flow(self.source, site, value, phase, self, self.length + 1, worked, shrank, self.samples)
+        return Flow(self.origin, site, value, phase, self, self.length + 1, worked, shrank, self.samples)
 
     def hops(self) -> list[Flow]:
-        """The path from the source to here."""
+        """The path from the origin to here."""
         hops = [self]
         while hops[-1].previous is not None:
             hops.append(hops[-1].previous)
@@ -106,5 +106,7 @@ class Flow(NamedTuple):
     @property
     def is_computed(self) -> bool:
         """Whether showing it to the user's program is a symptom."""
-        is_mask = self.source.kind is Kind.MASK or (self.source.is_log_of_mask and self.value == "-inf")
-        return self.worked and not is_mask and not self.source.excused
+        is_mask = self.origin.kind is OriginKind.MASK or (
+            self.origin.is_log_of_mask and self.value == BadValue.NEG_INF
+        )
+        return self.worked and not is_mask and not self.origin.is_handled

@@ -11,20 +11,20 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from whynan.distributed.board import Board, current_board, pack, unpack
 from whynan.distributed.merging import merge
+from whynan.distributed.store import JobStore, job_store, pack, unpack
+from whynan.graph.calls import Call
+from whynan.graph.sites import Site
 from whynan.results.finding import Finding
 from whynan.torch_internals.process_groups import group_in, label_of, operations_issued
-from whynan.tracing.calls import Call
-from whynan.tracing.sites import Site
-from whynan.tracing.sources import Flow, Kind
+from whynan.tracing.origins import Flow, OriginKind
 
-MOST_REMEMBERED = 4096
-MOST_POSTED = 256
-MOST_ORIGINS = 4
+MAX_REMEMBERED = 4096
+MAX_POSTED = 256
+MAX_ORIGINS = 4
 
 _messages: Counter[tuple[str, int, int]] = Counter()
-"""How many sends or receives there have been, by group, source and destination."""
+"""How many sends or receives there have been, by group, origin and destination."""
 _counted_by_gloo: Counter[str] = Counter()
 """How many of a group's operations were messages, which not every member took part in."""
 
@@ -40,52 +40,52 @@ class Deliveries:
         if (name := _name(call)) is None:
             return
         self._names[call.site.clock] = name
-        if len(self._names) > MOST_REMEMBERED:
+        if len(self._names) > MAX_REMEMBERED:
             del self._names[next(iter(self._names))]
-        if sent and (board := current_board()):
-            self._post(board, name, sent)
+        if sent and (store := job_store()):
+            self._post(store, name, sent)
 
     def trace_back(self, received: Finding, collective: Site) -> list[Finding]:
         """The senders' findings for a value that `collective` wrote, with this rank's symptom."""
-        if (board := current_board()) is None:
+        if (store := job_store()) is None:
             return [received]
         symptom = received.symptom and replace(
-            received.symptom, text=f"on rank {board.rank} {received.symptom.text}"
+            received.symptom, text=f"on rank {store.rank} {received.symptom.text}"
         )
-        findings = self._sent_by(board, collective)
+        findings = self._sent_by(store, collective)
         if not findings:
             doubt = (
                 "No rank told of sending it. Its maker is not traced, or it was a deliberate infinity there, "
                 "or finite values overflowed in the collective's own sum."
             )
             return [replace(received, symptom=symptom).noted(doubt)]
-        route = f"It reached rank {board.rank} through {collective.op.name.strip('_').removesuffix('_base')}."
+        route = f"It reached rank {store.rank} through {collective.op.name.strip('_').removesuffix('_base')}."
         return [
             replace(each, symptom=received.symptom)
-            if each.rank == board.rank
+            if each.rank == store.rank
             else replace(each, symptom=symptom).noted(route)
             for each in findings
         ]
 
-    def _post(self, board: Board, name: str, sent: list[Flow]) -> None:
-        own = [flow for flow in sent if not flow.source.is_decoy]
-        findings = [self._diagnose(flow) for flow in own[:MOST_ORIGINS]]
+    def _post(self, store: JobStore, name: str, sent: list[Flow]) -> None:
+        own = [flow for flow in sent if not flow.origin.is_low_priority]
+        findings = [self._diagnose(flow) for flow in own[:MAX_ORIGINS]]
         for flow in [] if own else sent:  # it is only passing through this rank
-            if flow.source.kind is Kind.RECEIVED:
-                findings += self._sent_by(board, flow.source.site)
-        if findings and board.count(f"{name}/senders", 1) <= MOST_ORIGINS:
-            board.add_line(name, pack(findings))
+            if flow.origin.kind is OriginKind.RECEIVED:
+                findings += self._sent_by(store, flow.origin.site)
+        if findings and store.count(f"{name}/senders", 1) <= MAX_ORIGINS:
+            store.add_line(name, pack(findings))
         if findings:
             self._posted.append(name)
-        if len(self._posted) > MOST_POSTED:
+        if len(self._posted) > MAX_POSTED:
             oldest = self._posted.popleft()
-            board.remove(oldest)
-            board.remove(f"{oldest}/senders")
+            store.remove(oldest)
+            store.remove(f"{oldest}/senders")
 
-    def _sent_by(self, board: Board, collective: Site) -> list[Finding]:
+    def _sent_by(self, store: JobStore, collective: Site) -> list[Finding]:
         if (name := self._names.get(collective.clock)) is None:
             return []
-        posts = [unpack(line) for line in board.lines(name)]
+        posts = [unpack(line) for line in store.lines(name)]
         return merge({post[0].rank or 0: post for post in posts}, count_makers=False)
 
 

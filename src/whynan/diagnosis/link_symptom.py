@@ -1,18 +1,17 @@
-"""Joining the account of a source to the symptom that it caused."""
+"""Joining the account of an origin to the symptom that it caused."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from whynan.diagnosis.accounts import masks_written, related_at
+from whynan.diagnosis.explain_origin import masks_written, related_at
 from whynan.diagnosis.spread import spread_of
 from whynan.diagnosis.wording import op_phrase, origin_at
-from whynan.results.finding import Finding, Fix, Related, Symptom
+from whynan.graph.sites import Site, place_of
+from whynan.ops.traits import SELECTS, SLICES
+from whynan.results.finding import BadValue, Finding, Fix, Related, Symptom
 from whynan.tracing.alarms import Alarm
-from whynan.tracing.ops import SELECTS, SLICES
-from whynan.tracing.places import place_of
-from whynan.tracing.sites import Site
-from whynan.tracing.sources import Flow, Kind, Source
+from whynan.tracing.origins import Flow, Origin, OriginKind
 
 _DISCARDS = SELECTS | SLICES | {"nan_to_num", "nansum", "nanmedian", "fill", "zero", "copy"}
 
@@ -22,23 +21,23 @@ def symptom_of(alarm: Alarm) -> Symptom:
 
 
 def finding_for(alarm: Alarm, flow: Flow, account: Finding) -> Finding:
-    source, hops = flow.source, flow.hops()
+    origin, hops = flow.origin, flow.hops()
     finding = replace(account, symptom=symptom_of(alarm), samples=flow.samples or account.samples)
     if not alarm.stops and alarm.kind != "gradient":
         finding = finding.noted("whynan lets the run go on, since your program may be handling this value.")
     into_backward = next((at for at, hop in enumerate(hops) if hop.phase == "backward"), 0)
-    if source.kind is Kind.MASK:
+    if origin.kind is OriginKind.MASK:
         return _mask_did_harm(finding, flow, hops, alarm.site)
-    if source.kind is Kind.UNWRITTEN and len(hops) > 1:
+    if origin.kind is OriginKind.UNWRITTEN and len(hops) > 1:
         finding = replace(finding, related=related_at(hops[1].site, "read-it"))
-    if into_backward and source.absorbers and source.kind is not Kind.UNWRITTEN:
-        selection = next((site for site in _slices_last(source.absorbers) if site.op.name in _DISCARDS), None)
+    if into_backward and origin.absorbers and origin.kind is not OriginKind.UNWRITTEN:
+        selection = next((site for site in _slices_last(origin.absorbers) if site.op.name in _DISCARDS), None)
         if selection is None:
-            finding = _absorbed(finding, source.absorbers[0], source.value)
-        elif source.kind is Kind.COMPUTED:
-            finding = _masked_branch(finding, selection, source)
+            finding = _absorbed(finding, origin.absorbers[0], origin.value)
+        elif origin.kind is OriginKind.COMPUTED:
+            finding = _masked_branch(finding, selection, origin)
         else:
-            finding = _masked_too_late(finding, selection, hops[into_backward], source.value)
+            finding = _masked_too_late(finding, selection, hops[into_backward], origin.value)
             hops = hops[into_backward:]
     return replace(finding, spread=spread_of(hops, finding.origin))
 
@@ -48,16 +47,16 @@ def _slices_last(sites: list[Site]) -> list[Site]:
     return [site for site in sites if site.op.name not in SLICES] or sites
 
 
-def _absorbed(finding: Finding, absorber: Site, value: str) -> Finding:
+def _absorbed(finding: Finding, absorber: Site, value: BadValue) -> Finding:
     text = (
         f"{op_phrase(absorber)} turned the {value} into a finite value, but the backward pass meets it again"
     )
     return replace(finding, related=finding.related + related_at(absorber, "hid-it", text))
 
 
-def _masked_branch(finding: Finding, selection: Site, source: Source) -> Finding:
-    value = source.value
-    detail = f"{finding.explanation} " if source.masks else ""
+def _masked_branch(finding: Finding, selection: Site, origin: Origin) -> Finding:
+    value = origin.value
+    detail = f"{finding.explanation} " if origin.masks else ""
     advice = "Make the operand safe before this op: mask its input too, not only its output."
     return replace(
         finding,
@@ -67,12 +66,12 @@ def _masked_branch(finding: Finding, selection: Site, source: Source) -> Finding
         explanation=f"Here {finding.headline}. {detail}That element is discarded, but the backward pass "
         f"still goes through it with a gradient of 0, and 0 * {value.lstrip('-')} is NaN.",
         related=related_at(selection, "hid-it") + finding.related,
-        fix=finding.fix if source.masks else Fix(advice),
+        fix=finding.fix if origin.masks else Fix(advice),
         float64_avoids=finding.float64_avoids or None,
     )
 
 
-def _masked_too_late(finding: Finding, selection: Site, derivative: Flow, value: str) -> Finding:
+def _masked_too_late(finding: Finding, selection: Site, derivative: Flow, value: BadValue) -> Finding:
     """Missing data is no fault. The op that computes with it before it is masked out is."""
     entered = () if finding.origin is None else (Related(**finding.origin.span(), role="entered"),)
     return replace(
@@ -109,7 +108,7 @@ def _mask_did_harm(finding: Finding, flow: Flow, hops: list[Flow], noticed: Site
         headline=f"{op_phrase(site)} took in a deliberate infinity"
         if at
         else f"a deliberate {flow.value} was used",
-        explanation=f"The {flow.source.value} was written to rule an entry out, but that entry is used. "
+        explanation=f"The {flow.origin.value} was written to rule an entry out, but that entry is used. "
         "In a loss this means that a target has been given probability 0.",
         related=masks_written((flow,)),
         spread=spread_of(hops[at:], origin_at(site)),

@@ -1,4 +1,4 @@
-"""The account of a source by itself: what made it, and why. It does not depend on the symptom."""
+"""The account of an origin by itself: what made it, and why. It does not depend on the symptom."""
 
 from __future__ import annotations
 
@@ -8,42 +8,42 @@ import torch
 from torch import Tensor
 
 from whynan.diagnosis import derivatives, precursors
+from whynan.diagnosis.failing_op import FailingOp
 from whynan.diagnosis.points import PRODUCTS
-from whynan.diagnosis.rules import judge
-from whynan.diagnosis.scene import Scene
+from whynan.diagnosis.rules import diagnose
 from whynan.diagnosis.wording import dtype_name, is_literal, number, op_name, op_phrase, origin_at
+from whynan.graph.evidence import Evidence
+from whynan.graph.sites import Site, module_path, place_of, running_modules
+from whynan.models import plain_path, unwrapped
 from whynan.results.finding import Elements, Finding, Fix, Layer, Operand, Related, Role
 from whynan.tracing.batches import guilty_samples
-from whynan.tracing.evidence import Evidence
-from whynan.tracing.places import module_path, place_of, plain_path, running_modules, unwrapped
-from whynan.tracing.sites import Site
-from whynan.tracing.sources import Flow, Kind, Source
-from whynan.tracing.values import first_index
+from whynan.tracing.origins import Flow, Origin, OriginKind
+from whynan.values import first_index
 
 GRID_ROWS, GRID_COLUMNS = 16, 48
-MOST_LAYERS = 40
-MOST_MASK_LINES = 3
+MAX_LAYERS = 40
+MAX_MASK_LINES = 3
 
 
-def account_for(source: Source) -> Finding:
-    site, evidence = source.site, source.evidence
+def account_for(origin: Origin) -> Finding:
+    site, evidence = origin.site, origin.evidence
     finding = Finding(
         headline="",
-        phase=source.phase,
+        phase=origin.phase,
         order=max(site.order, 1),
         step=site.step,
         origin=origin_at(site),
         elements=_elements(evidence) if evidence else None,
-        samples=guilty_samples(evidence.bad, source.batch) if evidence and _has_rows(source) else None,
-        layers=_layers(site) if source.kind is Kind.COMPUTED else (),
+        samples=guilty_samples(evidence.bad, origin.batch) if evidence and _has_rows(origin) else None,
+        layers=_layers(site) if origin.kind is OriginKind.COMPUTED else (),
     )
-    if source.kind is Kind.COMPUTED:
-        return _computed(finding, source, evidence) if evidence else _defined(finding, source)
-    if source.kind is Kind.UNWRITTEN:
+    if origin.kind is OriginKind.COMPUTED:
+        return _computed(finding, origin, evidence) if evidence else _defined(finding, origin)
+    if origin.kind is OriginKind.UNWRITTEN:
         return _uninitialized(finding, site)
-    if source.kind in (Kind.RECEIVED, Kind.UNSEEN):
-        return _unknown(finding, source)
-    return _given(finding, source)
+    if origin.kind in (OriginKind.RECEIVED, OriginKind.UNSEEN):
+        return _unknown(finding, origin)
+    return _given(finding, origin)
 
 
 def related_at(site: Site, role: Role, text: str = "") -> tuple[Related, ...]:
@@ -53,59 +53,59 @@ def related_at(site: Site, role: Role, text: str = "") -> tuple[Related, ...]:
 
 def masks_written(masks: tuple[Flow, ...]) -> tuple[Related, ...]:
     related: list[Related] = []
-    for source in (flow.source for flow in masks):
-        if source.account and source.account.origin:
-            related.append(Related(**source.account.origin.span(), role="wrote-the-mask"))
+    for origin in (flow.origin for flow in masks):
+        if origin.account and origin.account.origin:
+            related.append(Related(**origin.account.origin.span(), role="wrote-the-mask"))
         else:
-            is_visible = source.site.direct and not source.site.library
-            text = "" if is_visible else f"{op_phrase(source.site)} wrote {source.value}"
-            related += related_at(source.site, "wrote-the-mask", text)
+            is_visible = origin.site.direct and not origin.site.library
+            text = "" if is_visible else f"{op_phrase(origin.site)} wrote {origin.value}"
+            related += related_at(origin.site, "wrote-the-mask", text)
     return tuple({(place.file, place.line): place for place in related}.values())
 
 
-def _computed(finding: Finding, source: Source, evidence: Evidence) -> Finding:
+def _computed(finding: Finding, origin: Origin, evidence: Evidence) -> Finding:
     assert finding.elements is not None
-    site = source.site
-    scene = Scene(source, evidence, evidence.call, finding.elements.index)
+    site = origin.site
+    failing = FailingOp(origin, evidence, evidence.call, finding.elements.index)
     in_formula = site.node is not None and site.code is None and site.library is None
-    ruling = derivatives.judge_derivative(scene) if in_formula else judge(scene)
-    visible = derivatives.forward_scene(scene) if in_formula else scene
-    is_about_one_element = ruling.cause != "empty-reduction" and "softmax" not in scene.kernel
+    diagnosis = derivatives.diagnose_derivative(failing) if in_formula else diagnose(failing)
+    visible = derivatives.forward_op(failing) if in_formula else failing
+    is_about_one_element = diagnosis.cause != "empty-reduction" and "softmax" not in failing.kernel
     elements = replace(finding.elements, operands=tuple(_operands(visible) if is_about_one_element else ()))
-    behind = precursors.find(evidence, ruling.culprit, site, at_an_edge=ruling.cause != "overflow")
+    behind = precursors.find(evidence, diagnosis.bad_operand, site, at_an_edge=diagnosis.cause != "overflow")
     if behind.unwritten is not None:
         garbage = _uninitialized(replace(finding, elements=None, samples=None, layers=()), behind.unwritten)
-        return replace(garbage, related=related_at(site, "read-it", ruling.headline))
-    related, notes = masks_written(source.masks) + behind.related, []
-    if ruling.cause == "infinite-constant" and not any(flow.source.site.direct for flow in source.masks):
+        return replace(garbage, related=related_at(site, "read-it", diagnosis.headline))
+    related, notes = masks_written(origin.masks) + behind.related, []
+    if diagnosis.cause == "infinite-constant" and not any(flow.origin.site.direct for flow in origin.masks):
         related += _boolean_masks(evidence, site)
     if in_formula:
-        operands = (*elements.operands, *derivatives.operands_shown(scene, visible))
+        operands = (*elements.operands, *derivatives.operands_shown(failing, visible))
         result = elements.result if evidence.leaving is None else number(evidence.leaving.item())
         elements = replace(elements, operands=operands, result=f"gradient {result}")
-        if (selection := derivatives.zeroed_by(scene)) is not None:
+        if (selection := derivatives.zeroed_by(failing)) is not None:
             text = f"{op_phrase(selection)} masks it out afterwards, which does not help: 0 * inf is NaN"
             related += related_at(selection, "hid-it", text)
-    if source.subject:
-        notes.append(f"The optimizer was updating {source.subject}.")
+    if origin.subject:
+        notes.append(f"The optimizer was updating {origin.subject}.")
     if in_formula and evidence.forward is None and site.home.clock and site.home.op.func:
         notes.append(
             "The forward operands had left the evidence budget; a larger one would show what made them."
         )
     avoids = None
-    if ruling.cause in ("domain", "divide-by-zero", "singular-gradient", "overflow"):
-        avoids = scene.float64_avoids
-        if avoids and not (behind.lost_precision or ruling.cause in ("overflow", "singular-gradient")):
+    if diagnosis.cause in ("domain", "divide-by-zero", "singular-gradient", "overflow"):
+        avoids = failing.float64_avoids
+        if avoids and not (behind.lost_precision or diagnosis.cause in ("overflow", "singular-gradient")):
             avoids = None  # other rounding may have moved the operand off the exact point by chance
     return replace(
         finding,
-        cause=ruling.cause,
-        headline=ruling.headline,
-        explanation=ruling.explanation,
+        cause=diagnosis.cause,
+        headline=diagnosis.headline,
+        explanation=diagnosis.explanation,
         elements=elements,
         related=related,
         float64_avoids=avoids,
-        fix=Fix(ruling.advice),
+        fix=Fix(diagnosis.advice),
         notes=tuple(notes),
     )
 
@@ -118,24 +118,24 @@ def _boolean_masks(evidence: Evidence, origin: Site) -> tuple[Related, ...]:
             lines |= {(place.file, place.line): place for place in related_at(call.site, "wrote-the-mask")}
     if here := place_of(origin):
         lines.pop((here.file, here.line), None)
-    return tuple(lines.values())[-MOST_MASK_LINES:]
+    return tuple(lines.values())[-MAX_MASK_LINES:]
 
 
-def _operands(scene: Scene | None) -> list[Operand]:
-    if scene is None or scene.call.only_moves or scene.call.site.home is not scene.call.site:
+def _operands(failing: FailingOp | None) -> list[Operand]:
+    if failing is None or failing.call.only_moves or failing.call.site.home is not failing.call.site:
         return []
-    named = [(scene.names[o.argument], o.value) for o in scene.operands if o.value is not None]
-    if scene.kernel in PRODUCTS:
+    named = [(failing.names[o.argument], o.value) for o in failing.operands if o.value is not None]
+    if failing.kernel in PRODUCTS:
         return [Operand("largest term", " * ".join(number(value) for _, value in named))] if named else []
-    among = "" if scene.call.op.pointwise else "an element of "
+    among = "" if failing.call.op.pointwise else "an element of "
     shown = (Operand(among + name, number(value)) for name, value in named if not is_literal(name))
     return list(dict.fromkeys(shown))
 
 
-def _defined(finding: Finding, source: Source) -> Finding:
+def _defined(finding: Finding, origin: Origin) -> Finding:
     """Torch wrote the NaN itself, as its way of saying that there is no answer."""
-    op = op_name(source.site)
-    if source.site.node is not None:
+    op = op_name(origin.site)
+    if origin.site.node is not None:
         headline, explanation = (
             f"{op} has no derivative here",
             "Torch defines its gradient as NaN at this point.",
@@ -167,51 +167,51 @@ def _uninitialized(finding: Finding, allocation: Site) -> Finding:
     )
 
 
-def _given(finding: Finding, source: Source) -> Finding:
-    if source.kind is Kind.MASK:
+def _given(finding: Finding, origin: Origin) -> Finding:
+    if origin.kind is OriginKind.MASK:
         return replace(
-            finding, cause="infinite-constant", headline=f"a deliberate {source.value} was written"
+            finding, cause="infinite-constant", headline=f"a deliberate {origin.value} was written"
         )
-    if source.kind is Kind.MISSING:
+    if origin.kind is OriginKind.MISSING:
         headline = "a NaN that was written on purpose was used as a number"
         explanation = "This line marks values as missing. They were not all masked out before the arithmetic."
         advice = "Select the valid entries before computing with them."
     elif finding.elements is None:
-        headline = f"{op_phrase(source.site)} was given {source.value} as a Python number"
+        headline = f"{op_phrase(origin.site)} was given {origin.value} as a Python number"
         explanation = "No torch op made it: it was computed in Python or NumPy before this line."
         advice = "Check how the numbers that this line uses are computed."
-        if source.phase == "optimizer":
-            headline = f"a setting of the optimizer is {source.value}"
+        if origin.phase == "optimizer":
+            headline = f"a setting of the optimizer is {origin.value}"
             advice = "Check the learning rate and its schedule, then the optimizer's other settings."
     else:
-        headline = f"{source.value} came in from outside torch" + (
-            f", in {source.subject}" if source.subject else ""
+        headline = f"{origin.value} came in from outside torch" + (
+            f", in {origin.subject}" if origin.subject else ""
         )
         explanation = "No torch op made it: it was already in the data that this line brings in."
         advice = "Find it with np.isfinite where the data is made, and drop or impute it there."
     return replace(finding, cause="bad-input", headline=headline, explanation=explanation, fix=Fix(advice))
 
 
-def _unknown(finding: Finding, source: Source) -> Finding:
-    if source.kind is Kind.RECEIVED:
-        headline = f"{source.value} arrived from another rank"
-        explanation = f"The collective {source.site.op.name} delivered it; no op on this rank made it."
-        related = related_at(source.site, "entered")
+def _unknown(finding: Finding, origin: Origin) -> Finding:
+    if origin.kind is OriginKind.RECEIVED:
+        headline = f"{origin.value} arrived from another rank"
+        explanation = f"The collective {origin.site.op.name} delivered it; no op on this rank made it."
+        related = related_at(origin.site, "entered")
     else:
-        headline = f"{source.subject or 'a tensor'} already held {source.value}"
+        headline = f"{origin.subject or 'a tensor'} already held {origin.value}"
         explanation = (
             "No traced op put it there, so whynan blames no line. It was there before tracing began, "
             "or was written behind torch's back: through NumPy, by assigning to .data, or by a custom kernel."
         )
-        related = related_at(source.site, "read-it", "the first op to read it") if source.site.op.func else ()
+        related = related_at(origin.site, "read-it", "the first op to read it") if origin.site.op.func else ()
     return replace(finding, origin=None, headline=headline, explanation=explanation, related=related)
 
 
-def _has_rows(source: Source) -> bool:
+def _has_rows(origin: Origin) -> bool:
     """Whether the first dimension can be the batch's. A weight's may merely have the same size."""
-    if source.phase in ("data", "optimizer"):
+    if origin.phase in ("data", "optimizer"):
         return False
-    return source.site.node is None or source.site.home.op.pointwise
+    return origin.site.node is None or origin.site.home.op.pointwise
 
 
 def _elements(evidence: Evidence) -> Elements:
@@ -243,5 +243,5 @@ def _layers(site: Site) -> tuple[Layer, ...]:
     }
     on_the_way = {name for name in every if not name or f"{path}.".startswith(f"{name}.")}
     near = [name for name in every if name.rpartition(".")[0] in on_the_way]
-    shown = on_the_way | set(near[:MOST_LAYERS])
+    shown = on_the_way | set(near[:MAX_LAYERS])
     return tuple(Layer(name, kind) for name, kind in every.items() if name in shown)

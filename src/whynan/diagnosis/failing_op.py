@@ -11,31 +11,31 @@ from torch import Tensor
 
 from whynan.diagnosis import points, precision, wording
 from whynan.diagnosis.points import Point
+from whynan.graph.calls import Call
+from whynan.graph.evidence import Evidence
 from whynan.results.finding import Cause
-from whynan.tracing.calls import Call
-from whynan.tracing.evidence import Evidence
-from whynan.tracing.sources import Source
-from whynan.tracing.values import Index
+from whynan.tracing.origins import Origin
+from whynan.values import Index
 
 _WILD = math.log(1e6)
-"""A Python number counts as a culprit only this far from 1."""
+"""A Python number counts as a bad_operand only this far from 1."""
 
 
 @dataclass(frozen=True)
-class Ruling:
+class Diagnosis:
     cause: Cause | None
     headline: str
     explanation: str
     advice: str
-    culprit: Point | None = None
+    bad_operand: Point | None = None
     """The operand element to follow back for precursors."""
 
 
 @dataclass(frozen=True)
-class Scene:
+class FailingOp:
     """One call, and one element of its result."""
 
-    source: Source
+    origin: Origin
     evidence: Evidence
     call: Call
     index: Index

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan.results.finding import BadValue
 from whynan.torch_internals.tensors import readable
 
 CHECKED = frozenset(
@@ -82,11 +83,19 @@ def broadcasts_to(tensor: Tensor, shape: tuple[int, ...]) -> bool:
     return tensor.dim() <= len(shape) and all(size in (1, full) for size, full in pairs)
 
 
-def spell_bad(tensor: Tensor) -> str:
-    """The worst value in a tensor that has bad ones: "NaN", "inf" or "-inf"."""
-    highest = float(_real(tensor).max())
-    return "NaN" if math.isnan(highest) else "inf" if highest == math.inf else "-inf"
+def worst_value(tensor: Tensor) -> BadValue:
+    """Return NaN if a non-finite tensor holds one, else inf if it holds one, else -inf."""
+    return BadValue.of(float(_real(tensor).max()))
 
 
 def covers_storage(tensor: Tensor) -> bool:
     return tensor.nbytes >= tensor.untyped_storage().nbytes() and 0 not in tensor.stride()
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Return a number that is equal for views of the same memory, while that memory is alive."""
+    try:
+        return id(tensor.untyped_storage())
+    except (RuntimeError, NotImplementedError):
+        values = readable(tensor)
+        return id(tensor if values is None else values.untyped_storage())

@@ -1,4 +1,4 @@
-"""Which source each bad element belongs to. Entries hang weakly on storages, so views share them."""
+"""Which origin each bad element belongs to. Entries hang weakly on storages, so views share them."""
 
 from __future__ import annotations
 
@@ -10,21 +10,21 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
+from whynan.graph.evidence import Write, Writes
+from whynan.graph.sites import Site
 from whynan.torch_internals.tensors import readable
-from whynan.tracing.evidence import Write, Writes
-from whynan.tracing.sites import Site
-from whynan.tracing.sources import Flow, Kind
-from whynan.tracing.values import bad_mask, covers_storage
+from whynan.tracing.origins import Flow, OriginKind
+from whynan.values import bad_mask, covers_storage
 
-MOST_FLOWS = 8
+MAX_FLOWS = 8
 """One bit each in a byte per element."""
-MOST_WRITES = 8
+MAX_WRITES = 8
 
 Share = tuple[Flow, Tensor]
 """A flow, and a mask of the elements that it accounts for."""
 
 
-class Taint(NamedTuple):
+class Label(NamedTuple):
     """Labels matter only where an element is bad, so finite writes need not update them."""
 
     flows: tuple[Flow, ...]
@@ -34,82 +34,82 @@ class Taint(NamedTuple):
     """Set on a tensor that is not bad itself, but was decided by bad values."""
 
 
-class Ledger:
+class LabelStore:
     def __init__(self) -> None:
-        self.taints: WeakKeyDictionary[UntypedStorage, Taint] = WeakKeyDictionary()
+        self.by_storage: WeakKeyDictionary[UntypedStorage, Label] = WeakKeyDictionary()
         self.writes: Writes = WeakKeyDictionary()
 
-    def taint_of(self, tensor: Tensor) -> Taint | None:
+    def label_of(self, tensor: Tensor) -> Label | None:
         try:
-            return self.taints.get(tensor.untyped_storage())
+            return self.by_storage.get(tensor.untyped_storage())
         except (RuntimeError, NotImplementedError):
             values = readable(tensor)
-            return None if values is None else self.taints.get(values.untyped_storage())
+            return None if values is None else self.by_storage.get(values.untyped_storage())
 
-    def any_tainted(self, arguments: Iterable[object]) -> bool:
+    def any_labelled(self, arguments: Iterable[object]) -> bool:
         for argument in arguments:  # noqa: SIM110 (this runs for every op while any mask is alive)
-            if isinstance(argument, Tensor) and self.taint_of(argument):
+            if isinstance(argument, Tensor) and self.label_of(argument):
                 return True
         return False
 
     def shares(self, tensor: Tensor, values: Tensor) -> list[Share]:
         """The bad elements of `values` by flow. They are `tensor`'s own, or a copy from before a write."""
-        taint = self.taint_of(tensor)
-        if taint is None or taint.verdict:
+        label = self.label_of(tensor)
+        if label is None or label.verdict:
             return []
         bad = bad_mask(values)
-        bits = _bits_like(taint, tensor)
+        bits = _bits_like(label, tensor)
         if bits is None:
-            return [(flow, bad) for flow in taint.flows] if bad.any() else []
-        masks = ((bits & (1 << position)).bool() & bad for position in range(len(taint.flows)))
-        return [(flow, mask) for flow, mask in zip(taint.flows, masks, strict=True) if mask.any()]
+            return [(flow, bad) for flow in label.flows] if bad.any() else []
+        masks = ((bits & (1 << position)).bool() & bad for position in range(len(label.flows)))
+        return [(flow, mask) for flow, mask in zip(label.flows, masks, strict=True) if mask.any()]
 
     def label_all(self, tensor: Tensor, flows: Iterable[Flow], verdict: str = "") -> None:
         """Put every bad element of the whole storage down to `flows`."""
-        self.taints[tensor.untyped_storage()] = Taint(tuple(distinct(flows)), None, verdict)
+        self.by_storage[tensor.untyped_storage()] = Label(tuple(distinct(flows)), None, verdict)
 
     def label(self, tensor: Tensor, shares: list[Share]) -> None:
         """Label `tensor`'s bad elements, and leave the rest of its storage as it is."""
-        old = self.taint_of(tensor)
+        old = self.label_of(tensor)
         if old is not None and (old.verdict or covers_storage(tensor)):
             old = None
         flows = distinct([*(old.flows if old else ()), *(flow for flow, _ in shares)])
         if len(flows) == 1:
             self.label_all(tensor, flows)
             return
-        positions = {flow.source.key: position for position, flow in enumerate(flows)}
+        positions = {flow.origin.key: position for position, flow in enumerate(flows)}
         count = tensor.untyped_storage().nbytes() // tensor.element_size()
         bits = torch.zeros(count, dtype=torch.uint8, device=tensor.device)
         if old is not None:
             old_bits = _resized(old.bits, count)
             for position, flow in enumerate(old.flows):
-                if (moved := positions.get(flow.source.key)) is not None:
+                if (moved := positions.get(flow.origin.key)) is not None:
                     bits |= 1 << moved if old_bits is None else ((old_bits >> position) & 1) << moved
         own = torch.zeros(tensor.shape, dtype=torch.uint8, device=tensor.device)
         for flow, mask in shares:
-            # Past the limit a source is forgotten, and its elements get no label at all.
-            if (moved := positions.get(flow.source.key)) is not None:
+            # Past the limit an origin is forgotten, and its elements get no label at all.
+            if (moved := positions.get(flow.origin.key)) is not None:
                 own |= mask.to(torch.uint8) << moved
         repeated = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())
         _view(bits, tensor)[repeated].copy_(own[repeated])
-        self.taints[tensor.untyped_storage()] = Taint(tuple(flows), bits)
+        self.by_storage[tensor.untyped_storage()] = Label(tuple(flows), bits)
 
-    def copy_bytes(self, target: Tensor, source: Tensor) -> None:
+    def copy_bytes(self, target: Tensor, copied: Tensor) -> None:
         """Carry labels over where a whole storage is copied as bytes, which is how `deepcopy` works."""
-        if covers_storage(target) and covers_storage(source) and target.shape == source.shape:
+        if covers_storage(target) and covers_storage(copied) and target.shape == copied.shape:
             self.forget(target)
-            if taint := self.taint_of(source):
-                self.taints[target.untyped_storage()] = taint
+            if label := self.label_of(copied):
+                self.by_storage[target.untyped_storage()] = label
 
     def forget(self, tensor: Tensor) -> None:
-        self.taints.pop(tensor.untyped_storage(), None)
+        self.by_storage.pop(tensor.untyped_storage(), None)
 
     def never_written(self, tensor: Tensor) -> Site | None:
         """Where a tensor was allocated, if no op has filled it. Inside a model a custom kernel may have."""
-        taint = self.taint_of(tensor)
-        if taint is None or taint.flows[0].source.kind is not Kind.UNWRITTEN or taint.flows[0].previous:
+        label = self.label_of(tensor)
+        if label is None or label.flows[0].origin.kind is not OriginKind.UNWRITTEN or label.flows[0].previous:
             return None
-        site = taint.flows[0].site
+        site = label.flows[0].site
         if not site.op.name.startswith(("empty", "new_empty")):  # a resized tensor keeps its old part
             return None
         return None if site.scope or site.node or tensor.untyped_storage() in self.writes else site
@@ -119,25 +119,27 @@ class Ledger:
         storage = tensor.untyped_storage()
         writes = self.writes.get(storage)
         if writes is None:
-            self.writes[storage] = deque([write], MOST_WRITES)
+            self.writes[storage] = deque([write], MAX_WRITES)
             return True
         writes.append(write)
         return False
 
 
 def distinct(flows: Iterable[Flow]) -> list[Flow]:
-    """One flow for each place that bad values came from: real sources before decoys, then the earliest."""
+    """One flow for each place that bad values came from: real origins before decoys, then the earliest."""
     flows = list(flows)
     if len(flows) == 1:
         return flows
     chosen: dict[object, Flow] = {}
-    for flow in sorted(flows, key=lambda flow: (flow.source.is_decoy, flow.source.site.clock, -flow.length)):
-        chosen.setdefault(flow.source.key, flow)
-    return list(chosen.values())[:MOST_FLOWS]
+    for flow in sorted(
+        flows, key=lambda flow: (flow.origin.is_low_priority, flow.origin.site.clock, -flow.length)
+    ):
+        chosen.setdefault(flow.origin.key, flow)
+    return list(chosen.values())[:MAX_FLOWS]
 
 
-def _bits_like(taint: Taint, tensor: Tensor) -> Tensor | None:
-    bits = _resized(taint.bits, tensor.untyped_storage().nbytes() // tensor.element_size())
+def _bits_like(label: Label, tensor: Tensor) -> Tensor | None:
+    bits = _resized(label.bits, tensor.untyped_storage().nbytes() // tensor.element_size())
     return None if bits is None else _view(bits, tensor)
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from whynan.distributed.board import Board, Unreachable, current_board, own_rank, wait_until
+from whynan.distributed.print_once import record, recorded
 from whynan.distributed.stopping import SPEAKER, STRAGGLERS, is_lost_connection
-from whynan.distributed.telling import record, recorded
+from whynan.distributed.store import JobStore, Unreachable, job_store, own_rank, wait_until
 from whynan.errors import NonFiniteError
 from whynan.results.finding import Finding
 
@@ -32,44 +32,44 @@ def finish(findings: Sequence[Finding], ending: BaseException | None, outlet: Ou
     Ranks that stop together wait for one another, so that each gets to run its `finally` blocks.
     """
     with contextlib.suppress(Unreachable):
-        if board := current_board():
-            return _finish_together(board, findings, ending, outlet)
+        if store := job_store():
+            return _finish_together(store, findings, ending, outlet)
     if outlet and _writes_unadvised(findings, ending, outlet):
         outlet.write(findings)
     return bool(findings)
 
 
 def _finish_together(
-    board: Board, findings: Sequence[Finding], ending: BaseException | None, outlet: Outlet | None
+    store: JobStore, findings: Sequence[Finding], ending: BaseException | None, outlet: Outlet | None
 ) -> bool:
     crashed = ending is not None and not (isinstance(ending, SystemExit) and not ending.code)
-    record(board, findings, stopped=isinstance(ending, NonFiniteError))
-    board.count("finished", 1)
-    is_writer = outlet is not None and board.rank == 0  # its history compares from run to run
+    record(store, findings, stopped=isinstance(ending, NonFiniteError))
+    store.count("finished", 1)
+    is_writer = outlet is not None and store.rank == 0  # its history compares from run to run
     if (is_writer and not crashed) or (isinstance(ending, NonFiniteError) and ending.was_printed):
-        wait_until(lambda: board.count("finished") >= board.size, STRAGGLERS)
+        wait_until(lambda: store.count("finished") >= store.size, STRAGGLERS)
     if is_writer:
-        board.post("report/begun")
-    if outlet and (crashed or board.read("report/begun")):
-        _write_once(board, outlet)
-    is_last = board.count("left", 1) >= board.size
+        store.post("report/begun")
+    if outlet and (crashed or store.read("report/begun")):
+        _write_once(store, outlet)
+    is_last = store.count("left", 1) >= store.size
     may_fail = crashed or is_last or not dist.is_torchelastic_launched()
-    return may_fail and bool(findings or recorded(board))
+    return may_fail and bool(findings or recorded(store))
 
 
-def _write_once(board: Board, outlet: Outlet) -> None:
+def _write_once(store: JobStore, outlet: Outlet) -> None:
     """Write the report, unless it is up to date. One that is late with a new finding writes it again."""
-    findings = recorded(board)
+    findings = recorded(store)
     edition = f"report/{len(findings)}"
-    if board.rank != 0:
-        board.read(f"{edition}/written", 0.5)
-    if not board.claim(edition):
-        board.read(f"{edition}/written", SPEAKER)
+    if store.rank != 0:
+        store.read(f"{edition}/written", 0.5)
+    if not store.claim(edition):
+        store.read(f"{edition}/written", SPEAKER)
         return
     outlet.write(findings)
-    board.post(f"{edition}/written")
-    if len(recorded(board)) > len(findings):  # that edition may have been out before this one
-        outlet.write(recorded(board))
+    store.post(f"{edition}/written")
+    if len(recorded(store)) > len(findings):  # that edition may have been out before this one
+        outlet.write(recorded(store))
 
 
 def _writes_unadvised(findings: Sequence[Finding], ending: BaseException | None, outlet: Outlet) -> bool:

@@ -15,7 +15,7 @@ from whynan.torch_internals.dispatch import without_warnings
 T = TypeVar("T")
 
 
-def aside(work: Callable[[], T]) -> T:
+def run_in_clean_thread(work: Callable[[], T]) -> T:
     """The result of `work`, run on a thread of its own.
 
     Dispatch modes, autocast, grad mode and saved-tensor hooks are all per thread, so a new thread has none.

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from whynan.graph.sites import Site
+from whynan.ops.traits import Op
 from whynan.torch_internals.dispatch import without_warnings
-from whynan.tracing.ops import Op
-from whynan.tracing.sites import Site
-from whynan.tracing.values import floats
+from whynan.values import floats
 
 Substitute = Callable[[str, Any], Any]
 

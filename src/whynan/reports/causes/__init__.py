@@ -1,6 +1,6 @@
 """One page for each cause, for `whynan explain` and docs/causes. Nothing here imports torch.
 
-The pages are the TOML files in this folder. After editing one, run `python -m whynan.causes docs/causes`.
+The pages are the TOML files in this folder. After editing one, run `python -m whynan.reports.causes docs/causes`.
 """
 
 from __future__ import annotations
@@ -81,7 +81,9 @@ def documents() -> dict[str, str]:
         "",
     ]
     texts = {"README.md": "\n".join(index)} | {f"{each.cause}.md": each.markdown() for each in pages}
-    banner = "<!-- Written from src/whynan/causes by `python -m whynan.causes docs/causes`. -->\n"
+    banner = (
+        "<!-- Written from src/whynan/reports/causes by `python -m whynan.reports.causes docs/causes`. -->\n"
+    )
     return {name: banner + text for name, text in texts.items()}
 
 

@@ -8,9 +8,8 @@ import linecache
 import re
 from typing import NamedTuple
 
+from whynan.graph.sites import Site, library_of, place_of
 from whynan.results.finding import Place
-from whynan.tracing.places import library_of, place_of
-from whynan.tracing.sites import Site
 
 _OPERATORS = {
     ast.Add: "add",

@@ -1,4 +1,4 @@
-"""A notice board that all ranks share. Unlike a collective, it needs no other rank to take part."""
+"""A notice store that all ranks share. Unlike a collective, it needs no other rank to take part."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ Unreachable = RuntimeError
 """What the store raises once its host has gone. Each rank then acts as if it were alone."""
 
 _ranks: dict[int, int] = {}
-"""By process, the rank that it had when a board was last seen."""
+"""By process, the rank that it had when a store was last seen."""
 
 
 @dataclass(frozen=True)
-class Board:
+class JobStore:
     """Each method returns only once the store has answered, so what it did is there for all to see."""
 
     store: Any
@@ -63,35 +63,35 @@ def is_in_a_job() -> bool:
     return is_ready and dist.get_world_size() > 1 and dist.get_backend() != "fake"
 
 
-def current_board() -> Board | None:
-    """The board of this process's job, or None where it is alone."""
+def job_store() -> JobStore | None:
+    """The store of this process's job, or None where it is alone."""
     if not dist.is_available():
         return None
-    board = None
+    store = None
     # torchrun's own store is there before the process group is made, and after it is destroyed.
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and os.environ.get("WORLD_SIZE", "1") != "1":
-        board = _launchers_board(os.getpid())
+        store = _launchers_store(os.getpid())
     elif is_in_a_job():
-        board = Board(prefixed("whynan", default_store()), dist.get_rank(), dist.get_world_size())
-    if board:
-        _ranks[os.getpid()] = board.rank
-    return board
+        store = JobStore(prefixed("whynan", default_store()), dist.get_rank(), dist.get_world_size())
+    if store:
+        _ranks[os.getpid()] = store.rank
+    return store
 
 
 def own_rank() -> int | None:
     """This process's rank, even after its process group has been destroyed."""
-    current_board()
+    job_store()
     return _ranks.get(os.getpid())
 
 
 @functools.cache
-def _launchers_board(process: int) -> Board | None:
+def _launchers_store(process: int) -> JobStore | None:
     """Cached by process, because a forked child must not share its parent's connection."""
     environment = os.environ
     try:
         store = connect(environment["MASTER_ADDR"], int(environment["MASTER_PORT"]))
         prefix = f"whynan/{environment.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        return Board(prefixed(prefix, store), int(environment["RANK"]), int(environment["WORLD_SIZE"]))
+        return JobStore(prefixed(prefix, store), int(environment["RANK"]), int(environment["WORLD_SIZE"]))
     except (KeyError, ValueError, Unreachable):
         return None
 

@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, UntypedStorage
 
+from whynan.graph.calls import Call
+from whynan.graph.sites import Site
 from whynan.torch_internals.tensors import readable
-from whynan.tracing.calls import Call
-from whynan.tracing.sites import Site
 
 
 class Write(NamedTuple):

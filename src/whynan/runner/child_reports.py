@@ -19,13 +19,13 @@ from whynan.results.report import Report
 
 
 @dataclass(frozen=True)
-class Handover:
+class ChildReports:
     """A child may outlive the folder, and then keeps its findings to itself."""
 
     folder: Path
 
     @classmethod
-    def create(cls, options: dict[str, Any]) -> Handover:
+    def create(cls, options: dict[str, Any]) -> ChildReports:
         folder = Path(tempfile.mkdtemp(prefix="whynan-"))
         (folder / "options").write_text(json.dumps(options, default=str))
         return cls(folder)
@@ -34,7 +34,7 @@ class Handover:
         options: dict[str, Any] = json.loads((self.folder / "options").read_text())
         return options
 
-    def is_first_to_tell(self, finding: Finding) -> bool:
+    def claim_printing(self, finding: Finding) -> bool:
         """Leave a finding at once, since a pool kills its workers, and say whether it is news."""
         name = hashlib.sha256(repr(finding.key).encode()).hexdigest()
         try:

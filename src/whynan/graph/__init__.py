@@ -1,0 +1,1 @@
+"""Recorded calls, and running them again with changed operands."""

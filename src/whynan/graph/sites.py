@@ -1,0 +1,92 @@
+"""Where an op ran. A site is cheap to note and holds no tensor; `place_of` turns it into source text."""
+
+from __future__ import annotations
+
+from types import CodeType
+from typing import NamedTuple
+from weakref import ReferenceType
+
+import torch
+from torch import nn
+
+from whynan.frames import place_at
+from whynan.models import plain_path, unwrapped
+from whynan.ops.traits import Op
+from whynan.results.finding import Place
+
+
+class Scope(NamedTuple):
+    """A running module, and those that called it."""
+
+    module: ReferenceType[torch.nn.Module]
+    outer: Scope | None
+
+
+class Site(NamedTuple):
+    op: Op
+    code: CodeType | None
+    """The innermost user frame. None in the engine's own formulas."""
+    offset: int
+    library: tuple[CodeType, int] | None
+    """The innermost third-party frame inside the user's."""
+    direct: bool
+    """Whether no Python frame of torch lies between the op and those frames."""
+    scope: Scope | None
+    clock: int
+    step: int
+    node: Site | None
+    """In a backward pass, the site of the op being differentiated."""
+
+    @property
+    def home(self) -> Site:
+        """The site whose line stands for this one: for a backward formula, its forward op."""
+        site = self
+        while site.code is None and site.node is not None:
+            site = site.node
+        return site
+
+    @property
+    def order(self) -> int:
+        """0 in the forward pass, 1 in a first derivative, and so on."""
+        return 0 if self.node is None else self.node.order + 1
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Equal for each pass through the same expression in the same direction."""
+        home = self.home
+        library = home.library and (id(home.library[0]), home.library[1])
+        return (id(home.code), home.offset, library, home.op.name, self.node is None)
+
+
+def place_of(site: Site) -> Place | None:
+    """The user's line for a site, or the library's where no user code was running."""
+    home = site.home
+    if home.code is not None:
+        return place_at(home.code, home.offset)
+    return place_at(*home.library) if home.library else None
+
+
+def library_of(site: Site) -> Place | None:
+    library = site.library or site.home.library
+    return place_at(*library) if library else None
+
+
+def running_modules(site: Site) -> list[nn.Module]:
+    """The modules around a site that are still alive, outermost first."""
+    while site.scope is None and site.node is not None:
+        site = site.node
+    modules = []
+    scope: Scope | None = site.scope
+    while scope is not None:
+        modules.append(scope.module())
+        scope = scope.outer
+    return [module for module in reversed(modules) if module is not None]
+
+
+def module_path(site: Site) -> str | None:
+    """The path of the innermost running module that the outermost one owns."""
+    modules = running_modules(site)
+    if not modules:
+        return None
+    paths = {id(module): path for path, module in unwrapped(modules[0]).named_modules()}
+    return next((plain_path(paths[id(module)]) for module in reversed(modules) if id(module) in paths), "")
