@@ -35,6 +35,7 @@ def test_a_rate_that_is_too_high():
     assert "zero_grad" in growth.ruled_out[0]
     assert ("Outsize inputs" in growth.ruled_out[-1]) == HAS_ACTIVATIONS
     assert "try 0.03" in finding.fix.text
+    assert growth.lr_is_suspect
     assert finding.related == ()
 
 
@@ -43,6 +44,7 @@ def test_gradients_that_are_never_reset():
     assert "never reset" in finding.headline
     assert [related.role for related in finding.related] == ["never-reset"]
     assert "zero_grad()" in finding.fix.text
+    assert not finding.divergence.lr_is_suspect
     assert "zero_grad" not in " ".join(finding.divergence.ruled_out)
 
 

@@ -168,6 +168,8 @@ class Divergence:
     """The factor by which the leading magnitude grew per step."""
     lr_divisor: float = 10.0
     """A power of ten by which to divide the learning rate, if that is what is changed."""
+    lr_is_suspect: bool = False
+    """Whether the advice is to lower the optimizer's learning rate, alone or as one of several options."""
     evidence: tuple[str, ...] = ()
     ruled_out: tuple[str, ...] = ()
 

@@ -89,6 +89,7 @@ def _over_steps(finding: Finding, case: Case) -> Finding:
         layer=case.layer,
         rate=growth.rate,
         lr_divisor=rate_divisor(case),
+        lr_is_suspect=not found.cures,
         evidence=tuple(found.evidence),
         ruled_out=tuple(found.ruled_out),
     )
@@ -107,7 +108,9 @@ def _within_a_step(finding: Finding, loop: InnerLoop, growth: Growth) -> Finding
         headline = "the iterations of one L-BFGS step diverged until they overflowed"
         evidence = f"These passes are the closure's calls in step {loop.step}."
         cure = 'Give LBFGS line_search_fn="strong_wolfe", or lower its learning rate.'
-    divergence = Divergence(onset=loop.step, layer=None, rate=growth.rate, evidence=(evidence,))
+    divergence = Divergence(
+        onset=loop.step, layer=None, rate=growth.rate, lr_is_suspect=loop.in_lbfgs, evidence=(evidence,)
+    )
     return _as_divergence(finding, headline, story, divergence, cure)
 
 
