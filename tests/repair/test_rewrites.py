@@ -4,7 +4,7 @@ import pytest
 import torch
 from repair_scripts import findings_of, write_script
 
-from whynan.repair import drafts
+from whynan.repair.script import patched_files
 
 TRAIN = """
 model, x = nn.Linear(4, 1), 3 * torch.randn(16, 4)
@@ -402,7 +402,7 @@ def test_the_edit_cures_the_script(name, tmp_path):
     path = write_script(tmp_path, body)
     finding = findings_of(path)[0]
     assert finding.fix.edits, finding
-    drafts.write(drafts.with_edits({}, finding.fix.edits))
+    patched_files.write(patched_files.with_edits({}, finding.fix.edits))
     assert expected in path.read_text("utf-8"), finding
     assert findings_of(path) == []
 
@@ -503,7 +503,7 @@ x.softmax(-1)[..., 0].sum().backward()
 def test_a_causal_mask_stays_infinite_where_changing_the_padding_mask_cures(masks, tmp_path):
     path = write_script(tmp_path, LEFT_PADDED.format(masks))
     fix = findings_of(path)[0].fix
-    drafts.write(drafts.with_edits({}, fix.edits))
+    patched_files.write(patched_files.with_edits({}, fix.edits))
     assert "-math.inf" in path.read_text() and "torch.inf" not in path.read_text(), fix
     assert "causal mask stays infinite" in fix.text and findings_of(path) == []
 

@@ -5,8 +5,8 @@ import torch
 from repair_scripts import write_script
 
 from whynan.cli import FOUND, MISUSED, fix, main
-from whynan.repair.attempts import Attempt
-from whynan.repair.overlay import Overlay
+from whynan.repair.script.import_overlay import ImportOverlay
+from whynan.repair.script.process import ScriptRun
 from whynan.results import report
 
 BY_HAND = """
@@ -29,14 +29,16 @@ for step in range(40):
 
 @pytest.fixture
 def mend(tmp_path, monkeypatch, capfd):
-    def attempt(child, arguments, seed, drafts, last_step, on_step):
-        patches = Overlay({str(path): draft.content for path, draft in drafts.items()}).install()
+    def script_run(child, arguments, seed, patched, last_step, on_step):
+        patches = ImportOverlay(
+            {str(path): patched_file.content for path, patched_file in patched.items()}
+        ).install()
         torch.manual_seed(seed)
         try:
             status = main(["run", "--json", "report.json", *arguments])
         finally:
             patches.undo()
-        return Attempt(report.load(tmp_path / "report.json"), status, "")
+        return ScriptRun(report.load(tmp_path / "report.json"), status, "")
 
     def mend(body, *options, arguments=()):
         script = write_script(tmp_path, body)
@@ -45,7 +47,7 @@ def mend(tmp_path, monkeypatch, capfd):
         return status, output.out, " ".join(output.err.split())
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(fix, "attempt", attempt)
+    monkeypatch.setattr(fix, "rerun_script", script_run)
     return mend
 
 

@@ -45,7 +45,7 @@ class Argument:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Op:
+class SavedCall:
     """One aten call, as in "div.Tensor", with a name for each tensor that it returns."""
 
     name: str
@@ -68,7 +68,7 @@ class Derivative:
 class Slice:
     """Ops that make a NaN or Inf from the saved tensors."""
 
-    ops: tuple[Op, ...]
+    ops: tuple[SavedCall, ...]
     output: int = 0
     """Which of the last op's tensors fails, or is differentiated."""
     derivative: Derivative | None = None

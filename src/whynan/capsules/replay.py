@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from whynan.capsules import allowlist, arguments
-from whynan.capsules.format import MAX_TENSOR_BYTES, Op, Slice
+from whynan.capsules.format import MAX_TENSOR_BYTES, SavedCall, Slice
 from whynan.results.codec import FormatError
 from whynan.torch_internals.clean_thread import derivatives
 from whynan.torch_internals.operators import enum_arguments, named_arguments
@@ -21,7 +21,7 @@ MISFITS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, Ass
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SliceResult:
     """What the last op, or its derivative, came to."""
 
     nans: int
@@ -30,7 +30,7 @@ class Outcome:
     recurs: bool
 
 
-def run(piece: Slice, saved: Mapping[str, Tensor]) -> Outcome:
+def run(piece: Slice, saved: Mapping[str, Tensor]) -> SliceResult:
     """Raises a FormatError for an op that is not allowed or does not fit its arguments."""
     tensors = dict(saved)
     for op in piece.ops[:-1]:
@@ -41,7 +41,7 @@ def run(piece: Slice, saved: Mapping[str, Tensor]) -> Outcome:
         nans = sum(int(result.isnan().sum()) for result in results)
         infinities = sum(int((result.isinf() & ~result.isnan()).sum()) for result in results)
     recurs = nans > 0 or (infinities > 0 and not piece.expects_nan)
-    return Outcome(nans, infinities, sum(result.numel() for result in results), recurs)
+    return SliceResult(nans, infinities, sum(result.numel() for result in results), recurs)
 
 
 def vet(piece: Slice, saved: Mapping[str, Tensor]) -> None:
@@ -62,7 +62,7 @@ def vet(piece: Slice, saved: Mapping[str, Tensor]) -> None:
             raise FormatError(f"its ops would compute more than the limit of {MAX_TENSOR_BYTES >> 20} MiB")
 
 
-def _bytes_for_all_pairs(op: Op, tensors: Mapping[str, Tensor]) -> int:
+def _bytes_for_all_pairs(op: SavedCall, tensors: Mapping[str, Tensor]) -> int:
     """About what a kernel needs that pairs each position of its first argument with each of a sequence."""
     values = [arguments.decode(argument, tensors) for argument in op.args]
     longest = max(max(value.shape, default=1) for value in values if isinstance(value, Tensor))
@@ -80,7 +80,7 @@ def _conclude(piece: Slice, tensors: dict[str, Tensor]) -> list[Tensor]:
         return derivatives(result, list(leaves.values()), gradient, derivative.order)
 
 
-def _call(op: Op, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+def _call(op: SavedCall, tensors: Mapping[str, Tensor]) -> list[Tensor]:
     args = [arguments.decode(argument, tensors) for argument in op.args]
     kwargs = {name: arguments.decode(argument, tensors) for name, argument in op.kwargs.items()}
     operator = allowlist.operator(op.name)
@@ -95,7 +95,7 @@ def _call(op: Op, tensors: Mapping[str, Tensor]) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def _refusing(op: Op) -> Iterator[None]:
+def _refusing(op: SavedCall) -> Iterator[None]:
     try:
         yield
     except FormatError:

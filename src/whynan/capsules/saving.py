@@ -14,7 +14,7 @@ from torch import Tensor
 
 from whynan.capsules import script, tensors
 from whynan.capsules.format import MANIFEST, SCRIPT, TENSORS, VERSION, Capsule, manifest, write_folder
-from whynan.capsules.slicing import Excerpt
+from whynan.capsules.slicing import Reproduction
 from whynan.results import codec
 from whynan.results.codec import FormatError
 from whynan.results.files import reason_for, write_atomically
@@ -27,26 +27,26 @@ MAX_WEIGHT_BYTES = 8 << 30
 """Writing takes about twice as much memory on the CPU."""
 
 
-def save(finding: Finding, excerpt: Excerpt, directory: Path) -> Finding:
+def save(finding: Finding, reproduction: Reproduction, directory: Path) -> Finding:
     """The finding with the path of its new capsule, or with a note of why it has none."""
     try:
-        folder = run_in_clean_thread(lambda: _write(finding, excerpt, directory))
+        folder = run_in_clean_thread(lambda: _write(finding, reproduction, directory))
     except Exception as error:
         return finding.noted(f"The capsule could not be saved in {directory}: {_reason(error)}.")
     return dataclasses.replace(finding, capsule=str(folder))
 
 
-def _write(finding: Finding, excerpt: Excerpt, directory: Path) -> Path:
+def _write(finding: Finding, reproduction: Reproduction, directory: Path) -> Path:
     capsule = Capsule(
         finding=finding,
         torch_version=str(torch.__version__),
-        slice=excerpt.slice,
-        why_no_slice=excerpt.why_no_slice,
+        slice=reproduction.slice,
+        why_no_slice=reproduction.why_no_slice,
     )
     contents = {MANIFEST: manifest(capsule)}
-    if excerpt.slice is not None:
-        contents[TENSORS] = tensors.dump(excerpt.tensors)
-        contents[SCRIPT] = script.render(capsule, excerpt.slice, list(excerpt.tensors)).encode()
+    if reproduction.slice is not None:
+        contents[TENSORS] = tensors.dump(reproduction.tensors)
+        contents[SCRIPT] = script.render(capsule, reproduction.slice, list(reproduction.tensors)).encode()
     return write_folder(directory, finding.cause or "unknown", contents)
 
 

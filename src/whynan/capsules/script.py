@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 
 from whynan.capsules.arguments import spell
-from whynan.capsules.format import TENSORS, Argument, Capsule, Derivative, Op, Slice
+from whynan.capsules.format import TENSORS, Argument, Capsule, Derivative, SavedCall, Slice
 from whynan.reports.text import inert
 
 PREAMBLE = f"""
@@ -54,7 +54,7 @@ def _comment(text: str) -> Iterator[str]:
         yield f"# {row}"
 
 
-def _statement(op: Op) -> str:
+def _statement(op: SavedCall) -> str:
     keywords = [f"{name}={spell(value)}" for name, value in op.kwargs.items() if value != Argument()]
     call = f"aten.{op.name.removesuffix('.default')}({', '.join([*map(spell, op.args), *keywords])})"
     targets = ", ".join(op.outputs)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from whynan.capsules import arguments, replay
-from whynan.capsules.format import MAX_ORDER, MAX_TENSOR_BYTES, Argument, Derivative, Op, Slice
+from whynan.capsules.format import MAX_ORDER, MAX_TENSOR_BYTES, Argument, Derivative, SavedCall, Slice
 from whynan.capsules.tensors import portable
 from whynan.graph.evidence import Evidence
 from whynan.repair.steps import Record, Step
@@ -30,7 +30,7 @@ MAX_PRECURSOR_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class Reproduction:
     """A slice that was seen to reproduce the failure from these tensors, or the reason that there is none."""
 
     slice: Slice | None = None
@@ -38,21 +38,21 @@ class Excerpt:
     why_no_slice: str = ""
 
 
-def excerpt(finding: Finding, evidence: Evidence | None) -> Excerpt:
+def find_reproduction(finding: Finding, evidence: Evidence | None) -> Reproduction:
     """It never raises."""
     try:
-        return run_in_clean_thread(lambda: _excerpt(finding, evidence))
+        return run_in_clean_thread(lambda: _find_reproduction(finding, evidence))
     except Exception as error:
-        return Excerpt(why_no_slice=f"cutting them out failed with {error!r}")
+        return Reproduction(why_no_slice=f"cutting them out failed with {error!r}")
 
 
-def _excerpt(finding: Finding, evidence: Evidence | None) -> Excerpt:
+def _find_reproduction(finding: Finding, evidence: Evidence | None) -> Reproduction:
     if finding.cause in ("bad-input", "uninitialized"):
-        return Excerpt(why_no_slice="no arithmetic made the bad value")
+        return Reproduction(why_no_slice="no arithmetic made the bad value")
     if finding.cause == "inplace":
-        return Excerpt(why_no_slice="the fault is in the order of a write, and not in any value")
+        return Reproduction(why_no_slice="the fault is in the order of a write, and not in any value")
     if evidence is None:
-        return Excerpt(why_no_slice=NOT_KEPT)
+        return Reproduction(why_no_slice=NOT_KEPT)
     reasons: dict[Step, str] = {}
     for steps, derivative, max_bytes in _plans(finding, Record.of(evidence), evidence.bad):
         try:
@@ -63,11 +63,11 @@ def _excerpt(finding: Finding, evidence: Evidence | None) -> Excerpt:
                     continue
                 copies = {name: portable(tensor) for name, tensor in tensors.items()}
                 if _recurs(piece, copies, is_whole=piece is whole[0]):
-                    return Excerpt(piece, copies)
+                    return Reproduction(piece, copies)
                 reasons[steps[-1]] = "the failing op gave a finite result when it was run again on the CPU"
         except FormatError as error:
             reasons[steps[-1]] = str(error)
-    return Excerpt(why_no_slice=next(iter(reasons.values()), NOT_KEPT))
+    return Reproduction(why_no_slice=next(iter(reasons.values()), NOT_KEPT))
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def _derivatives(
 
 class _Builder:
     def __init__(self) -> None:
-        self.ops: list[Op] = []
+        self.ops: list[SavedCall] = []
         self.saved: dict[str, Tensor] = {}
         self._names: dict[int, str] = {}
         self._outputs: dict[Step, tuple[str, ...]] = {}
@@ -156,7 +156,7 @@ class _Builder:
         args, kwargs = tuple(map(encode, step.call.args)), {k: encode(v) for k, v in step.call.kwargs.items()}
         self._outputs[step] = tuple(self._fresh(step.name.strip("_")) for _ in step.shapes)
         self.ops.append(
-            Op(
+            SavedCall(
                 name=step.operator.__name__,
                 args=args,
                 kwargs=kwargs,
@@ -173,7 +173,9 @@ class _Builder:
         if maker.shapes[output] != tensor.shape:
             args = (Argument(tensor=name), arguments.encode(list(tensor.shape), str))
             name = self._fresh("reshape")
-            self.ops.append(Op(name="reshape.default", args=args, kwargs={}, outputs=(name,), source=source))
+            self.ops.append(
+                SavedCall(name="reshape.default", args=args, kwargs={}, outputs=(name,), source=source)
+            )
         self._names[id(tensor)] = name
         return name
 

@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 
 from whynan.cli import FOUND, UsageError, add_program_arguments
-from whynan.repair import drafts
-from whynan.repair.attempts import Attempt, attempt
-from whynan.repair.search import Outcome, Search, candidates, describe, well_past
+from whynan.repair.script import patched_files
+from whynan.repair.script.process import ScriptRun, rerun_script
+from whynan.repair.script.search import Search, SearchState, fixes_to_try, last_step_for, one_line
 from whynan.reports.terminal import print_finding, short_path
 from whynan.reports.text import say, show
 from whynan.results import report
@@ -77,28 +77,28 @@ class _Fixer:
             first = self._run({}, None)
             if (finding := first.failure) is None:
                 return self._no_failure(first)
-        say(f"the failure: {describe(finding)}")
+        say(f"the failure: {one_line(finding)}")
         if self._options.steps is not None and self._options.steps <= (finding.step or 0):
             raise UsageError(
                 f"--steps {self._options.steps} would stop before the failure at step {finding.step}"
             )
-        if not candidates(finding):
+        if not fixes_to_try(finding):
             print_finding(finding)
             say("no edit is on offer for this failure, so there is nothing to try.")
             return FOUND
         say("running it unedited, to see whether the failure recurs")
-        again = self._run({}, well_past(finding)).failure
+        again = self._run({}, last_step_for(finding)).failure
         recurs = again is not None and again.key == finding.key
         if again is not None and recurs:
             say(f"  it recurs, at step {again.step or 0}")
             finding = again
         else:
-            say(f"  it did NOT recur{f': this time, {describe(again)}' if again else ''}")
+            say(f"  it did NOT recur{f': this time, {one_line(again)}' if again else ''}")
         return self._conclude(
-            Search(self._run, say, self._options.steps).mend(Outcome(remaining=finding)), recurs
+            Search(self._run, say, self._options.steps).find_cure(SearchState(remaining=finding)), recurs
         )
 
-    def _run(self, edited: drafts.Drafts, last_step: int | None) -> Attempt:
+    def _run(self, edited: patched_files.PatchedFiles, last_step: int | None) -> ScriptRun:
         live, goal = sys.stderr.isatty(), f" of {last_step:,}" if last_step else ""
 
         told_at = time.monotonic()
@@ -112,14 +112,14 @@ class _Fixer:
                 say(f"  step {step:,}{goal}")
 
         try:
-            return attempt(
+            return rerun_script(
                 "whynan.cli.fix_child", self._arguments, self._options.seed, edited, last_step, on_step
             )
         finally:
             if live:
                 print("\r" + " " * 40, end="\r", file=sys.stderr, flush=True)
 
-    def _no_failure(self, first: Attempt) -> int:
+    def _no_failure(self, first: ScriptRun) -> int:
         if first.status:
             say(f"it ended with status {first.status}, and no NaN or Inf was behind that: {first.last_error}")
             return UNVERIFIED
@@ -129,22 +129,20 @@ class _Fixer:
         )
         return 0
 
-    def _conclude(self, outcome: Outcome, recurs: bool) -> int:
-        if outcome.remaining:
-            print_finding(outcome.remaining)
-        for draft in outcome.drafts.values():
-            _print_diff(draft)
-        for advice in dict.fromkeys(f"{fix.text} {fix.caveat}".strip() for fix in outcome.fixes):
+    def _conclude(self, state: SearchState, recurs: bool) -> int:
+        if state.remaining:
+            print_finding(state.remaining)
+        for patched_file in state.patched.values():
+            _print_diff(patched_file)
+        for advice in dict.fromkeys(f"{fix.text} {fix.caveat}".strip() for fix in state.fixes):
             say(advice)
-        if outcome.remaining:
+        if state.remaining:
             progress = (
-                "these edits remove a fault, but the one above remains"
-                if outcome.fixes
-                else "no edit cured it"
+                "these edits remove a fault, but the one above remains" if state.fixes else "no edit cured it"
             )
             say(f"{progress}. No file was edited.")
             return FOUND
-        length = f"for {outcome.steps:,} steps" if outcome.steps > 1 else "to its end"
+        length = f"for {state.steps:,} steps" if state.steps > 1 else "to its end"
         if not recurs:
             say(
                 f"UNVERIFIED: it ran {length} with this diff, but it did not fail again without it. "
@@ -156,15 +154,15 @@ class _Fixer:
             say("No file was edited; --apply writes it.")
             return 0
         try:
-            drafts.write(outcome.drafts)
-        except drafts.EditError as error:
+            patched_files.write(state.patched)
+        except patched_files.EditError as error:
             raise UsageError(f"the diff was not applied: {error}") from None
-        say(f"wrote {', '.join(short_path(str(path)) for path in outcome.drafts)}")
+        say(f"wrote {', '.join(short_path(str(path)) for path in state.patched)}")
         return 0
 
 
-def _print_diff(draft: drafts.Draft) -> None:
-    rows = list(draft.diff())
+def _print_diff(patched_file: patched_files.PatchedFile) -> None:
+    rows = list(patched_file.diff())
     if sys.stdout.isatty():
         show([[(row.expandtabs(4), DIFF_STYLES.get(row[0], ""))] for row in rows], sys.stdout)
     else:  # with its tabs, for `patch`

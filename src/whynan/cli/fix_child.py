@@ -11,27 +11,29 @@ from pathlib import Path
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from whynan.cli import main
-from whynan.repair import attempts
-from whynan.repair.overlay import Overlay, fix_seeds
+from whynan.repair.script import process
+from whynan.repair.script.import_overlay import ImportOverlay, fix_seeds
 
 
 def run(folder: Path) -> int:
-    plan = attempts.read_plan(folder)
-    Overlay({path: Path(draft).read_bytes() for path, draft in plan.drafts.items()}).install()
+    plan = process.read_plan(folder)
+    ImportOverlay(
+        {path: Path(patched_file).read_bytes() for path, patched_file in plan.patched.items()}
+    ).install()
     fix_seeds(plan.seed)
     steps, told_at = itertools.count(1), -math.inf
 
     def after_step(*_: object) -> None:
         nonlocal told_at
         step = next(steps)
-        if time.monotonic() - told_at > attempts.POLL_SECONDS:
+        if time.monotonic() - told_at > process.POLL_SECONDS:
             told_at = time.monotonic()
-            (folder / attempts.PROGRESS).write_text(str(step))
+            (folder / process.PROGRESS).write_text(str(step))
         if plan.last_step is not None and step > plan.last_step:
             raise SystemExit(0)
 
     register_optimizer_step_post_hook(after_step)
-    return main(["run", "--json", str(folder / attempts.REPORT), *plan.arguments])
+    return main(["run", "--json", str(folder / process.REPORT), *plan.arguments])
 
 
 if __name__ == "__main__":

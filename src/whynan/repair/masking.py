@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from whynan.repair.scene import Scene
+from whynan.repair.context import RewriteContext
 from whynan.repair.source import SourceFile
 from whynan.repair.steps import Step
 from whynan.repair.usage import usage
@@ -35,9 +35,9 @@ class Mask:
     """The recorded calls that took it in. A mask that was made long before has none."""
 
     @classmethod
-    def of(cls, scene: Scene, file: SourceFile, node: ast.expr, sign: int) -> Mask:
-        lineage = scene.record.forward.lineage() if scene.record.forward else []
-        nodes = {step: spot.node for step in lineage if (spot := scene.spot_of(step))}
+    def of(cls, context: RewriteContext, file: SourceFile, node: ast.expr, sign: int) -> Mask:
+        lineage = context.record.forward.lineage() if context.record.forward else []
+        nodes = {step: ref.node for step in lineage if (ref := context.locate_call(step))}
         taker = next((outer for outer in file.ancestors(node) if outer in nodes.values()), None)
         return cls(file, node, sign, tuple(step for step in nodes if nodes[step] is taker))
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from whynan.repair import templates
 from whynan.repair.source import SourceFile
 from whynan.repair.usage import Usage, literal, usage
-from whynan.repair.variables import Borrower, definition, is_plain, resolve
+from whynan.repair.variables import Hoister, definition, is_plain, resolve
 
 COMMUTATIVE = ("add", "mul")
 SELECTIONS = ("gather", "index_select", "masked_select", "squeeze", "unsqueeze", "view", "reshape", "flatten")
@@ -67,7 +67,7 @@ def _same_value(file: SourceFile, one: ast.expr, other: ast.expr) -> bool:
     if ast.dump(one) != ast.dump(other):
         return False
     first, last = sorted((one, other), key=file.span)
-    return Borrower(file).holds(first, last)
+    return Hoister(file).holds(first, last)
 
 
 def _follow(file: SourceFile, node: ast.expr, match: Match) -> ast.expr:

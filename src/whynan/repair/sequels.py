@@ -10,9 +10,17 @@ from typing import Any
 from torch import Tensor
 
 from whynan.repair import templates
-from whynan.repair.guards import DOMAINS, Guard, Operand, critical_operand, guards, is_near, try_alone
+from whynan.repair.context import AstRef, RewriteContext
 from whynan.repair.rehearsal import Rehearsal
-from whynan.repair.scene import Scene, Spot
+from whynan.repair.safe_forms import (
+    DOMAINS,
+    CriticalOperand,
+    SafeForm,
+    critical_operand,
+    is_near,
+    safe_forms,
+    try_alone,
+)
 from whynan.repair.source import Change
 from whynan.repair.steps import Step
 from whynan.repair.trial import Trial
@@ -27,20 +35,20 @@ class Outlook:
     """Whether the loss and the gradients are, with the edit and with `sequels`."""
     calls: int = 0
     """How many were run again."""
-    sequels: Sequence[tuple[Operand, Guard]] = ()
+    sequels: Sequence[tuple[CriticalOperand, SafeForm]] = ()
     """Other operands that need a guard for that."""
 
     def changes(self) -> list[Change]:
-        return [change for operand, guard in self.sequels for change in _around(operand, guard)]
+        return [change for operand, form in self.sequels for change in _around(operand, form)]
 
 
 def look_ahead(
-    scene: Scene, rehearsal: Rehearsal, origins: Sequence[Spot], made: Sequence[Change]
+    context: RewriteContext, rehearsal: Rehearsal, origins: Sequence[AstRef], made: Sequence[Change]
 ) -> Outlook | None:
     """A guard stands in for the edit at each op that `made` mends. None if that cannot be done."""
 
     def rehearse(allowed: Callable[[ast.expr], bool]) -> tuple[bool | None, _Guarding]:
-        guarding = _Guarding(scene, origins, made, allowed)
+        guarding = _Guarding(context, origins, made, allowed)
         return rehearsal.is_finite(guarding), guarding
 
     is_finite, guarding = rehearse(lambda _: False)
@@ -63,59 +71,59 @@ class _Guarding:
 
     def __init__(
         self,
-        scene: Scene,
-        origins: Sequence[Spot],
+        context: RewriteContext,
+        origins: Sequence[AstRef],
         made: Sequence[Change],
         allowed: Callable[[ast.expr], bool],
     ) -> None:
         self.met: set[ast.AST] = set()
-        self.mended: dict[ast.expr, tuple[Operand, Guard]] = {}
-        self.sequels: dict[ast.expr, tuple[Operand, Guard]] = {}
-        self._scene, self._made, self._allowed = scene, made, allowed
+        self.mended: dict[ast.expr, tuple[CriticalOperand, SafeForm]] = {}
+        self.sequels: dict[ast.expr, tuple[CriticalOperand, SafeForm]] = {}
+        self._context, self._made, self._allowed = context, made, allowed
         self._origins = [origin.node for origin in origins]
 
     def __call__(self, step: Step, is_tested: bool) -> dict[str, Any]:
-        operand = critical_operand(self._scene.spot_of(step), step) if step.name in SINGULAR else None
+        operand = critical_operand(self._context.locate_call(step), step) if step.name in SINGULAR else None
         if operand is None:
             return {}
         node, is_mended = operand.node, self._is_mended(operand)
         chosen = self.mended if is_mended else self.sequels
         # A finite stand-in would slip past the program's own test.
         may_guard = is_mended or (self._allowed(node) and not is_tested)
-        if node not in chosen and may_guard and (guard := _guard_for(operand, is_mended)):
-            chosen[node] = (operand, guard)
+        if node not in chosen and may_guard and (form := _guard_for(operand, is_mended)):
+            chosen[node] = (operand, form)
         if node in chosen or step.run()[0].isfinite().all():
-            self.met.add(operand.spot.node)
+            self.met.add(operand.ref.node)
         if node not in chosen:
             return {}
         return {operand.argument: templates.evaluate(chosen[node][1].template, x=operand.value)}
 
-    def _is_mended(self, operand: Operand) -> bool:
-        file = operand.spot.file
+    def _is_mended(self, operand: CriticalOperand) -> bool:
+        file = operand.ref.file
         start, end = file.span(operand.node)
         rewritten = any(each.file is file and each.start <= start and end <= each.end for each in self._made)
-        return rewritten or operand.spot.node in self._origins
+        return rewritten or operand.ref.node in self._origins
 
 
-def _guard_for(operand: Operand, is_mended: bool) -> Guard | None:
+def _guard_for(operand: CriticalOperand, is_mended: bool) -> SafeForm | None:
     """The first guard that passes a trial of this op alone, if the op fails without one."""
     step, value = operand.step, operand.value
     if not is_mended and step.name in DOMAINS and not is_near(operand):
         return None
     trial = Trial(order=int(isinstance(value, Tensor) and value.requires_grad))
-    for guard in guards(operand):
-        result = try_alone(operand, guard, trial)
-        if result and (is_mended or templates.fields(guard.template) == ["x"]):
-            return guard if is_mended or not (step.name == "div" and result.is_huge) else None
+    for form in safe_forms(operand):
+        result = try_alone(operand, form, trial)
+        if result and (is_mended or templates.fields(form.template) == ["x"]):
+            return form if is_mended or not (step.name == "div" and result.is_huge) else None
     return None
 
 
-def _around(operand: Operand, guard: Guard) -> list[Change]:
+def _around(operand: CriticalOperand, form: SafeForm) -> list[Change]:
     """The guard as text before and after the operand, which leaves room for changes inside it."""
-    file, node = operand.spot.file, operand.node
+    file, node = operand.ref.file, operand.node
     text, (start, end) = file.text_of(node), file.span(node)
-    whole = file.replace_expression(node, str(templates.fill(guard.template, file, node, {"x": text})))
-    opening = whole.text.index(text, len("max(") * guard.template.startswith("max("))
+    whole = file.replace_expression(node, str(templates.fill(form.template, file, node, {"x": text})))
+    opening = whole.text.index(text, len("max(") * form.template.startswith("max("))
     return [
         Change(file, whole.start, start, whole.text[:opening]),
         Change(file, end, whole.end, whole.text[opening + len(text) :]),

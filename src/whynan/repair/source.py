@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from whynan.results.finding import Edit, Place
 
-Node = ast.expr | ast.stmt | ast.keyword
+Spanned = ast.expr | ast.stmt | ast.keyword
 SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 SIMPLE_STATEMENTS = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return, ast.Expr)
 
@@ -62,15 +62,15 @@ class SourceFile:
         tree = parse(text) if text else None
         return None if tree is None else cls(path, text, tree)
 
-    def span(self, node: Node) -> tuple[int, int]:
+    def span(self, node: Spanned) -> tuple[int, int]:
         assert node.end_lineno is not None and node.end_col_offset is not None
         return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno, node.end_col_offset)
 
-    def text_of(self, node: Node) -> str:
+    def text_of(self, node: Spanned) -> str:
         start, end = self.span(node)
         return self.text[start:end]
 
-    def text_with(self, node: Node, changes: Iterable[Change]) -> str:
+    def text_with(self, node: Spanned, changes: Iterable[Change]) -> str:
         """A node's text with changes that lie inside it."""
         return _splice(self.text_of(node), self.span(node)[0], changes)
 
@@ -98,7 +98,7 @@ class SourceFile:
     def scope(self, node: ast.AST) -> ast.AST:
         return next(outer for outer in self.ancestors(node) if isinstance(outer, SCOPES))
 
-    def replace(self, node: Node, text: str) -> Change:
+    def replace(self, node: Spanned, text: str) -> Change:
         return Change(self, *self.span(node), text)
 
     def replace_expression(self, node: ast.expr, text: str) -> Change:
@@ -145,7 +145,7 @@ class SourceFile:
             if keyword.arg == name:
                 return self.replace(keyword.value, value)
         closing = self.span(call)[1] - 1
-        arguments: list[Node] = [*call.args, *call.keywords]
+        arguments: list[Spanned] = [*call.args, *call.keywords]
         if not arguments:
             return Change(self, closing, closing, f"{name}={value}")
         last = max(arguments, key=self.span)

@@ -23,7 +23,7 @@ UNFIT = (RuntimeError, TypeError, ValueError, IndexError, AttributeError, ZeroDi
 
 @final
 @dataclass(frozen=True)
-class Result:
+class TrialResult:
     """An edit that passed."""
 
     value: Tensor
@@ -57,7 +57,7 @@ class Trial:
         in_float64: bool = False,
         must_fail: bool = True,
         tolerance: float | None = None,
-    ) -> Result | None:
+    ) -> TrialResult | None:
         """Pass `after` if it and its derivatives are finite and it agrees with `before` where healthy.
 
         A trial in which `before` does not fail proves nothing. With `in_float64`, agreement is with `before`
@@ -90,7 +90,7 @@ class Trial:
             text += f", {count(kept, 'healthy element')} {verdict} (tolerance {tolerance:g})"
         if near := int(moved.sum()):
             text += f"; {near:,} near the boundary changed"
-        return Result(new, failed, text + ".")
+        return TrialResult(new, failed, text + ".")
 
     def _run(self, computation: Computation, operands: Sequence[Any]) -> tuple[Tensor, list[Tensor]]:
         copies = [each.clone().requires_grad_() if is_float(each) else each for each in operands]

@@ -119,7 +119,7 @@ def is_plain(node: ast.expr) -> bool:
     return all(isinstance(part, _PLAIN) for part in ast.walk(node) if isinstance(part, ast.expr))
 
 
-class Borrower:
+class Hoister:
     """Gives the text for using an expression again, naming it in a new statement where that is needed."""
 
     def __init__(self, file: SourceFile) -> None:

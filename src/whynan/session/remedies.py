@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from whynan.capsules.saving import save
-from whynan.capsules.slicing import Excerpt, excerpt
-from whynan.graph.calls import Call
+from whynan.capsules.slicing import Reproduction, find_reproduction
 from whynan.graph.evidence import Evidence
 from whynan.graph.sites import place_of
-from whynan.repair.joining import joined
-from whynan.repair.rehearsal import Rehearsal
-from whynan.repair.suggest import Suggestion, suggest
+from whynan.repair.choose_fix import ChosenFix, choose_fix
+from whynan.repair.combine_fixes import combine_fixes
 from whynan.results.finding import Cause, Finding, Fix
 from whynan.results.history import History
 from whynan.torch_internals.clean_thread import run_in_clean_thread
@@ -36,14 +31,14 @@ class Keepsake:
 
     cause: Cause | None
     fix: Fix | None
-    excerpt: Excerpt | None
+    excerpt: Reproduction | None
 
 
 class Remedies:
     def __init__(self, capsule: str | os.PathLike[str] | None) -> None:
         self._directory = None if capsule is None else Path(capsule)
         self._keepsakes: dict[object, Keepsake] = {}
-        self._suggestions: dict[object, Suggestion] = {}
+        self._suggestions: dict[object, ChosenFix] = {}
         self._joined: dict[object, list[Fix | None]] = {}
         self._capsules: dict[object, str] = {}
 
@@ -53,8 +48,8 @@ class Remedies:
     def keep(self, origin: Origin, account: Finding) -> Keepsake:
         """Most such origins are harmless and come at every step, so each line is worked on once."""
         if origin.key not in self._keepsakes:
-            fix = suggest(account, origin.evidence).finding.fix
-            kept = None if self._directory is None else excerpt(account, origin.evidence)
+            fix = choose_fix(account, origin.evidence).finding.fix
+            kept = None if self._directory is None else find_reproduction(account, origin.evidence)
             self._keepsakes[origin.key] = Keepsake(account.cause, fix, kept)
         return self._keepsakes[origin.key]
 
@@ -69,9 +64,9 @@ class Remedies:
                 evidence = run_in_clean_thread(lambda: _where_harm_was_done(finding, tracer)) or evidence
         fix = early.fix if early and early.cause == finding.cause else None
         if fix and (fix.edits or fix.alternatives):
-            suggestion = Suggestion(dataclasses.replace(finding, fix=fix))
+            suggestion = ChosenFix(dataclasses.replace(finding, fix=fix))
         else:
-            suggestion = suggest(finding, evidence, history, tuple(tracer.tape.calls))
+            suggestion = choose_fix(finding, evidence, history, tuple(tracer.tape.calls))
         self._suggestions[finding.key] = suggestion
         return self._with_capsule(suggestion.finding, evidence, early.excerpt if early else None)
 
@@ -79,36 +74,31 @@ class Remedies:
         """The findings of one symptom, with edits that can all be made at once and carry the step through."""
         keys = tuple(finding.key for finding in findings)
         if keys and keys not in self._joined:
-            suggestions = [self._suggestions.get(f.key, Suggestion(f)) for f in findings]
-            recent = tuple(tracer.tape.calls)
-            self._joined[keys] = run_in_clean_thread(
-                lambda: joined(suggestions, lambda: _rehearsal(alarm, recent))
-            )
+            suggestions = [self._suggestions.get(f.key, ChosenFix(f)) for f in findings]
+            evidence = alarm.flows[0].origin.evidence if alarm.flows else None
+            self._joined[keys] = combine_fixes(suggestions, alarm.roots, tuple(tracer.tape.calls), evidence)
         pairs = zip(findings, self._joined.get(keys, ()), strict=True)
         return [dataclasses.replace(finding, fix=fix) for finding, fix in pairs]
 
     def with_bare_capsule(self, finding: Finding) -> Finding:
         """The finding with a capsule that has no ops, for a failure that no trace has explained."""
-        return self._with_capsule(finding, None, Excerpt(why_no_slice="no op was seen to make the bad value"))
+        return self._with_capsule(
+            finding, None, Reproduction(why_no_slice="no op was seen to make the bad value")
+        )
 
-    def _with_capsule(self, finding: Finding, evidence: Evidence | None, early: Excerpt | None) -> Finding:
+    def _with_capsule(
+        self, finding: Finding, evidence: Evidence | None, early: Reproduction | None
+    ) -> Finding:
         if self._directory is None:
             return finding
         if finding.key in self._capsules:
             return dataclasses.replace(finding, capsule=self._capsules[finding.key])
         if len(self._capsules) >= MAX_CAPSULES:
             return finding.noted(f"No capsule was saved: a run saves at most {MAX_CAPSULES}.")
-        finding = save(finding, early or excerpt(finding, evidence), self._directory)
+        finding = save(finding, early or find_reproduction(finding, evidence), self._directory)
         if finding.capsule:
             self._capsules[finding.key] = finding.capsule
         return finding
-
-
-def _rehearsal(alarm: Alarm, recent: Sequence[Call]) -> Rehearsal | None:
-    evidence = alarm.flows[0].origin.evidence
-    if evidence is None or len(alarm.roots) != 1 or type(alarm.roots[0]) is not Tensor:
-        return None
-    return Rehearsal.of(alarm.roots[0], recent, evidence)
 
 
 def _where_harm_was_done(finding: Finding, tracer: Tracer) -> Evidence | None:

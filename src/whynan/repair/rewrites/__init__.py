@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from whynan.repair.context import Candidate, RewriteContext
 from whynan.repair.rewrites import (
     boundaries,
     branches,
-    gaps,
     identities,
     in_place,
     inputs,
     masks,
+    missing_values,
     norms,
     precision,
     reductions,
     training,
 )
-from whynan.repair.scene import Repair, Scene
 
-Rewrite = Callable[[Scene], Iterable[Repair]]
+Rewrite = Callable[[RewriteContext], Iterable[Candidate]]
 
 # The best come first: those that leave the mathematics as it is, then those that change it the least.
 REWRITES: tuple[Rewrite, ...] = (
@@ -29,7 +29,7 @@ REWRITES: tuple[Rewrite, ...] = (
     training.larger_adam_epsilon,
     in_place.out_of_place,
     inputs.initialise,
-    gaps.mask_first,
+    missing_values.mask_first,
     inputs.impute,
     identities.stable_form,
     masks.fitting_mask,

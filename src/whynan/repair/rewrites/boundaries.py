@@ -11,23 +11,23 @@ import torch
 from torch import Tensor
 
 from whynan.repair import templates
-from whynan.repair.guards import (
+from whynan.repair.context import AstRef, Candidate, RewriteContext
+from whynan.repair.safe_forms import (
     DOMAINS,
-    Guard,
-    Operand,
+    CriticalOperand,
+    SafeForm,
     critical_operand,
-    guards,
     is_near,
+    safe_forms,
     try_alone,
     writes_its_operand,
 )
-from whynan.repair.scene import Repair, Scene, Spot
 from whynan.repair.source import Change, SourceFile
 from whynan.repair.steps import Step, run_chain
 from whynan.repair.thinning import is_small
-from whynan.repair.trial import Result, Trial
+from whynan.repair.trial import Trial, TrialResult
 from whynan.repair.usage import calls_named, literal, usage
-from whynan.repair.variables import Borrower, resolve
+from whynan.repair.variables import Hoister, resolve
 
 CAUSES = ("domain", "divide-by-zero", "singular-gradient", "empty-reduction", "overflow")
 FORM_DEPTHS = {"div": 1, "sqrt": 2, "rsqrt": 2, "pow": 2}
@@ -35,27 +35,27 @@ FORM_DEPTHS = {"div": 1, "sqrt": 2, "rsqrt": 2, "pow": 2}
 REDUCTIONS = frozenset({"sum", "mean", "norm", "std", "var"})
 
 
-def stay_inside(scene: Scene) -> Iterator[Repair]:
+def stay_inside(context: RewriteContext) -> Iterator[Candidate]:
     cause, operand = (
-        scene.finding.cause,
-        critical_operand(scene.origin, scene.record.forward, even_if_written=True),
+        context.finding.cause,
+        critical_operand(context.origin, context.record.forward, even_if_written=True),
     )
-    if cause not in CAUSES or operand is None or (cause == "overflow" and not scene.record.order):
+    if cause not in CAUSES or operand is None or (cause == "overflow" and not context.record.order):
         return
     if operand.step.name in DOMAINS and not is_near(operand):
         return
     # Guarding only the outer op would leave the derivative of sqrt(0).
-    roots = _roots_in(scene, operand)
+    roots = _roots_in(context, operand)
     for root in (root for root in roots if root.value.min() == 0):
         others = [other.node for other in roots if other is not root]
-        if repair := guarded(scene, root, guards(root), also=others):
-            yield repair
+        if candidate := guarded(context, root, safe_forms(root), also=others):
+            yield candidate
             return
-    if repair := guarded(scene, operand, guards(operand)):
-        yield repair
+    if candidate := guarded(context, operand, safe_forms(operand)):
+        yield candidate
 
 
-def _roots_in(scene: Scene, operand: Operand) -> list[Operand]:
+def _roots_in(context: RewriteContext, operand: CriticalOperand) -> list[CriticalOperand]:
     """The operands of the square roots that are factors of an operand."""
 
     def factors(step: Step | None, depth: int) -> Iterator[Step]:
@@ -66,7 +66,7 @@ def _roots_in(scene: Scene, operand: Operand) -> list[Operand]:
             yield step
 
     steps = factors(operand.step.maker(operand.value), 3)
-    roots = {root.node: root for step in steps if (root := critical_operand(scene.spot_of(step), step))}
+    roots = {root.node: root for step in steps if (root := critical_operand(context.locate_call(step), step))}
     return [root for root in roots.values() if isinstance(root.value, Tensor) and is_near(root)]
 
 
@@ -76,63 +76,67 @@ def _is_root(step: Step) -> bool:
 
 
 def guarded(
-    scene: Scene, operand: Operand, choices: list[Guard], advice: str = "", also: list[ast.expr] | None = None
-) -> Repair | None:
+    context: RewriteContext,
+    operand: CriticalOperand,
+    choices: list[SafeForm],
+    advice: str = "",
+    also: list[ast.expr] | None = None,
+) -> Candidate | None:
     """The repair for the first guard that passes its trial. The expressions in `also` get the same guard."""
-    file = operand.spot.file
-    for guard in choices:
-        if (result := _try(scene, operand, guard, operand.value)) is None:
+    file = operand.ref.file
+    for form in choices:
+        if (result := _try(context, operand, form, operand.value)) is None:
             continue
-        if writes_its_operand(operand.spot):
-            clamped = _clamped_in_place(operand, guard)
-            return _judged(scene, operand, guard, result, clamped, advice) if clamped else None
-        alike = also or _twins(scene, operand, guard) or _lookalikes(scene, operand, guard)
+        if writes_its_operand(operand.ref):
+            clamped = _clamped_in_place(operand, form)
+            return _judged(context, operand, form, result, clamped, advice) if clamped else None
+        alike = also or _twins(context, operand, form) or _lookalikes(context, operand, form)
         others = [node for node in alike if node in file.parents]
-        borrower, changes = Borrower(file), []
+        hoister, changes = Hoister(file), []
         for node in (operand.node, *others):
-            if (written := _write(file, node, guard, borrower)) is None:
+            if (written := _write(file, node, form, hoister)) is None:
                 return None
             changes += written
-        repair = _judged(scene, operand, guard, result, borrower.completed(changes), advice)
-        if repair and others:
+        candidate = _judged(context, operand, form, result, hoister.completed(changes), advice)
+        if candidate and others:
             same = (
                 "Another op of the same form gets" if len(others) == 1 else "Other ops of the same form get"
             )
-            return dataclasses.replace(repair, advice=f"{repair.advice} {same} the same guard.")
-        return repair
+            return dataclasses.replace(candidate, advice=f"{candidate.advice} {same} the same guard.")
+        return candidate
     return None
 
 
-def _write(file: SourceFile, node: ast.expr, guard: Guard, borrower: Borrower) -> list[Change] | None:
-    if tightened := _tightened(file, node, guard):
+def _write(file: SourceFile, node: ast.expr, form: SafeForm, hoister: Hoister) -> list[Change] | None:
+    if tightened := _tightened(file, node, form):
         return tightened
-    repeated = templates.fields(guard.template).count("x") > 1
-    text = borrower.text(node, "operand") if repeated else file.text_of(node)
-    if text is None or (text := templates.fill(guard.template, file, node, {"x": text})) is None:
+    repeated = templates.fields(form.template).count("x") > 1
+    text = hoister.text(node, "operand") if repeated else file.text_of(node)
+    if text is None or (text := templates.fill(form.template, file, node, {"x": text})) is None:
         return None
     return [file.replace_expression(node, text)]
 
 
-def _clamped_in_place(operand: Operand, guard: Guard) -> list[Change]:
-    file, node = operand.spot.file, operand.node
-    template = guard.template.replace(".clamp(", ".clamp_(")
+def _clamped_in_place(operand: CriticalOperand, form: SafeForm) -> list[Change]:
+    file, node = operand.ref.file, operand.node
+    template = form.template.replace(".clamp(", ".clamp_(")
     text = str(templates.fill(template, file, node, {"x": file.text_of(node)}))
-    if not guard.bounds or (isinstance(operand.spot.node, ast.AugAssign) and not isinstance(node, ast.Name)):
+    if not form.bounds or (isinstance(operand.ref.node, ast.AugAssign) and not isinstance(node, ast.Name)):
         return []  # an index may give a copy
-    statement = operand.spot.node
+    statement = operand.ref.node
     return [
         file.insert_before(statement, text) if isinstance(statement, ast.stmt) else file.replace(node, text)
     ]
 
 
-def _tightened(file: SourceFile, node: ast.expr, guard: Guard) -> list[Change]:
+def _tightened(file: SourceFile, node: ast.expr, form: SafeForm) -> list[Change]:
     """Where the operand is a clamp already, new bounds for that one, which come to the same."""
     use = usage(file, node)
-    if use is None or use.name not in ("clamp", "clamp_min") or not guard.bounds:
+    if use is None or use.name not in ("clamp", "clamp_min") or not form.bounds:
         return []
-    written = [use.argument(1, "min"), use.argument(2, "max")][: len(guard.bounds)]
+    written = [use.argument(1, "min"), use.argument(2, "max")][: len(form.bounds)]
     changes = []
-    for sign, old, new in zip((1, -1), written, guard.bounds, strict=False):
+    for sign, old, new in zip((1, -1), written, form.bounds, strict=False):
         bound = literal(old)
         if old is None or not isinstance(bound, int | float) or sign * (templates.evaluate(new) - bound) < 0:
             return []
@@ -140,61 +144,63 @@ def _tightened(file: SourceFile, node: ast.expr, guard: Guard) -> list[Change]:
     return changes
 
 
-def _try(scene: Scene, operand: Operand, guard: Guard, value: Any, must_fail: bool = True) -> Result | None:
-    assert scene.record.forward is not None
-    chain = scene.record.forward.since([operand.step])
+def _try(
+    context: RewriteContext, operand: CriticalOperand, form: SafeForm, value: Any, must_fail: bool = True
+) -> TrialResult | None:
+    assert context.record.forward is not None
+    chain = context.record.forward.since([operand.step])
 
     def before(x: Any) -> Tensor:
         return run_chain(chain, lambda step: step.run(**{operand.argument: x}))
 
     def after(x: Any) -> Tensor:
-        return before(templates.evaluate(guard.template, x=x))
+        return before(templates.evaluate(form.template, x=x))
 
-    may_move = guard.may_move if must_fail else torch.tensor(guard.may_move is not None)
-    return scene.trial.compare(before, after, [value], may_move=may_move, must_fail=must_fail)
+    may_move = form.may_move if must_fail else torch.tensor(form.may_move is not None)
+    return context.trial.compare(before, after, [value], may_move=may_move, must_fail=must_fail)
 
 
-def _twins(scene: Scene, operand: Operand, guard: Guard) -> list[ast.expr]:
+def _twins(context: RewriteContext, operand: CriticalOperand, form: SafeForm) -> list[ast.expr]:
     """For the log of a probability, the operands of other logs in the function that would fail next.
 
     Those are log(1 - p) for log(p), and log(1 - D(fake)) for log(D(real)).
     """
-    file, use = operand.spot.file, operand.spot.usage
-    if use is None or use.name != "log" or not guard.bounds or not operand.value.nan_to_num().max() <= 1:
+    file, use = operand.ref.file, operand.ref.usage
+    if use is None or use.name != "log" or not form.bounds or not operand.value.nan_to_num().max() <= 1:
         return []
     twins, kind = [], _kind(file, operand.node)
     for call in calls_named(file, use.name, within=file.scope(operand.node)):
-        spot = Spot(file, call)
-        other = spot.usage.subject if spot.usage and not spot.usage.in_place else None
-        if other is None or _nested(file, call, operand.spot.node) or _kind(file, other) != kind:
+        ref = AstRef(file, call)
+        other = ref.usage.subject if ref.usage and not ref.usage.in_place else None
+        if other is None or _nested(file, call, operand.ref.node) or _kind(file, other) != kind:
             continue
-        recorded = critical_operand(spot, scene.step_at(call, operand.step.name))
+        recorded = critical_operand(ref, context.step_at(call, operand.step.name))
         if recorded is None or (recorded.dtype == operand.dtype and is_near(recorded)):
             twins.append(other)
-    return twins if twins and _try(scene, operand, guard, 1 - operand.value, must_fail=False) else []
+    return twins if twins and _try(context, operand, form, 1 - operand.value, must_fail=False) else []
 
 
-def _lookalikes(scene: Scene, operand: Operand, guard: Guard) -> list[ast.expr]:
+def _lookalikes(context: RewriteContext, operand: CriticalOperand, form: SafeForm) -> list[ast.expr]:
     """The operands of the function's other roots or quotients of the same form, which other data would fail.
 
     Those are the negative's distance for the positive's, and one class's count for another's.
     """
-    file, use = operand.spot.file, operand.spot.usage
+    file, use = operand.ref.file, operand.ref.usage
     depth = FORM_DEPTHS.get(operand.step.name, 0)
-    form, found = _form(file, operand.node, depth), []
-    if use is None or not depth or len(form) < depth or not REDUCTIONS.intersection(form):
+    shape, found = _form(file, operand.node, depth), []
+    if use is None or not depth or len(shape) < depth or not REDUCTIONS.intersection(shape):
         return []
-    for step in scene.record.nearby:
-        other = critical_operand(scene.spot_of(step), step) if step.name == operand.step.name else None
-        if other is None or other.spot.file is not file or other.node in found or not is_small(step):
+    for step in context.record.nearby:
+        other = critical_operand(context.locate_call(step), step) if step.name == operand.step.name else None
+        if other is None or other.ref.file is not file or other.node in found or not is_small(step):
             continue
-        if _nested(file, other.spot.node, operand.spot.node) or _form(file, other.node, depth) != form:
+        if _nested(file, other.ref.node, operand.ref.node) or _form(file, other.node, depth) != shape:
             continue
         same_kind = isinstance(other.value, Tensor) and other.value.dtype == getattr(
             operand.value, "dtype", None
         )
         same_kind = same_kind and other.step.call.get("exponent") == operand.step.call.get("exponent")
-        if same_kind and step.run()[0].isfinite().all() and try_alone(other, guard, Trial(), must_fail=False):
+        if same_kind and step.run()[0].isfinite().all() and try_alone(other, form, Trial(), must_fail=False):
             found.append(other.node)
     return [node for node in found if not any(node is not n and _nested(file, node, n) for n in found)]
 
@@ -222,9 +228,14 @@ def _kind(file: SourceFile, node: ast.expr) -> str:
 
 
 def _judged(
-    scene: Scene, operand: Operand, guard: Guard, result: Result, changes: list[Change], advice: str
-) -> Repair | None:
-    finding, caveat = scene.finding, guard.caveat
+    context: RewriteContext,
+    operand: CriticalOperand,
+    form: SafeForm,
+    result: TrialResult,
+    changes: list[Change],
+    advice: str,
+) -> Candidate | None:
+    finding, caveat = context.finding, form.caveat
     is_division = operand.step.name in ("div", "reciprocal")
     # Where the loss was finite, something has already absorbed or discarded the infinite values.
     absorbed = finding.symptom is not None and finding.symptom.kind == "gradient"
@@ -237,4 +248,4 @@ def _judged(
     if not advice:
         edge = "Keep the denominator off zero." if is_division else "Keep the operand just inside the domain."
         advice = edge if operand.step.name not in ("angle", "atan2") else "Keep the point off the origin."
-    return Repair(advice, changes, result.text, caveat, needs_a_run=huge and operand.step.name == "div")
+    return Candidate(advice, changes, result.text, caveat, needs_a_run=huge and operand.step.name == "div")

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from whynan.repair import templates
-from whynan.repair.guards import DOMAINS, Guard, Operand, critical_operand, guards
+from whynan.repair.context import AstRef, Candidate, RewriteContext
 from whynan.repair.rewrites.boundaries import guarded
-from whynan.repair.scene import Repair, Scene, Spot
+from whynan.repair.safe_forms import DOMAINS, CriticalOperand, SafeForm, critical_operand, safe_forms
 from whynan.repair.source import SourceFile
 from whynan.repair.usage import literal, usage
-from whynan.repair.variables import Borrower, expanded, resolve
+from whynan.repair.variables import Hoister, expanded, resolve
 
 ADVICE = "Give the discarded branch a safe input: masking its output does not mask its gradient."
 GROWING = ("exp", "expm1", "cosh", "sinh")
@@ -32,30 +32,32 @@ LOOKS_FOR_BAD_VALUES = re.compile(
 )
 
 
-def safe_input(scene: Scene) -> Iterator[Repair]:
-    operand = critical_operand(scene.origin, scene.record.forward)
+def safe_input(context: RewriteContext) -> Iterator[Candidate]:
+    operand = critical_operand(context.origin, context.record.forward)
     if operand is None:
         return
-    hider = next(filter(None, scene.related("hid-it")), None)
-    if scene.finding.cause != "masked-branch":
+    selector = next(filter(None, context.related("hid-it")), None)
+    if context.finding.cause != "masked-branch":
         advice = "Give this branch a safe input: multiplying it by a mask of 0 does not remove a NaN."
         masked = _is_multiplied_by_its_mask(operand)
-        repair = guarded(scene, operand, _caps(operand) or guards(operand), advice) if masked else None
-    elif _reads_the_bad_value(operand.spot, hider):
-        repair = _fill_in_advance(scene, operand, hider) if hider else None
+        candidate = (
+            guarded(context, operand, _caps(operand) or safe_forms(operand), advice) if masked else None
+        )
+    elif _reads_the_bad_value(operand.ref, selector):
+        candidate = _fill_in_advance(context, operand, selector) if selector else None
     else:
-        repair = guarded(scene, operand, _caps(operand) or guards(operand), ADVICE)
-    if repair:
-        yield repair
+        candidate = guarded(context, operand, _caps(operand) or safe_forms(operand), ADVICE)
+    if candidate:
+        yield candidate
 
 
-def _is_multiplied_by_its_mask(operand: Operand) -> bool:
+def _is_multiplied_by_its_mask(operand: CriticalOperand) -> bool:
     """As in `x ** 0.4 * (x > 0.01)`: a factor compares the operand, and is 0 wherever it is bad."""
-    file, value = operand.spot.file, operand.value
+    file, value = operand.ref.file, operand.value
     bad = ~operand.step.run()[0].isfinite()
     if not isinstance(value, Tensor) or value.shape != bad.shape:
         return False
-    for outer in file.ancestors(operand.spot.node):
+    for outer in file.ancestors(operand.ref.node):
         use = usage(file, outer)
         if use is None or use.name not in ("mul", "add", "sub", "div", "neg"):
             return False
@@ -81,33 +83,33 @@ def _mask_on(file: SourceFile, node: ast.expr, subject: str, value: Tensor) -> T
     return _mask_on(file, use.subject, subject, value) if use and is_cast and use.subject else None
 
 
-def _caps(operand: Operand) -> list[Guard]:
+def _caps(operand: CriticalOperand) -> list[SafeForm]:
     """For exp and its like: bounds a little short of overflow."""
     if operand.step.name not in GROWING:
         return []
     most = math.floor(math.log(torch.finfo(operand.dtype).max))
     bounds = "max={0}" if operand.step.name.startswith("exp") else "-{0}, {0}"
     caveat = "An operand beyond {0} is taken as {0}; on this data those are all discarded."
-    return [Guard(f"{{x}}.clamp({bounds.format(most)})", caveat.format(most), operand.value.abs() > most)]
+    return [SafeForm(f"{{x}}.clamp({bounds.format(most)})", caveat.format(most), operand.value.abs() > most)]
 
 
-def _reads_the_bad_value(origin: Spot, hider: Spot | None) -> bool:
+def _reads_the_bad_value(origin: AstRef, selector: AstRef | None) -> bool:
     """Whether the mask may be found from the result, so that a finite stand-in would slip past it."""
-    if hider is None:
+    if selector is None:
         scope = origin.file.scope(origin.node)
         return bool(LOOKS_FOR_BAD_VALUES.search(ast.unparse(scope)))
-    condition, _, _ = selection(hider)
+    condition, _, _ = selection(selector)
     if condition is None:
-        return bool(LOOKS_FOR_BAD_VALUES.search(hider.file.text_of(hider.node)))
-    parts = list(expanded(hider.file, condition))
+        return bool(LOOKS_FOR_BAD_VALUES.search(selector.file.text_of(selector.node)))
+    parts = list(expanded(selector.file, condition))
     return origin.node in parts or any(LOOKS_FOR_BAD_VALUES.search(ast.unparse(part)) for part in parts[:1])
 
 
-def selection(hider: Spot) -> tuple[ast.expr | None, ast.expr | None, ast.expr | None]:
+def selection(selector: AstRef) -> tuple[ast.expr | None, ast.expr | None, ast.expr | None]:
     """The condition of a selection, what it selects from, and what it fills in."""
-    use, node = hider.usage, hider.node
+    use, node = selector.usage, selector.node
     if isinstance(node, ast.Subscript):
-        parent = hider.file.parents[node]
+        parent = selector.file.parents[node]
         return (
             node.slice,
             node.value,
@@ -121,24 +123,24 @@ def selection(hider: Spot) -> tuple[ast.expr | None, ast.expr | None, ast.expr |
         first, second, other = use.operands
         assert isinstance(node, ast.Call)
         condition, kept = (first, second) if first in node.args else (second, first)
-        return (condition, other, kept) if _constant(hider, kept) is not None else (condition, kept, other)
+        return (condition, other, kept) if _constant(selector, kept) is not None else (condition, kept, other)
     return None, None, None
 
 
-def _constant(hider: Spot, node: ast.expr | None) -> float | None:
-    use = node and Spot(hider.file, node).usage
+def _constant(selector: AstRef, node: ast.expr | None) -> float | None:
+    use = node and AstRef(selector.file, node).usage
     if use and use.name in ("zeros_like", "ones_like"):
         return int(use.name == "ones_like")
     value = literal(use.subject if use and use.name == "tensor" else node)
     return value if isinstance(value, int | float) else None
 
 
-def _fill_in_advance(scene: Scene, operand: Operand, hider: Spot) -> Repair | None:
+def _fill_in_advance(context: RewriteContext, operand: CriticalOperand, selector: AstRef) -> Candidate | None:
     """Compute on a safe operand, then put in the value that the mask would have."""
-    file, node = operand.spot.file, operand.spot.node
-    _, subject, filler = selection(hider)
-    fill, condition = _constant(hider, filler), _safe_condition(operand)
-    if subject is None or resolve(hider.file, subject) is not node or fill is None or condition is None:
+    file, node = operand.ref.file, operand.ref.node
+    _, subject, filler = selection(selector)
+    fill, condition = _constant(selector, filler), _safe_condition(operand)
+    if subject is None or resolve(selector.file, subject) is not node or fill is None or condition is None:
         return None
     assert isinstance(node, ast.expr)
     inner, outer = f"{{x}}.where({condition}, {{safe}})", f"{{y}}.where({condition}, {fill})"
@@ -150,22 +152,22 @@ def _fill_in_advance(scene: Scene, operand: Operand, hider: Spot) -> Repair | No
     def after(x: Any) -> Any:
         return templates.evaluate(outer, x=x, y=before(templates.evaluate(inner, x=x)))
 
-    borrower = Borrower(file)
-    result = scene.trial.compare(before, after, [operand.value])
-    if result is None or (x := borrower.text(operand.node, "operand")) is None:
+    hoister = Hoister(file)
+    result = context.trial.compare(before, after, [operand.value])
+    if result is None or (x := hoister.text(operand.node, "operand")) is None:
         return None
     safe = file.replace(operand.node, str(templates.fill(inner, file, node, {"x": x})))
     y = file.text_with(node, [safe])
     text = templates.fill(outer, file, node, {"x": x, "y": y})
     caveat = f"The elements that were masked are now {fill} from the start."
     return (
-        Repair(ADVICE, borrower.completed([file.replace_expression(node, text)]), result.text, caveat)
+        Candidate(ADVICE, hoister.completed([file.replace_expression(node, text)]), result.text, caveat)
         if text
         else None
     )
 
 
-def _safe_condition(operand: Operand) -> str | None:
+def _safe_condition(operand: CriticalOperand) -> str | None:
     name, value = operand.step.name, operand.value
     if not isinstance(value, Tensor) or value.is_complex():
         return None

@@ -10,12 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from whynan.repair import patterns, templates
+from whynan.repair.context import Candidate, RewriteContext
 from whynan.repair.patterns import Match
-from whynan.repair.scene import Repair, Scene
 from whynan.repair.source import Change, SourceFile
-from whynan.repair.trial import Result
+from whynan.repair.trial import TrialResult
 from whynan.repair.usage import literal, usage
-from whynan.repair.variables import Borrower, deletions, expanded, is_plain, readers, resolve
+from whynan.repair.variables import Hoister, deletions, expanded, is_plain, readers, resolve
 
 
 @dataclass(frozen=True)
@@ -88,23 +88,23 @@ OUTERMOST = ("log", "log1p", "div", "logdet")
 Found = tuple[Identity, Match]
 
 
-def stable_form(scene: Scene) -> Iterator[Repair]:
-    if scene.origin is None or scene.record.forward is None or scene.finding.cause == "divergence":
+def stable_form(context: RewriteContext) -> Iterator[Candidate]:
+    if context.origin is None or context.record.forward is None or context.finding.cause == "divergence":
         return
-    file, origin = scene.origin.file, scene.origin.node
+    file, origin = context.origin.file, context.origin.node
     formulas = _formulas(file, origin)
     for identity, match in formulas:
         if not any(node is origin for node, _ in match.ops):
             continue
-        result = _try(scene, identity, match, match)
+        result = _try(context, identity, match, match)
         # The same operand often has a twin formula, which would fail next: log(p) and log(1 - p).
         inside = {node for _, each in formulas for node, _ in each.ops[1:]}
         twins = [(i, m) for i, m in formulas if m is not match and m.operands == match.operands]
         twins = [(i, m) for i, m in twins if m.root not in inside and match.root not in inside]
-        group = [(identity, match), *((i, m) for i, m in twins if result and _try(scene, i, m, match))]
+        group = [(identity, match), *((i, m) for i, m in twins if result and _try(context, i, m, match))]
         if result and _leaves_no_reader(file, origin, group) and (changes := _changes(file, group)):
             reason = "with a margin" if identity.domain else "which never forms the value that fails"
-            yield Repair(f"Use {identity.name}, {reason}.", changes, result.text, identity.caveat)
+            yield Candidate(f"Use {identity.name}, {reason}.", changes, result.text, identity.caveat)
 
 
 def _formulas(file: SourceFile, origin: ast.AST) -> list[Found]:
@@ -117,12 +117,12 @@ def _formulas(file: SourceFile, origin: ast.AST) -> list[Found]:
     return sorted(found, key=lambda each: -len(each[1].ops))
 
 
-def _recorded(scene: Scene, match: Match) -> tuple[dict[str, Any], Any] | None:
+def _recorded(context: RewriteContext, match: Match) -> tuple[dict[str, Any], Any] | None:
     """The values of a match's operands and of its `dim`, from the calls that read them."""
     values = {name: value for name, node in match.operands.items() if (value := literal(node)) is not None}
     dim = literal(match.options.get("dim"))
     for node, use in match.ops:
-        if step := scene.step_at(node, use.name, *ATEN_NAMES.get(use.name, ())):
+        if step := context.step_at(node, use.name, *ATEN_NAMES.get(use.name, ())):
             dim = step.call.get("dim") if dim is None else dim
             first = next((each for each in use.operands if literal(each) is None), None)
             for name, operand in match.operands.items():
@@ -131,9 +131,9 @@ def _recorded(scene: Scene, match: Match) -> tuple[dict[str, Any], Any] | None:
     return (values, dim) if len(values) == len(match.operands) else None
 
 
-def _try(scene: Scene, identity: Identity, match: Match, witness: Match) -> Result | None:
+def _try(context: RewriteContext, identity: Identity, match: Match, witness: Match) -> TrialResult | None:
     """Try a match on the operands that were recorded for `witness`."""
-    if (recorded := _recorded(scene, witness)) is None:
+    if (recorded := _recorded(context, witness)) is None:
         return None
     values, dim = recorded
     dim = dim if match is witness else literal(match.options.get("dim"))
@@ -155,7 +155,7 @@ def _try(scene: Scene, identity: Identity, match: Match, witness: Match) -> Resu
         match.options["dim"] = ast.Constant(dim)
     before, after = formula(identity.unstable), formula(identity.stable)
     operands = list(values.values())
-    return scene.trial.compare(
+    return context.trial.compare(
         before, after, operands, may_move=near, in_float64=True, must_fail=match is witness
     )
 
@@ -172,22 +172,22 @@ def _leaves_no_reader(file: SourceFile, origin: ast.AST, group: list[Found]) -> 
 
 
 def _changes(file: SourceFile, group: list[Found]) -> list[Change] | None:
-    borrower, changes = Borrower(file), []
+    hoister, changes = Hoister(file), []
     for identity, match in group:
-        if (text := _stable_text(file, identity, match, borrower)) is None:
+        if (text := _stable_text(file, identity, match, hoister)) is None:
             return None
         changes.append(file.replace_expression(match.root, text))
     unused = deletions(file, [variable for _, match in group for variable in match.variables])
-    return borrower.completed([*changes, *unused])
+    return hoister.completed([*changes, *unused])
 
 
-def _stable_text(file: SourceFile, identity: Identity, match: Match, borrower: Borrower) -> str | None:
+def _stable_text(file: SourceFile, identity: Identity, match: Match, hoister: Hoister) -> str | None:
     stable, parts = identity.stable, {}
     for name, node in match.operands.items():
         once = templates.fields(stable).count(name) == 1
         stays = once and match.root in file.ancestors(node)
         hint = "logits" if identity.name.endswith(("sigmoid", "softmax", "sumexp")) else "operand"
-        if (text := file.text_of(node) if stays else borrower.text(node, hint, match.root)) is None:
+        if (text := file.text_of(node) if stays else hoister.text(node, hint, match.root)) is None:
             return None
         if once and f"(-{{{name}}})" in stable and text.startswith("-") and _is_negation(node):
             stable, text = stable.replace(f"(-{{{name}}})", f"({{{name}}})"), text[1:]
@@ -196,7 +196,7 @@ def _stable_text(file: SourceFile, identity: Identity, match: Match, borrower: B
     stable = stable.replace("{over}", ", ".join(options.values())).replace("{dim}", options.get("dim", ""))
     text = templates.fill(stable, file, match.root, parts)
     for selection, inner in reversed(match.selections):
-        if text is None or not _may_move(file, selection, inner, match.root, borrower):
+        if text is None or not _may_move(file, selection, inner, match.root, hoister):
             return None
         text = file.text_with(selection, [file.replace_expression(inner, text)])
     return text
@@ -209,9 +209,7 @@ def _is_negation(node: ast.expr) -> bool:
     return isinstance(node, ast.UnaryOp)
 
 
-def _may_move(
-    file: SourceFile, selection: ast.expr, inner: ast.expr, to: ast.expr, borrower: Borrower
-) -> bool:
+def _may_move(file: SourceFile, selection: ast.expr, inner: ast.expr, to: ast.expr, hoister: Hoister) -> bool:
     """Whether a selection picks the same elements where the formula ends."""
     if to in file.ancestors(selection):
         return True
@@ -223,4 +221,4 @@ def _may_move(
         if use
         else []
     )
-    return all(is_plain(part) and borrower.holds(part, to) for part in parts if part is not inner)
+    return all(is_plain(part) and hoister.holds(part, to) for part in parts if part is not inner)

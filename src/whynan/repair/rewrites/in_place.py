@@ -8,35 +8,35 @@ from collections.abc import Iterator
 import torch
 
 from whynan.repair import templates
-from whynan.repair.scene import Repair, Scene, Spot
+from whynan.repair.context import AstRef, Candidate, RewriteContext
 from whynan.repair.source import Change, SourceFile
 from whynan.repair.usage import literal, usage
-from whynan.repair.variables import Borrower, block_of
+from whynan.repair.variables import Hoister, block_of
 
 SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**", ast.MatMult: "@"}
 ACTIVATIONS = ("ReLU", "ReLU6", "SELU", "SiLU", "Mish", "Hardswish", "Hardsigmoid")
 """Modules whose first argument is `inplace`."""
 
 
-def out_of_place(scene: Scene) -> Iterator[Repair]:
-    spot = scene.origin
-    if scene.finding.cause != "inplace" or spot is None or _outside_autograd(spot):
+def out_of_place(context: RewriteContext) -> Iterator[Candidate]:
+    ref = context.origin
+    if context.finding.cause != "inplace" or ref is None or _outside_autograd(ref):
         return
     for rewrite in (_item_assignment, _augmented_assignment, _method, _copy_first, _flag):
-        if changes := rewrite(spot):
+        if changes := rewrite(ref):
             caveat = "The values are the same, but another name for the old tensor will not see the write."
-            yield Repair("Make a new tensor, and leave the saved one as it is.", changes, caveat=caveat)
+            yield Candidate("Make a new tensor, and leave the saved one as it is.", changes, caveat=caveat)
             return
 
 
-def _outside_autograd(spot: Spot) -> bool:
+def _outside_autograd(ref: AstRef) -> bool:
     """Whether the write is meant to update a weight, which a new tensor would not do."""
-    outers = list(spot.file.ancestors(spot.node))
+    outers = list(ref.file.ancestors(ref.node))
     contexts = [item.context_expr for outer in outers if isinstance(outer, ast.With) for item in outer.items]
     contexts += [
         each for outer in outers if isinstance(outer, ast.FunctionDef) for each in outer.decorator_list
     ]
-    return any("no_grad" in spot.file.text_of(context) for context in contexts)
+    return any("no_grad" in ref.file.text_of(context) for context in contexts)
 
 
 def _may_rebind(file: SourceFile, target: ast.expr) -> bool:
@@ -70,12 +70,12 @@ def _written_item(statement: ast.stmt) -> ast.expr | None:
     return None
 
 
-def _item_assignment(spot: Spot) -> list[Change]:
-    file, first = spot.file, spot.file.statement(spot.node)
+def _item_assignment(ref: AstRef) -> list[Change]:
+    file, first = ref.file, ref.file.statement(ref.node)
     target = _written_item(first)
     if target is None or not _may_rebind(file, target):
         return []
-    name, borrower, copies = file.text_of(target), Borrower(file), []
+    name, hoister, copies = file.text_of(target), Hoister(file), []
     # Its neighbours that write to the same tensor would fail next.
     for statement in block_of(file, first):
         other = _written_item(statement)
@@ -84,14 +84,14 @@ def _item_assignment(spot: Spot) -> list[Change]:
         assert isinstance(statement, ast.Assign | ast.AugAssign)
         # A value that reads the tensor may save it, so it is computed before the copy.
         reads = any(ast.unparse(part) == ast.unparse(target) for part in ast.walk(statement.value))
-        if reads and borrower.name(statement.value, "update") is None:
+        if reads and hoister.name(statement.value, "update") is None:
             return []
         copies.append(file.insert_before(statement, f"{name} = {name}.clone()"))
-    return borrower.completed(copies)
+    return hoister.completed(copies)
 
 
-def _augmented_assignment(spot: Spot) -> list[Change]:
-    file, node = spot.file, spot.node
+def _augmented_assignment(ref: AstRef) -> list[Change]:
+    file, node = ref.file, ref.node
     if (
         not isinstance(node, ast.AugAssign)
         or type(node.op) not in SYMBOLS
@@ -103,9 +103,9 @@ def _augmented_assignment(spot: Spot) -> list[Change]:
     return [file.replace(node, f"{parts['x']} = {f'({value})' if chr(10) in value else value}")]
 
 
-def _method(spot: Spot) -> list[Change]:
+def _method(ref: AstRef) -> list[Change]:
     """`x.add_(y)` and `torch.relu_(x)`, with the rest of a chain such as `x.mul_(a).add_(b)`."""
-    file, use, node = spot.file, spot.usage, spot.node
+    file, use, node = ref.file, ref.usage, ref.node
     if use is None or not use.in_place or not isinstance(node, ast.Call):
         return []
     statement, renames, target = file.statement(node), [], use.subject
@@ -123,23 +123,23 @@ def _method(spot: Spot) -> list[Change]:
     return [file.replace(statement, f"{file.text_of(target)} = {file.text_with(statement, renames)}")]
 
 
-def _copy_first(spot: Spot) -> list[Change]:
+def _copy_first(ref: AstRef) -> list[Change]:
     """`x.fill_(0)` and others that have no out-of-place form write to a copy."""
-    file, use = spot.file, spot.usage
-    target = use.subject if use and use.in_place and isinstance(spot.node, ast.Call) else None
-    if target is None or not spot.is_statement or not _may_rebind(file, target):
+    file, use = ref.file, ref.usage
+    target = use.subject if use and use.in_place and isinstance(ref.node, ast.Call) else None
+    if target is None or not ref.is_statement or not _may_rebind(file, target):
         return []
     name = file.text_of(target)
-    return [file.insert_before(file.statement(spot.node), f"{name} = {name}.clone()")]
+    return [file.insert_before(file.statement(ref.node), f"{name} = {name}.clone()")]
 
 
 def _has_plain_form(name: str) -> bool:
     return hasattr(torch.Tensor, name) or hasattr(torch.nn.functional, name)
 
 
-def _flag(spot: Spot) -> list[Change]:
+def _flag(ref: AstRef) -> list[Change]:
     """`inplace=True`, in the call itself or where the module that it calls was made."""
-    file, node = spot.file, spot.node
+    file, node = ref.file, ref.node
     if not isinstance(node, ast.Call):
         return []
     if any(keyword.arg == "inplace" for keyword in node.keywords):

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 
 from whynan.repair import templates
-from whynan.repair.scene import Repair, Scene, Spot
+from whynan.repair.context import AstRef, Candidate, RewriteContext
 from whynan.repair.source import SIMPLE_STATEMENTS, SourceFile
 from whynan.repair.trial import count
 from whynan.repair.usage import Usage, calls_named, imported, literal, usage
@@ -27,16 +27,16 @@ MAX_IMPUTED = 0.25
 WEIGHTS = re.compile(r"state_dict|Parameter|register_buffer|from_pretrained|\.(weight|bias)\b")
 
 
-def initialise(scene: Scene) -> Iterator[Repair]:
-    if scene.finding.cause != "uninitialized":
+def initialise(context: RewriteContext) -> Iterator[Candidate]:
+    if context.finding.cause != "uninitialized":
         return
-    places = (scene.origin, *map(scene.spot, scene.finding.related))
-    spot = next((spot for spot in places if spot and _allocation(spot)), None)
-    if spot is None:
+    places = (context.origin, *map(context.locate, context.finding.related))
+    ref = next((ref for ref in places if ref and _allocation(ref)), None)
+    if ref is None:
         return
-    yield from _call_reset(spot)
-    file, changes, drawn = spot.file, [], False
-    for each in (spot, *_other_bare_parameters(spot)):
+    yield from _call_reset(ref)
+    file, changes, drawn = ref.file, [], False
+    for each in (ref, *_other_bare_parameters(ref)):
         call = each.node
         assert isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)
         if _is_weight_matrix(each, call):  # units that start equal would stay equal
@@ -47,22 +47,22 @@ def initialise(scene: Scene) -> Iterator[Repair]:
             changes.append(file.rename(call.func, ZEROED[call.func.attr]))
     if drawn:
         caveat = "Pick the scale that suits the layer. The draw also shifts every later random number."
-        yield Repair("Give the weights initial values.", changes, caveat=caveat)
+        yield Candidate("Give the weights initial values.", changes, caveat=caveat)
     else:
-        yield Repair("Start from zeros.", changes, caveat="Whatever is never written reads as 0.")
+        yield Candidate("Start from zeros.", changes, caveat="Whatever is never written reads as 0.")
 
 
-def _allocation(spot: Spot) -> bool:
-    match spot.node:
+def _allocation(ref: AstRef) -> bool:
+    match ref.node:
         case ast.Call(ast.Attribute(_, name)):
-            return name in ZEROED and spot.usage is not None
+            return name in ZEROED and ref.usage is not None
     return False
 
 
-def _call_reset(spot: Spot) -> Iterator[Repair]:
+def _call_reset(ref: AstRef) -> Iterator[Candidate]:
     """The class has a method that initialises the tensor, and nothing calls it."""
-    file, constructor = spot.file, spot.file.scope(spot.node)
-    owner, target = file.parents.get(constructor), _attribute_made(spot)
+    file, constructor = ref.file, ref.file.scope(ref.node)
+    owner, target = file.parents.get(constructor), _attribute_made(ref)
     if not (isinstance(owner, ast.ClassDef) and isinstance(constructor, ast.FunctionDef) and target):
         return
     for method in owner.body:
@@ -72,22 +72,22 @@ def _call_reset(spot: Spot) -> Iterator[Repair]:
         last = constructor.body[-1]
         if unused and _is_written(file, method, target) and isinstance(last, SIMPLE_STATEMENTS):
             advice = f"Call {method.name}, which initialises it and which nothing calls."
-            yield Repair(advice, [file.insert_after(last, f"self.{method.name}()")])
+            yield Candidate(advice, [file.insert_after(last, f"self.{method.name}()")])
 
 
-def _other_bare_parameters(spot: Spot) -> Iterator[Spot]:
+def _other_bare_parameters(ref: AstRef) -> Iterator[AstRef]:
     """The constructor's other parameters that nothing in the file initialises: they would be read next."""
-    file = spot.file
-    for call in calls_named(file, *ZEROED, within=file.scope(spot.node)):
-        other = Spot(file, call)
-        target = _attribute_made(other) if call is not spot.node and _allocation(other) else None
+    file = ref.file
+    for call in calls_named(file, *ZEROED, within=file.scope(ref.node)):
+        other = AstRef(file, call)
+        target = _attribute_made(other) if call is not ref.node and _allocation(other) else None
         if target and not _is_written(file, file.tree, target):
             yield other
 
 
-def _attribute_made(spot: Spot) -> str | None:
+def _attribute_made(ref: AstRef) -> str | None:
     """The `weight` of `self.weight = nn.Parameter(...)`."""
-    match spot.file.statement(spot.node), usage(spot.file, spot.file.parents[spot.node]):
+    match ref.file.statement(ref.node), usage(ref.file, ref.file.parents[ref.node]):
         case ast.Assign([ast.Attribute(ast.Name("self"), name)]), Usage("Parameter"):
             return name
     return None
@@ -99,22 +99,22 @@ def _is_written(file: SourceFile, within: ast.AST, attribute: str) -> bool:
     return any(re.search(rf"\.{attribute}\b", file.text_of(subject)) for subject in written)
 
 
-def _is_weight_matrix(spot: Spot, call: ast.Call) -> bool:
-    owner = usage(spot.file, spot.file.parents[call])
+def _is_weight_matrix(ref: AstRef, call: ast.Call) -> bool:
+    owner = usage(ref.file, ref.file.parents[call])
     sizes = call.args[0].elts if call.args and isinstance(call.args[0], ast.Tuple | ast.List) else call.args
-    is_matrix = sum(literal(size) != 1 for size in sizes) > 1 and imported(spot.file, call.func) is not None
+    is_matrix = sum(literal(size) != 1 for size in sizes) > 1 and imported(ref.file, call.func) is not None
     return is_matrix and owner is not None and owner.name == "Parameter"
 
 
-def impute(scene: Scene) -> Iterator[Repair]:
+def impute(context: RewriteContext) -> Iterator[Candidate]:
     """A few missing values in data, where it becomes a tensor. Never in weights, or past a mask for them."""
-    finding, spot = scene.finding, scene.origin
-    use, elements = spot and spot.usage, finding.elements
-    if finding.cause != "bad-input" or not (spot and use and elements) or use.name not in CONVERSIONS:
+    finding, ref = context.finding, context.origin
+    use, elements = ref and ref.usage, finding.elements
+    if finding.cause != "bad-input" or not (ref and use and elements) or use.name not in CONVERSIONS:
         return
-    file, call = spot.file, spot.node
+    file, call = ref.file, ref.node
     assert isinstance(call, ast.expr)
-    masked = any(calls_named(each, "isnan", "nanmean", "nansum") for each in scene.files)
+    masked = any(calls_named(each, "isnan", "nanmean", "nansum") for each in context.files)
     lines = [place.source for place in (finding.origin, *finding.related, *finding.spread) if place]
     if masked or any(map(WEIGHTS.search, lines)) or elements.count > MAX_IMPUTED * math.prod(elements.shape):
         return
@@ -124,7 +124,7 @@ def impute(scene: Scene) -> Iterator[Repair]:
         changes.append(file.replace_expression(each, str(text)))
     advice = "Mend or drop these records where they are made. If they are missing values, impute them."
     caveat = f"It puts 0 for {count(elements.count, 'value')} here: right only if 0 is neutral for them."
-    yield Repair(advice, changes, caveat=caveat)
+    yield Candidate(advice, changes, caveat=caveat)
 
 
 def _other_parts(file: SourceFile, conversion: ast.expr) -> Iterator[ast.Call]:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from whynan.repair import templates
+from whynan.repair.context import ONLY_A_RUN, AstRef, Candidate, RewriteContext
 from whynan.repair.masking import Mask, finite, remade, selections
-from whynan.repair.scene import ONLY_A_RUN, Repair, Scene, Spot
 from whynan.repair.source import SourceFile
 from whynan.repair.steps import Step
 from whynan.repair.trial import Trial, is_float, largest
@@ -31,41 +31,41 @@ SEES_THE_FUTURE = "It also attends to later tokens."
 INFINITIES = {"math.inf": 1, "numpy.inf": 1, "numpy.Inf": 1, "torch.inf": 1, "numpy.NINF": -1}
 
 
-def finite_mask(scene: Scene) -> Iterator[Repair]:
-    step, dtype = scene.record.forward, scene.dtype
-    if scene.finding.cause not in ("infinite-constant", "masked-branch") or step is None or dtype is None:
+def finite_mask(context: RewriteContext) -> Iterator[Candidate]:
+    step, dtype = context.record.forward, context.dtype
+    if context.finding.cause not in ("infinite-constant", "masked-branch") or step is None or dtype is None:
         return
-    writers = [_infinities(spot) if spot else [] for spot in scene.related("wrote-the-mask")]
+    writers = [_infinities(ref) if ref else [] for ref in context.related("wrote-the-mask")]
     if not writers or not all(writers):
         return
     size = HALF_MASK if dtype == torch.float16 else 1e9
-    masks = [Mask.of(scene, *each) for each in dict.fromkeys(itertools.chain(*writers))]
-    trial = _try_finite(scene, step, size, lambda value: finite(value, size))
+    masks = [Mask.of(context, *each) for each in dict.fromkeys(itertools.chain(*writers))]
+    trial = _try_finite(context, step, size, lambda value: finite(value, size))
     if trial is None:
         return
 
-    def repair(part: Sequence[Mask], tried: str) -> Repair:
+    def candidate(part: Sequence[Mask], tried: str) -> Candidate:
         changes = [m.file.replace_expression(m.node, templates.number(m.sign * size)) for m in part]
         advice = "Mask with a large finite value."
         if any(mask.is_causal for mask in part):
-            return Repair(advice, changes, tried, f"{ALL_MASKED} {SEES_THE_FUTURE}")
+            return Candidate(advice, changes, tried, f"{ALL_MASKED} {SEES_THE_FUTURE}")
         if any(mask.is_causal for mask in masks):
             advice += " The causal mask stays infinite, so that no row sees later tokens."
-        return Repair(advice, changes, tried, ALL_MASKED)
+        return Candidate(advice, changes, tried, ALL_MASKED)
 
     for part in selections(masks):
         if all(mask.steps for mask in part):
             remake = functools.partial(remade, step, masks=part, size=size)
-            if tried := _try_finite(scene, step, size, remake):
-                yield repair(part, tried)
+            if tried := _try_finite(context, step, size, remake):
+                yield candidate(part, tried)
                 break
         elif list(part) == [mask for mask in masks if not mask.is_causal]:
-            yield repair(part, ONLY_A_RUN)  # a causal mask alone empties no row
+            yield candidate(part, ONLY_A_RUN)  # a causal mask alone empties no row
             break
-    yield repair(masks, trial)
+    yield candidate(masks, trial)
 
 
-def _try_finite(scene: Scene, step: Step, size: float, remake: Callable[[Any], Any]) -> str | None:
+def _try_finite(context: RewriteContext, step: Step, size: float, remake: Callable[[Any], Any]) -> str | None:
     """The trial of the failing op, with the infinities of each operand as `remake` gives them."""
     operands = [value for _, value in step.call.operands() if is_float(value) or isinstance(value, float)]
 
@@ -78,7 +78,7 @@ def _try_finite(scene: Scene, step: Step, size: float, remake: Callable[[Any], A
             *(old.where(~old.isinf(), new) if isinstance(old, Tensor) else new for old, new in pairs)
         )
 
-    result = scene.trial.compare(before, after, operands)
+    result = context.trial.compare(before, after, operands)
     if result is None:
         return None
     undefined = before(*operands).isnan()
@@ -89,13 +89,13 @@ def _try_finite(scene: Scene, step: Step, size: float, remake: Callable[[Any], A
     return result.text.replace("operands:", f"operands, with {templates.number(size)} for infinity:")
 
 
-def fitting_mask(scene: Scene) -> Iterator[Repair]:
+def fitting_mask(context: RewriteContext) -> Iterator[Candidate]:
     """A mask value such as -1e9 is -inf in float16."""
-    spot, step = scene.origin, scene.record.forward
-    if scene.finding.cause != "overflow" or spot is None or step is None or scene.record.order:
+    ref, step = context.origin, context.record.forward
+    if context.finding.cause != "overflow" or ref is None or step is None or context.record.order:
         return
-    file, half = spot.file, torch.finfo(torch.float16)
-    parts = (node for node in ast.walk(spot.node) if isinstance(node, ast.Constant | ast.Name))
+    file, half = ref.file, torch.finfo(torch.float16)
+    parts = (node for node in ast.walk(ref.node) if isinstance(node, ast.Constant | ast.Name))
     sizes = {node: value for node in parts if (value := _large_number(file, node, half.max))}
     result = step.run()[0]
     if len(sizes) != 1 or result.dtype != torch.float16 or result.isposinf().any():
@@ -109,13 +109,13 @@ def fitting_mask(scene: Scene) -> Iterator[Repair]:
             return each.clamp(-HALF_MASK, HALF_MASK) if is_float(each) and largest(each) > half.max else each
         return max(-HALF_MASK, min(each, HALF_MASK)) if abs(each) > half.max else each
 
-    if trial := scene.trial.compare(
+    if trial := context.trial.compare(
         lambda *values: step.run_on(operands, values),
         lambda *values: step.run_on(operands, list(map(shrunk, values))),
         operands,
     ):
         changes = [file.replace_expression(node, templates.number(math.copysign(HALF_MASK, value)))]
-        yield Repair("Mask with a value that float16 can hold.", changes, trial.text, ALL_MASKED)
+        yield Candidate("Mask with a value that float16 can hold.", changes, trial.text, ALL_MASKED)
 
 
 def _large_number(file: SourceFile, node: ast.expr, limit: float) -> float:
@@ -123,16 +123,16 @@ def _large_number(file: SourceFile, node: ast.expr, limit: float) -> float:
     return float(value) if isinstance(value, int | float) and abs(value) > limit else 0
 
 
-def _infinities(spot: Spot) -> list[tuple[SourceFile, ast.expr, int]]:
+def _infinities(ref: AstRef) -> list[tuple[SourceFile, ast.expr, int]]:
     """Each outermost expression of a statement that stands for an infinity, with its sign."""
     found: list[tuple[SourceFile, ast.expr, int]] = []
-    for node in ast.walk(spot.file.statement(spot.node)):
-        inside = any(outer in spot.file.ancestors(node) for _, outer, _ in found)
-        compared = isinstance(spot.file.parents[node], ast.Compare)
-        if isinstance(node, ast.expr) and not inside and (sign := _sign_of_infinity(spot.file, node)):
+    for node in ast.walk(ref.file.statement(ref.node)):
+        inside = any(outer in ref.file.ancestors(node) for _, outer, _ in found)
+        compared = isinstance(ref.file.parents[node], ast.Compare)
+        if isinstance(node, ast.expr) and not inside and (sign := _sign_of_infinity(ref.file, node)):
             if compared:
                 return []
-            found.append((spot.file, node, sign))
+            found.append((ref.file, node, sign))
     return found
 
 
@@ -156,34 +156,34 @@ def _sign_of_infinity(file: SourceFile, node: ast.expr, through_names: bool = Tr
     return INFINITIES.get(imported(file, node) or "", 0)
 
 
-def tolerant_attention(scene: Scene) -> Iterator[Repair]:
+def tolerant_attention(context: RewriteContext) -> Iterator[Candidate]:
     """Of the paths through nn.MultiheadAttention, only that through SDPA gives 0 for a row with no key."""
-    spot, step = scene.origin, scene.record.forward
-    if scene.finding.cause not in ("infinite-constant", "masked-branch") or spot is None or step is None:
+    ref, step = context.origin, context.record.forward
+    if context.finding.cause not in ("infinite-constant", "masked-branch") or ref is None or step is None:
         return
-    call = spot.node
+    call = ref.node
     if not isinstance(call, ast.Call) or step.call.site.direct:
         return
     caveat = "A query with no key then gets an attention of 0."
     inputs = len(call.args) + sum(keyword.arg in ("query", "key", "value") for keyword in call.keywords)
-    if step.name == "_softmax" and is_explicit(call) and inputs == 3 and _drops_weights(spot):
+    if step.name == "_softmax" and is_explicit(call) and inputs == 3 and _drops_weights(ref):
         if trial := _try_sdpa(step.call.get("self")):
             advice = "Do not ask for the attention weights, which are unused: torch then handles empty rows."
-            yield Repair(advice, [spot.file.set_keyword(call, "need_weights", "False")], trial, caveat)
+            yield Candidate(advice, [ref.file.set_keyword(call, "need_weights", "False")], trial, caveat)
     elif step.name == "_transformer_encoder_layer_fwd" and (mask := step.call.get("mask")) is not None:
         scores = torch.zeros_like(mask, dtype=torch.float32).masked_fill(mask.bool(), -math.inf)
-        switch = templates.fill("{torch}.backends.mha.set_fastpath_enabled(False)", spot.file, call, {})
+        switch = templates.fill("{torch}.backends.mha.set_fastpath_enabled(False)", ref.file, call, {})
         if switch and (trial := _try_sdpa(scores)):
             advice = "Turn off the encoder's fast path: the ordinary one handles rows with no key."
-            yield Repair(advice, [spot.file.insert_before(spot.file.statement(call), switch)], trial, caveat)
+            yield Candidate(advice, [ref.file.insert_before(ref.file.statement(call), switch)], trial, caveat)
 
 
-def _drops_weights(spot: Spot) -> bool:
-    match spot.file.parents[spot.node]:
+def _drops_weights(ref: AstRef) -> bool:
+    match ref.file.parents[ref.node]:
         case ast.Subscript(_, index):
             return bool(literal(index) == 0)
         case ast.Assign([ast.Tuple([_, ast.Name(weights)])]):
-            names = (node for node in ast.walk(spot.file.scope(spot.node)) if isinstance(node, ast.Name))
+            names = (node for node in ast.walk(ref.file.scope(ref.node)) if isinstance(node, ast.Name))
             return not any(name.id == weights and isinstance(name.ctx, ast.Load) for name in names)
     return False
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from whynan.diagnosis.wording import dtype_name
 from whynan.repair import templates
+from whynan.repair.context import AstRef, Candidate, RewriteContext
 from whynan.repair.ranges import narrowings
-from whynan.repair.scene import Repair, Scene, Spot
 from whynan.repair.source import Change, SourceFile
 from whynan.repair.steps import Step, run_chain
 from whynan.repair.trial import TOLERANCES, Trial, is_float, largest
@@ -35,15 +35,15 @@ WIDENED = (
 SPELLED = {"linalg_vector_norm": ("norm",)}
 
 
-def widen_expression(scene: Scene) -> Iterator[Repair]:
+def widen_expression(context: RewriteContext) -> Iterator[Candidate]:
     """Compute in a wider type from the op that leaves the range to the op that brings the value back."""
-    origin = scene.record.forward
-    if origin is None or scene.record.order or scene.finding.cause not in ("overflow", "divide-by-zero"):
+    origin = context.record.forward
+    if origin is None or context.record.order or context.finding.cause not in ("overflow", "divide-by-zero"):
         return
-    first = origin if scene.finding.cause == "overflow" else _underflowed(scene, origin)
-    spot = first and scene.spot_of(first)
-    use = spot and spot.usage
-    if not (first and spot and use and use.subject) or use.in_place or first.name not in WIDENED:
+    first = origin if context.finding.cause == "overflow" else _underflowed(context, origin)
+    ref = first and context.locate_call(first)
+    use = ref and ref.usage
+    if not (first and ref and use and use.subject) or use.in_place or first.name not in WIDENED:
         return
     value = first.call.get("self")
     if (
@@ -53,36 +53,38 @@ def widen_expression(scene: Scene) -> Iterator[Repair]:
     ):
         return
     wide, chain = WIDER[value.dtype], origin.since([first])
-    assert isinstance(spot.node, ast.expr)
-    ends = narrowings(spot.file, spot.node)
+    assert isinstance(ref.node, ast.expr)
+    ends = narrowings(ref.file, ref.node)
 
     def before(x: Tensor) -> Tensor:
         return run_chain(chain, lambda step: step.run(self=x))
 
     # Only values are judged: the gradient of this intermediate one is not what reaches the operand.
     result = ends and Trial(order=0).compare(before, lambda x: before(x.to(wide)), [value], in_float64=True)
-    is_cast_back = ends and scene.origin and scene.origin.node in ends
+    is_cast_back = ends and context.origin and context.origin.node in ends
     most = torch.finfo(value.dtype).max if is_cast_back else torch.finfo(wide).max ** 0.9
     if not ends or not result or largest(result.value) > most:
         return
-    changes = _casts(spot, use.subject, f".{METHODS[wide]}()", ends, f".{METHODS[value.dtype]}()")
+    changes = _casts(ref, use.subject, f".{METHODS[wide]}()", ends, f".{METHODS[value.dtype]}()")
     name, lines = dtype_name(wide), sorted({end.lineno for end in ends})
     trial = result.text.replace("operands:", f"operands in {name}:")
     caveat = (
         f"It is cast back on line {' and '.join(map(str, lines))}, after the op that brings it into range."
     )
-    yield Repair(f"Compute this part in {name}, which has the range for it.", changes, trial, caveat)
+    yield Candidate(f"Compute this part in {name}, which has the range for it.", changes, trial, caveat)
 
 
-def _underflowed(scene: Scene, origin: Step) -> Step | None:
+def _underflowed(context: RewriteContext, origin: Step) -> Step | None:
     """The earliest recorded step among those that the finding says underflowed."""
-    spots = [scene.spot(related) for related in scene.finding.related if related.mechanism == "underflow"]
-    nodes = [spot.node for spot in spots if spot]
-    return next((s for s in origin.lineage() if (spot := scene.spot_of(s)) and spot.node in nodes), None)
+    refs = [
+        context.locate(related) for related in context.finding.related if related.mechanism == "underflow"
+    ]
+    nodes = [ref.node for ref in refs if ref]
+    return next((s for s in origin.lineage() if (ref := context.locate_call(s)) and ref.node in nodes), None)
 
 
-def _casts(spot: Spot, start: ast.expr, up: str, ends: list[ast.expr], down: str) -> list[Change]:
-    file = spot.file
+def _casts(ref: AstRef, start: ast.expr, up: str, ends: list[ast.expr], down: str) -> list[Change]:
+    file = ref.file
 
     def cast(node: ast.expr, method: str, inner: list[Change]) -> str:
         return str(templates.fill("{x}" + method, file, node, {"x": file.text_with(node, inner)}))
@@ -95,31 +97,31 @@ def _casts(spot: Spot, start: ast.expr, up: str, ends: list[ast.expr], down: str
     return changes if holder else [file.replace_expression(start, first.text), *changes]
 
 
-def wider_format(scene: Scene) -> Iterator[Repair]:
+def wider_format(context: RewriteContext) -> Iterator[Candidate]:
     """Where float16 overflows, leave it everywhere: a value cast back to it would overflow again."""
-    step = scene.record.culprit
-    if scene.finding.cause != "overflow" or step is None:
+    step = context.record.culprit
+    if context.finding.cause != "overflow" or step is None:
         return
     operands = [value for value in step.call.inputs() if is_float(value)]
     if torch.float16 not in (step.call.get("dtype"), *(value.dtype for value in operands)):
         return
-    autocast = any("autocast" in file.names for file in scene.files)
+    autocast = any("autocast" in file.names for file in context.files)
     for dtype in (torch.bfloat16, torch.float32):
         # NumPy has no bfloat16, and autocast no float32.
         if (
             autocast
             if dtype == torch.float32
-            else not autocast and any("numpy" in f.names for f in scene.files)
+            else not autocast and any("numpy" in f.names for f in context.files)
         ):
             continue
-        changes = [change for file in scene.files for change in _respell(file, dtype)]
+        changes = [change for file in context.files for change in _respell(file, dtype)]
         if changes and (trial := _try_format(step, operands, dtype)):
             cost = (
                 "It keeps about 2 digits where float16 keeps 3."
                 if dtype == torch.bfloat16
                 else "It takes twice the memory."
             )
-            yield Repair(
+            yield Candidate(
                 f"Use {dtype_name(dtype)}, whose range is 3e38 where float16's is 65504.",
                 changes,
                 trial,

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from whynan.repair import templates
-from whynan.repair.scene import Repair, Scene, Spot
+from whynan.repair.context import AstRef, Candidate, RewriteContext
 from whynan.repair.source import Change, SourceFile
 from whynan.repair.steps import Step
 from whynan.repair.usage import FUNCTIONAL, calls_named, imported, is_explicit, usage
-from whynan.repair.variables import Borrower, readers
+from whynan.repair.variables import Hoister, readers
 
 SUM = 2
 """reduction="sum", as aten spells it."""
@@ -30,42 +30,42 @@ ADVICE = "Let a mean over nothing count as 0."
 CAVEAT = "A batch with nothing to average then adds 0 to the loss and to the gradient."
 
 
-def empty_mean(scene: Scene) -> Iterator[Repair]:
-    spot, step = scene.origin, scene.record.forward
-    if scene.finding.cause != "empty-reduction" or spot is None or step is None:
+def empty_mean(context: RewriteContext) -> Iterator[Candidate]:
+    ref, step = context.origin, context.record.forward
+    if context.finding.cause != "empty-reduction" or ref is None or step is None:
         return
-    if not isinstance(spot.node, ast.Call) or not is_explicit(spot.node):
+    if not isinstance(ref.node, ast.Call) or not is_explicit(ref.node):
         return
-    if step.name == "mean" and spot.usage and spot.usage.name == "mean":
-        repair = _plain_mean(scene, spot, spot.node, step)
-    elif step.name in (*CLASS_LOSSES, *ELEMENT_LOSSES, "mean") and len(spot.node.args) >= 2:
-        repair = _mean_loss(scene, spot, spot.node, step)
+    if step.name == "mean" and ref.usage and ref.usage.name == "mean":
+        candidate = _plain_mean(context, ref, ref.node, step)
+    elif step.name in (*CLASS_LOSSES, *ELEMENT_LOSSES, "mean") and len(ref.node.args) >= 2:
+        candidate = _mean_loss(context, ref, ref.node, step)
     else:
         return
-    if repair:
-        yield repair
+    if candidate:
+        yield candidate
 
 
-def _plain_mean(scene: Scene, spot: Spot, call: ast.Call, step: Step) -> Repair | None:
-    use, borrower, dims = spot.usage, Borrower(spot.file), step.call.get("dim")
+def _plain_mean(context: RewriteContext, ref: AstRef, call: ast.Call, step: Step) -> Candidate | None:
+    use, hoister, dims = ref.usage, Hoister(ref.file), step.call.get("dim")
     if use is None or use.subject is None or (dims and len(dims) > 1):
         return None
     options = (f"{dims[0]}" + ", keepdim=True" * step.call.get("keepdim")) if dims else ""
     template = f"{{x}}.sum({options}) / max({{x}}.{f'shape[{dims[0]}]' if dims else 'numel()'}, 1)"
-    result = scene.trial.compare(
+    result = context.trial.compare(
         lambda x: step.run(self=x)[0], lambda x: templates.evaluate(template, x=x), [step.call.get("self")]
     )
-    x = result and borrower.text(use.subject, "terms")
-    if result and x and (text := templates.fill(template, spot.file, call, {"x": x})):
-        return Repair(
-            ADVICE, borrower.completed([spot.file.replace_expression(call, text)]), result.text, CAVEAT
+    x = result and hoister.text(use.subject, "terms")
+    if result and x and (text := templates.fill(template, ref.file, call, {"x": x})):
+        return Candidate(
+            ADVICE, hoister.completed([ref.file.replace_expression(call, text)]), result.text, CAVEAT
         )
     return None
 
 
-def _mean_loss(scene: Scene, spot: Spot, call: ast.Call, step: Step) -> Repair | None:
+def _mean_loss(context: RewriteContext, ref: AstRef, call: ast.Call, step: Step) -> Candidate | None:
     """A loss function sums and divides by a count of at least 1. A loss module has its reduction fixed."""
-    file, borrower = spot.file, Borrower(spot.file)
+    file, hoister = ref.file, Hoister(ref.file)
     classes, values = step.name in CLASS_LOSSES, step.call.get("self")
     target = step.call.get("target", values)
     count = f"({{t}} != {step.call.get('ignore_index')}).sum()" if classes else "{t}.numel()"
@@ -85,28 +85,28 @@ def _mean_loss(scene: Scene, spot: Spot, call: ast.Call, step: Step) -> Repair |
         )
         return templates.evaluate(template, loss=loss, x=x, t=target)
 
-    result = scene.trial.compare(before, after, [values])
+    result = context.trial.compare(before, after, [values])
     if result is None:
         return None
     parts, inner = {}, [file.set_keyword(call, "reduction", '"sum"')] if sums else []
     for name, node, hint in (("x", call.args[0], "prediction"), ("t", call.args[1], "target")):
         if name in templates.fields(template):
-            if (text := borrower.text(node, hint)) is None:
+            if (text := hoister.text(node, hint)) is None:
                 return None
             parts[name] = text
             inner.append(file.replace(node, text))
     text = templates.fill(template, file, call, {**parts, "loss": file.text_with(call, inner)})
     return (
-        Repair(ADVICE, borrower.completed([file.replace_expression(call, text)]), result.text, CAVEAT)
+        Candidate(ADVICE, hoister.completed([file.replace_expression(call, text)]), result.text, CAVEAT)
         if text
         else None
     )
 
 
-def population_deviation(scene: Scene) -> Iterator[Repair]:
-    spot, step = scene.origin, scene.record.forward
-    use = spot and spot.usage
-    if scene.finding.cause != "empty-reduction" or spot is None or step is None or use is None:
+def population_deviation(context: RewriteContext) -> Iterator[Candidate]:
+    ref, step = context.origin, context.record.forward
+    use = ref and ref.usage
+    if context.finding.cause != "empty-reduction" or ref is None or step is None or use is None:
         return
     if (
         use.name != step.name
@@ -115,24 +115,22 @@ def population_deviation(scene: Scene) -> Iterator[Repair]:
     ):
         return
     values = [step.call.get("self")]
-    result = scene.trial.compare(
+    result = context.trial.compare(
         lambda x: step.run(self=x)[0], lambda x: step.run(self=x, correction=0)[0], values
     )
-    if result and isinstance(spot.node, ast.Call):
+    if result and isinstance(ref.node, ast.Call):
         keyword = ("unbiased", "False") if "unbiased" in use.keywords else ("correction", "0")
         advice = "Divide by n and not by n - 1, so that one element has a deviation of 0."
         caveat = "Every variance becomes smaller by the factor (n - 1) / n."
-        changes = [spot.file.set_keyword(spot.node, *keyword)]
-        if (denominators := _bare_denominators(spot.file, spot.node)) is None:
+        changes = [ref.file.set_keyword(ref.node, *keyword)]
+        if (denominators := _bare_denominators(ref.file, ref.node)) is None:
             return
-        margin = "1e-4" if scene.dtype == torch.float16 else "1e-8"
+        margin = "1e-4" if context.dtype == torch.float16 else "1e-8"
         for node in denominators:
-            inner = [changes.pop(0)] if node is spot.node else []
-            changes.append(
-                spot.file.replace_expression(node, f"{spot.file.text_with(node, inner)} + {margin}")
-            )
+            inner = [changes.pop(0)] if node is ref.node else []
+            changes.append(ref.file.replace_expression(node, f"{ref.file.text_with(node, inner)} + {margin}"))
         caveat += f" Dividing by it needs the {margin}." * bool(denominators)
-        yield Repair(advice, changes, result.text, caveat)
+        yield Candidate(advice, changes, result.text, caveat)
 
 
 def _bare_denominators(file: SourceFile, value: ast.expr) -> list[ast.expr] | None:
@@ -149,26 +147,26 @@ def _bare_denominators(file: SourceFile, value: ast.expr) -> list[ast.expr] | No
     return found
 
 
-def zero_infinity(scene: Scene) -> Iterator[Repair]:
-    spot, step = scene.origin, scene.record.forward
-    if spot is None or step is None or step.name != "_ctc_loss" or scene.finding.cause != "infeasible":
+def zero_infinity(context: RewriteContext) -> Iterator[Candidate]:
+    ref, step = context.origin, context.record.forward
+    if ref is None or step is None or step.name != "_ctc_loss" or context.finding.cause != "infeasible":
         return
 
     def after(log_probs: Tensor) -> Tensor:
         losses = step.run(log_probs=log_probs, zero_infinity=True)[0]
         return losses.masked_fill(losses.isposinf(), 0)  # as F.ctc_loss does
 
-    result = scene.trial.compare(lambda x: step.run(log_probs=x)[0], after, [step.call.get("log_probs")])
-    if result and (change := _set_zero_infinity(scene, spot)):
+    result = context.trial.compare(lambda x: step.run(log_probs=x)[0], after, [step.call.get("log_probs")])
+    if result and (change := _set_zero_infinity(context, ref)):
         advice = "Let CTC skip a target that cannot be aligned, or filter such samples from the data."
-        yield Repair(
+        yield Candidate(
             advice, [change], result.text, "Such a sample then adds no loss and no gradient, silently."
         )
 
 
-def _set_zero_infinity(scene: Scene, spot: Spot) -> Change | None:
-    if isinstance(spot.node, ast.Call) and imported(spot.file, spot.node.func) == f"{FUNCTIONAL}.ctc_loss":
-        calls = [(spot.file, spot.node)]
+def _set_zero_infinity(context: RewriteContext, ref: AstRef) -> Change | None:
+    if isinstance(ref.node, ast.Call) and imported(ref.file, ref.node.func) == f"{FUNCTIONAL}.ctc_loss":
+        calls = [(ref.file, ref.node)]
     else:
-        calls = [(file, call) for file in scene.files for call in calls_named(file, "CTCLoss")]
+        calls = [(file, call) for file in context.files for call in calls_named(file, "CTCLoss")]
     return calls[0][0].set_keyword(calls[0][1], "zero_infinity", "True") if len(calls) == 1 else None

@@ -20,7 +20,7 @@ class EditError(Exception):
 
 
 @dataclass(frozen=True)
-class Draft:
+class PatchedFile:
     """The bytes of one file as they were read, and as edited."""
 
     path: Path
@@ -35,31 +35,31 @@ class Draft:
         return difflib.unified_diff(before, after, name, name, lineterm="", n=2)
 
 
-Drafts = dict[Path, Draft]
+PatchedFiles = dict[Path, PatchedFile]
 
 
-def with_edits(drafts: Drafts, edits: Iterable[Edit]) -> Drafts:
+def with_edits(patched: PatchedFiles, edits: Iterable[Edit]) -> PatchedFiles:
     """New drafts with the edits made, whose line numbers count in `drafts` as they stand."""
-    result = dict(drafts)
+    result = dict(patched)
     for edit in sorted(edits, key=lambda edit: -edit.line):
         path = Path(edit.file).resolve()
         if path not in result:
             original = _read(path)
-            result[path] = Draft(path, original, original)
-        result[path] = Draft(path, result[path].original, _edited(result[path].content, edit))
+            result[path] = PatchedFile(path, original, original)
+        result[path] = PatchedFile(path, result[path].original, _edited(result[path].content, edit))
     return result
 
 
-def write(drafts: Drafts) -> None:
+def write(patched: PatchedFiles) -> None:
     """Replace each file atomically. None is written if any has changed meanwhile or is read-only."""
-    for path, draft in drafts.items():
-        if _read(path) != draft.original:
+    for path, patched_file in patched.items():
+        if _read(path) != patched_file.original:
             raise EditError(f"{short_path(str(path))} has changed since it was read")
         if reason := why_unwritable(path):
             raise EditError(f"cannot write {short_path(str(path))}: {reason}")
-    for path, draft in drafts.items():
+    for path, patched_file in patched.items():
         try:
-            write_atomically(path, draft.content)
+            write_atomically(path, patched_file.content)
         except OSError as error:
             raise EditError(f"cannot write {short_path(str(path))}: {error.strerror}") from None
 

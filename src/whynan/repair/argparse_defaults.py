@@ -6,50 +6,50 @@ import ast
 import sys
 from collections.abc import Iterator, Sequence
 
-from whynan.repair.scene import Scene, Spot
+from whynan.repair.context import AstRef, RewriteContext
 from whynan.repair.source import SourceFile
 from whynan.repair.usage import literal
 from whynan.repair.variables import expanded, resolve
 
 
-def at_their_defaults(scene: Scene, rates: Sequence[Spot]) -> tuple[Sequence[Spot], str]:
+def at_their_defaults(context: RewriteContext, rates: Sequence[AstRef]) -> tuple[Sequence[AstRef], str]:
     """With an option's default in the place of its uses, and the flag whose meaning changes otherwise."""
-    declared = [(rate, found) for rate in rates if (found := _declaration(scene, rate))]
+    declared = [(rate, found) for rate in rates if (found := _declaration(context, rate))]
     if not declared:
         return rates, ""
     flags = [flag for _, (_, call) in declared for flag in _flags(call)]
-    defaults = [_default(scene, *found) for _, found in declared]
+    defaults = [_default(context, *found) for _, found in declared]
     names = {_destination(call) for _, (_, call) in declared}
     # A rate that is computed out of sight may follow the option or not.
     all_follow = all(
         any(isinstance(node, ast.Attribute) and node.attr in names for node in _parts(rate)) for rate in rates
     )
     if all_follow and all(defaults) and not any(map(_was_given, flags)):
-        return list({spot.node: spot for spot in defaults if spot}.values()), ""
+        return list({ref.node: ref for ref in defaults if ref}.values()), ""
     return rates, max(flags, key=len, default="")
 
 
-def _parts(rate: Spot) -> Iterator[ast.AST]:
+def _parts(rate: AstRef) -> Iterator[ast.AST]:
     return expanded(rate.file, rate.node) if isinstance(rate.node, ast.expr) else iter(())
 
 
-def _declaration(scene: Scene, rate: Spot) -> tuple[SourceFile, ast.Call] | None:
+def _declaration(context: RewriteContext, rate: AstRef) -> tuple[SourceFile, ast.Call] | None:
     """The one `add_argument` behind `args.lr`."""
     read = next(_parts(rate), None)
     if not isinstance(read, ast.Attribute):
         return None
     found = [
         (file, call)
-        for file in _files(scene, rate.file)
+        for file in _files(context, rate.file)
         for call in _calls(file, "add_argument")
         if _destination(call) == read.attr
     ]
     return found[0] if len(found) == 1 else None
 
 
-def _files(scene: Scene, home: SourceFile) -> list[SourceFile]:
+def _files(context: RewriteContext, home: SourceFile) -> list[SourceFile]:
     """The files of the finding, and those of the user's that they import."""
-    known = list(dict.fromkeys([home, *scene.files]))
+    known = list(dict.fromkeys([home, *context.files]))
     names = [
         name
         for file in known
@@ -57,7 +57,7 @@ def _files(scene: Scene, home: SourceFile) -> list[SourceFile]:
         for name in (getattr(statement, "module", None), *(alias.name for alias in statement.names))
     ]
     paths = [getattr(sys.modules.get(name or ""), "__file__", None) for name in ("__main__", *names)]
-    return list(dict.fromkeys([*known, *filter(None, map(scene.file, filter(None, paths)))]))
+    return list(dict.fromkeys([*known, *filter(None, map(context.file, filter(None, paths)))]))
 
 
 def _calls(file: SourceFile, name: str) -> Iterator[ast.Call]:
@@ -88,26 +88,28 @@ def _was_given(flag: str) -> bool:
     return any(len(word) > 2 and flag.startswith(word) for word in words)
 
 
-def _default(scene: Scene, file: SourceFile, call: ast.Call) -> Spot | None:
+def _default(context: RewriteContext, file: SourceFile, call: ast.Call) -> AstRef | None:
     """The number that is the option's default, if an optimizer did get it: a configuration may override."""
     if (default := _keyword(call, "default")) is None:
         return None
     value, function = resolve(file, default), file.scope(call)
-    spots = [Spot(file, value)]
+    refs = [AstRef(file, value)]
     if isinstance(value, ast.Name) and isinstance(function, ast.FunctionDef):
-        spots = _values_of_parameter(scene, file, function, value.id)
-    used = {record.initial_lr for record in scene.history.optimizers} if scene.history else set()
-    spots = [spot for spot in spots if isinstance(rate := literal(spot.node), float | int) and rate in used]
-    return spots[0] if len(spots) == 1 else None
+        refs = _values_of_parameter(context, file, function, value.id)
+    used = {record.initial_lr for record in context.history.optimizers} if context.history else set()
+    refs = [ref for ref in refs if isinstance(rate := literal(ref.node), float | int) and rate in used]
+    return refs[0] if len(refs) == 1 else None
 
 
-def _values_of_parameter(scene: Scene, home: SourceFile, function: ast.FunctionDef, name: str) -> list[Spot]:
+def _values_of_parameter(
+    context: RewriteContext, home: SourceFile, function: ast.FunctionDef, name: str
+) -> list[AstRef]:
     """What the callers pass by keyword, or else the parameter's own default."""
     passed = [
-        Spot(file, resolve(file, value))
-        for file in _files(scene, home)
+        AstRef(file, resolve(file, value))
+        for file in _files(context, home)
         for call in _calls(file, function.name)
         if (value := _keyword(call, name))
     ]
     own = zip(reversed(function.args.args), reversed(function.args.defaults), strict=False)
-    return passed or [Spot(home, value) for parameter, value in own if parameter.arg == name]
+    return passed or [AstRef(home, value) for parameter, value in own if parameter.arg == name]

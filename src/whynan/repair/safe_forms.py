@@ -10,10 +10,10 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from whynan.repair.scene import Spot
+from whynan.repair.context import AstRef
 from whynan.repair.steps import Step
 from whynan.repair.templates import evaluate, number
-from whynan.repair.trial import Result, Trial, is_float, largest
+from whynan.repair.trial import Trial, TrialResult, is_float, largest
 
 ROUNDINGS = 64
 """How many units of rounding beyond the edge an operand may lie and still count as on it."""
@@ -37,10 +37,10 @@ ADDED = {torch.float16: (1e-4, 1e-6)}
 
 @final
 @dataclass(frozen=True)
-class Operand:
+class CriticalOperand:
     """An operand of a recorded call, and where the user wrote it."""
 
-    spot: Spot
+    ref: AstRef
     node: ast.expr
     step: Step
     argument: str
@@ -56,7 +56,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Guard:
+class SafeForm:
     """A template for an operand, `{x}`, that keeps it away from where its op fails."""
 
     template: str
@@ -67,11 +67,11 @@ class Guard:
 
 
 def critical_operand(
-    spot: Spot | None, step: Step | None, *, even_if_written: bool = False
-) -> Operand | None:
+    ref: AstRef | None, step: Step | None, *, even_if_written: bool = False
+) -> CriticalOperand | None:
     """The operand that can make the op at a spot fail: the denominator, the base or the only one."""
-    use = spot and spot.usage
-    if spot is None or use is None or step is None or (writes_its_operand(spot) and not even_if_written):
+    use = ref and ref.usage
+    if ref is None or use is None or step is None or (writes_its_operand(ref) and not even_if_written):
         return None
     if use.name == "div" and step.name in ("div", "reciprocal"):  # 1 / x arrives as a reciprocal
         node, argument = use.argument(1, "other"), "other" if step.name == "div" else "self"
@@ -81,36 +81,38 @@ def critical_operand(
         node, argument = use.subject, "self"
     else:
         return None
-    return None if node is None else Operand(spot, node, step, argument)
+    return None if node is None else CriticalOperand(ref, node, step, argument)
 
 
-def writes_its_operand(spot: Spot) -> bool:
+def writes_its_operand(ref: AstRef) -> bool:
     """As `x.sqrt_()` and `x **= 0.5` do. A guarded copy of `x` would lose the result."""
-    use = spot.usage
-    return use is not None and use.in_place and use.name != "div" and spot.is_statement
+    use = ref.usage
+    return use is not None and use.in_place and use.name != "div" and ref.is_statement
 
 
-def guards(operand: Operand) -> list[Guard]:
+def safe_forms(operand: CriticalOperand) -> list[SafeForm]:
     """The guards that suit an operand, in the order to try them."""
     name, value = operand.step.name, operand.value
     if name in ("div", "reciprocal"):
-        return _denominator_guards(operand)
+        return _safe_denominators(operand)
     if not is_float(value):
         counts = isinstance(value, Tensor) and DOMAINS.get(name) == (0, math.inf)
-        return [Guard("{x}.clamp(min=1)", "A count of 0 is taken as 1.")] if counts else []
+        return [SafeForm("{x}.clamp(min=1)", "A count of 0 is taken as 1.")] if counts else []
     least = number(BESIDE_ZERO.get(value.dtype, (1e-8,))[0])
     if name == "angle":
         caveat = f"The phase is taken as 0 where the magnitude is below {least}."
-        return [Guard(f"{{x}}.where({{x}}.abs() > {least}, {least})", caveat, value.abs() <= float(least))]
+        return [SafeForm(f"{{x}}.where({{x}}.abs() > {least}, {least})", caveat, value.abs() <= float(least))]
     if name == "atan2":
         tiny = torch.hypot(value, operand.step.call.get("self")) < 1e4 * float(least)
         return [
-            Guard(f"{{x}} + {least}", f"The point moves by {least}, so the angle at the origin is 0.", tiny)
+            SafeForm(
+                f"{{x}} + {least}", f"The point moves by {least}, so the angle at the origin is 0.", tiny
+            )
         ]
     return _clamps(value, *DOMAINS[name]) if name in DOMAINS and not value.is_complex() else []
 
 
-def _clamps(value: Tensor, low: float, high: float) -> list[Guard]:
+def _clamps(value: Tensor, low: float, high: float) -> list[SafeForm]:
     beside_zero = (low, high) == (0, math.inf)
     margins = (
         BESIDE_ZERO.get(value.dtype, (1e-12, 1e-30)) if beside_zero else BESIDE_ONE.get(value.dtype, (1e-6,))
@@ -122,43 +124,45 @@ def _clamps(value: Tensor, low: float, high: float) -> list[Guard]:
         template = f"{{x}}.clamp({'min=' * (len(bounds) == 1)}{', '.join(bounds)})"
         caveat = f"Within {number(margin)} of the boundary, the operand now passes back no gradient."
         near = (value < low + margin) | (value > high - margin)
-        strict.append(Guard(template, caveat, None, bounds))
-        lenient.append(Guard(template, caveat, near, bounds))
+        strict.append(SafeForm(template, caveat, None, bounds))
+        lenient.append(SafeForm(template, caveat, near, bounds))
     return strict + lenient[-1:]
 
 
-def _denominator_guards(operand: Operand) -> list[Guard]:
+def _safe_denominators(operand: CriticalOperand) -> list[SafeForm]:
     value = operand.value
     if isinstance(value, Tensor) and not is_float(value):
         template = "{x}.clamp(min=1)" if value.min() >= 0 else "{x}.masked_fill({x} == 0, 1)"
-        return [Guard(template, "A count of 0 is taken as 1.")]
+        return [SafeForm(template, "A count of 0 is taken as 1.")]
     if isinstance(value, int):
-        return [Guard("max({x}, 1)", "A count of 0 is taken as 1.")]
+        return [SafeForm("max({x}, 1)", "A count of 0 is taken as 1.")]
     # A sum suits a denominator of either sign, where a clamp would not.
     margins = map(number, ADDED.get(operand.dtype, (1e-8, 1e-12)))
-    sums = [Guard(f"{{x}} + {margin}", f"Every denominator grows by {margin}.") for margin in margins]
+    sums = [SafeForm(f"{{x}} + {margin}", f"Every denominator grows by {margin}.") for margin in margins]
     top = operand.step.call.get("self")
     if operand.step.name == "div" and is_float(value) and not ((value == 0) & (top != 0)).any():
-        return [*sums, Guard("{x}.masked_fill({x} == 0, 1)", "0 / 0 is taken as 0.")]
+        return [*sums, SafeForm("{x}.masked_fill({x} == 0, 1)", "0 / 0 is taken as 0.")]
     return sums
 
 
-def try_alone(operand: Operand, guard: Guard, trial: Trial, *, must_fail: bool = True) -> Result | None:
+def try_alone(
+    operand: CriticalOperand, form: SafeForm, trial: Trial, *, must_fail: bool = True
+) -> TrialResult | None:
     """Try a guard on the operand's own op, whatever came of its result."""
 
     def before(x: Any) -> Tensor:
         return operand.step.run(**{operand.argument: x})[0]
 
     def after(x: Any) -> Tensor:
-        return before(evaluate(guard.template, x=x))
+        return before(evaluate(form.template, x=x))
 
     value = operand.value.detach() if isinstance(operand.value, Tensor) else operand.value
     return trial.compare(
-        before, after, [value], may_move=guard.may_move if must_fail else None, must_fail=must_fail
+        before, after, [value], may_move=form.may_move if must_fail else None, must_fail=must_fail
     )
 
 
-def is_near(operand: Operand) -> bool:
+def is_near(operand: CriticalOperand) -> bool:
     """Whether every element outside the domain could have got there by rounding."""
     value = operand.value
     if not isinstance(value, Tensor) or not value.numel() or value.is_complex():

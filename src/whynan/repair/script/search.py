@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from whynan.recording.growth import find_growth
-from whynan.repair.attempts import Attempt
-from whynan.repair.drafts import Drafts, EditError, with_edits
+from whynan.repair.script.patched_files import EditError, PatchedFiles, with_edits
+from whynan.repair.script.process import ScriptRun
 from whynan.reports.terminal import short_path
 from whynan.results.finding import Finding, Fix, Place
 from whynan.results.history import History
@@ -20,10 +20,10 @@ LONGER_IF_MILDER = 4
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SearchState:
     """Edits that each removed a fault. They are a cure if no fault remains."""
 
-    drafts: Drafts = field(default_factory=dict)
+    patched: PatchedFiles = field(default_factory=dict)
     fixes: tuple[Fix, ...] = ()
     remaining: Finding | None = None
     steps: int = 0
@@ -32,66 +32,68 @@ class Outcome:
 
 @dataclass
 class Search:
-    run: Callable[[Drafts, int], Attempt]
+    run: Callable[[PatchedFiles, int], ScriptRun]
     """Runs the script with these drafts, up to so many optimizer steps."""
     tell: Callable[[str], None]
     last_step: int | None = None
     runs_left: int = MAX_RUNS
 
-    def mend(self, so_far: Outcome) -> Outcome:
+    def find_cure(self, so_far: SearchState) -> SearchState:
         """A cure for the remaining fault and any behind it, or else the furthest that the search got."""
         finding, furthest = so_far.remaining, so_far
         assert finding is not None
-        for fix in candidates(finding):
+        for fix in fixes_to_try(finding):
             if not self.runs_left:
                 self.tell(f"stopping at the limit of {MAX_RUNS} edited runs")
                 break
-            outcome = self._try(so_far, finding, fix)
-            if outcome and not outcome.remaining:
-                return self._mildest(so_far, finding, outcome)
-            if outcome:
-                outcome = self.mend(outcome)
-            if outcome and not outcome.remaining:
-                return outcome
-            if outcome and len(outcome.fixes) > len(furthest.fixes):
-                furthest = outcome
+            state = self._try(so_far, finding, fix)
+            if state and not state.remaining:
+                return self._mildest(so_far, finding, state)
+            if state:
+                state = self.find_cure(state)
+            if state and not state.remaining:
+                return state
+            if state and len(state.fixes) > len(furthest.fixes):
+                furthest = state
         return furthest
 
-    def _mildest(self, so_far: Outcome, finding: Finding, cure: Outcome) -> Outcome:
+    def _mildest(self, so_far: SearchState, finding: Finding, cure: SearchState) -> SearchState:
         """The cure with the least reduction of the rate that is stable and learns as well."""
         for fix in _milder(finding)[: self.runs_left] if cure.fixes[-1] == _first_rate(finding) else ():
-            outcome = self._try(so_far, finding, fix, LONGER_IF_MILDER)
-            if outcome is None or outcome.remaining:
+            state = self._try(so_far, finding, fix, LONGER_IF_MILDER)
+            if state is None or state.remaining:
                 break
-            if _learns_less(outcome.losses, cure.losses):
+            if _learns_less(state.losses, cure.losses):
                 self.tell("  but its loss ends higher, so the lower rate stays")
                 break
-            cure = outcome
+            cure = state
         return cure
 
-    def _try(self, so_far: Outcome, finding: Finding, fix: Fix, longer: int = 1) -> Outcome | None:
+    def _try(self, so_far: SearchState, finding: Finding, fix: Fix, longer: int = 1) -> SearchState | None:
         edit = fix.edits[0]
         self.tell(f"trying {short_path(edit.file)}:{edit.line}: {fix.text}")
         try:
-            drafts = with_edits(so_far.drafts, fix.edits)
+            patched = with_edits(so_far.patched, fix.edits)
         except EditError as error:
             self.tell(f"  not run: {error}")
             return None
         self.runs_left -= 1
-        attempt = self.run(drafts, self.last_step or longer * well_past(finding))
-        after = attempt.failure
-        if objection := _objection(finding, fix, attempt, after):
+        script_run = self.run(patched, self.last_step or longer * last_step_for(finding))
+        after = script_run.failure
+        if objection := _objection(finding, fix, script_run, after):
             self.tell(f"  no cure: {objection}")
             return None
         self.tell(
-            f"  that fault is gone, and another appears: {describe(after)}" if after else "  no failure"
+            f"  that fault is gone, and another appears: {one_line(after)}" if after else "  no failure"
         )
-        history = attempt.report.history if attempt.report else None
+        history = script_run.report.history if script_run.report else None
         loss = history.whole("loss") if history else None
-        return Outcome(drafts, (*so_far.fixes, fix), after, attempt.steps, loss.values if loss else ())
+        return SearchState(
+            patched, (*so_far.fixes, fix), after, script_run.steps, loss.values if loss else ()
+        )
 
 
-def candidates(finding: Finding) -> list[Fix]:
+def fixes_to_try(finding: Finding) -> list[Fix]:
     return [fix for fix in _offered(finding) if fix not in _milder(finding)]
 
 
@@ -117,28 +119,28 @@ def _learns_less(losses: Sequence[float], others: Sequence[float]) -> bool:
     return end > other_end + abs(others[0] - other_end) / 10
 
 
-def well_past(finding: Finding) -> int:
+def last_step_for(finding: Finding) -> int:
     """The step to run to. A lower rate may only slow a divergence, so that gets longer."""
     step = finding.step or 0
     return step + max(MIN_EXTRA_STEPS, step * (3 if finding.cause == "divergence" else 1))
 
 
-def describe(finding: Finding) -> str:
+def one_line(finding: Finding) -> str:
     where = [f"{short_path(finding.origin.file)}:{finding.origin.line}"] if finding.origin else []
     where += [] if finding.step is None else [f"step {finding.step}"]
     return f"{finding.headline} ({', '.join(where)})" if where else finding.headline
 
 
-def _objection(finding: Finding, fix: Fix, attempt: Attempt, after: Finding | None) -> str | None:
+def _objection(finding: Finding, fix: Fix, script_run: ScriptRun, after: Finding | None) -> str | None:
     if after is not None:
         if (after.step or 0) < (finding.step or 0) and not finding.cause == after.cause == "divergence":
-            return f"it fails sooner: {describe(after)}"
-        return f"it still fails: {describe(after)}" if _is_same_fault(finding, fix, after) else None
-    if attempt.report is None or attempt.status:
-        return f"the script ended with status {attempt.status}: {attempt.last_error}"
-    if attempt.steps < (finding.step or 0):
-        return f"the script ended after {attempt.steps} steps, before the one that had failed"
-    history = attempt.report.history
+            return f"it fails sooner: {one_line(after)}"
+        return f"it still fails: {one_line(after)}" if _is_same_fault(finding, fix, after) else None
+    if script_run.report is None or script_run.status:
+        return f"the script ended with status {script_run.status}: {script_run.last_error}"
+    if script_run.steps < (finding.step or 0):
+        return f"the script ended after {script_run.steps} steps, before the one that had failed"
+    history = script_run.report.history
     return _still_diverges(history, 2 if finding.cause == "divergence" else 100) if history else None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from whynan.repair.scene import Spot
+from whynan.repair.context import AstRef
 from whynan.repair.source import SourceFile
 from whynan.repair.usage import calls_named, literal, usage
 from whynan.repair.variables import expanded, resolve
@@ -14,7 +14,7 @@ OWN_RATES = {"OneCycleLR": ("max_lr",), "CyclicLR": ("base_lr", "max_lr")}
 """The schedulers that ignore the optimizer's rate, and their arguments after it."""
 
 
-def of_optimizer(made: Spot) -> list[Spot]:
+def of_optimizer(made: AstRef) -> list[AstRef]:
     """The `lr` of an optimizer's constructor and those of its parameter groups."""
     file, use = made.file, made.usage
     if use is None or (parameters := use.argument(0, "params")) is None:
@@ -27,28 +27,28 @@ def of_optimizer(made: Spot) -> list[Spot]:
             ]
         elif isinstance(part, ast.keyword) and part.arg == "lr":
             rates.append(part.value)
-    return [Spot(file, rate) for rate in rates if rate is not None]
+    return [AstRef(file, rate) for rate in rates if rate is not None]
 
 
-def of_configuration(file: SourceFile, rate: float | None) -> list[Spot]:
+def of_configuration(file: SourceFile, rate: float | None) -> list[AstRef]:
     """For an optimizer that a library makes: each `learning_rate=` in the file with the rate that it got."""
     keywords = (node for node in ast.walk(file.tree) if isinstance(node, ast.keyword))
     given = (each.value for each in keywords if each.arg in ("lr", "learning_rate"))
-    return [Spot(file, value) for value in given if rate and literal(resolve(file, value)) == rate]
+    return [AstRef(file, value) for value in given if rate and literal(resolve(file, value)) == rate]
 
 
-def of_schedules(file: SourceFile) -> Iterator[Spot]:
+def of_schedules(file: SourceFile) -> Iterator[AstRef]:
     """The rates that overwrite an optimizer's, and do not merely scale it."""
     for call in calls_named(file, *OWN_RATES):
         if use := usage(file, call):
             for position, name in enumerate(OWN_RATES[use.name], 1):
                 if (rate := use.argument(position, name)) is not None:
-                    yield Spot(file, rate)
+                    yield AstRef(file, rate)
     for node in ast.walk(file.tree):
         match node:
             case ast.Assign([ast.Subscript(_, ast.Constant("lr"))], value) if _sets_a_group(file, node):
                 if not any(literal(part) in ("lr", "initial_lr") for part in expanded(file, value)):
-                    yield Spot(file, value)
+                    yield AstRef(file, value)
 
 
 def _sets_a_group(file: SourceFile, assignment: ast.Assign) -> bool:

@@ -9,40 +9,40 @@ import torch
 from torch import Tensor
 
 from whynan.repair import templates
+from whynan.repair.context import ONLY_A_RUN, AstRef, Candidate, RewriteContext
 from whynan.repair.rewrites.branches import selection
-from whynan.repair.scene import ONLY_A_RUN, Repair, Scene, Spot
 from whynan.repair.source import SourceFile
 from whynan.repair.usage import usage
-from whynan.repair.variables import Borrower, expanded, is_plain
+from whynan.repair.variables import Hoister, expanded, is_plain
 
 ADVICE = "Take the missing values out before the arithmetic: masking afterwards leaves 0 * NaN."
 
 
-def mask_first(scene: Scene) -> Iterator[Repair]:
-    finding = scene.finding
-    if finding.cause == "masked-branch" and scene.origin and scene.related("entered"):
-        hider = next(filter(None, scene.related("hid-it")), None)
-        condition = selection(hider)[0] if hider and hider.file is scene.origin.file else None
+def mask_first(context: RewriteContext) -> Iterator[Candidate]:
+    finding = context.finding
+    if finding.cause == "masked-branch" and context.origin and context.related("entered"):
+        selector = next(filter(None, context.related("hid-it")), None)
+        condition = selection(selector)[0] if selector and selector.file is context.origin.file else None
         if condition is not None:
-            yield from _fill_gaps(scene, scene.origin, condition)
-        yield from _select_first(scene, scene.origin)
+            yield from _fill_gaps(context, context.origin, condition)
+        yield from _select_first(context, context.origin)
     elif finding.cause == "bad-input":  # a product with the mask lets the NaN through
-        for spot in filter(None, map(scene.spot, finding.spread)):
-            for product in (spot.node, *spot.file.ancestors(spot.node)):
-                use = usage(spot.file, product)
+        for ref in filter(None, map(context.locate, finding.spread)):
+            for product in (ref.node, *ref.file.ancestors(ref.node)):
+                use = usage(ref.file, product)
                 if use and use.name == "mul" and len(use.operands) == 2:
                     for value, mask in (use.operands, use.operands[::-1]):
-                        yield from _fill_gaps(scene, Spot(spot.file, value), mask)
+                        yield from _fill_gaps(context, AstRef(ref.file, value), mask)
 
 
-def _fill_gaps(scene: Scene, spot: Spot, mask: ast.expr) -> Iterator[Repair]:
+def _fill_gaps(context: RewriteContext, ref: AstRef, mask: ast.expr) -> Iterator[Candidate]:
     """Where `mask` is made by testing some `y` for NaN, and the spot computes with the same `y`."""
-    file = spot.file
+    file = ref.file
     tests = list(expanded(file, mask))
     tested = {ast.dump(subject) for test in tests if (subject := _tested(file, test)) and is_plain(subject)}
-    if not isinstance(spot.node, ast.expr) or spot.node in tests:
+    if not isinstance(ref.node, ast.expr) or ref.node in tests:
         return
-    parts = [part for part in expanded(file, spot.node) if isinstance(part, ast.expr) and part not in tests]
+    parts = [part for part in expanded(file, ref.node) if isinstance(part, ast.expr) and part not in tests]
     uses = [part for part in parts if ast.dump(part) in tested and usage(file, file.parents[part])]
     template = "{x}.masked_fill(~{x}.isfinite(), 0)"
     changes = [
@@ -50,7 +50,9 @@ def _fill_gaps(scene: Scene, spot: Spot, mask: ast.expr) -> Iterator[Repair]:
         for use in uses
     ]
     if changes:
-        yield Repair(ADVICE, changes, _trial(scene), "The stand-in is 0, and your mask still discards it.")
+        yield Candidate(
+            ADVICE, changes, _trial(context), "The stand-in is 0, and your mask still discards it."
+        )
 
 
 def _tested(file: SourceFile, node: ast.AST) -> ast.expr | None:
@@ -60,10 +62,10 @@ def _tested(file: SourceFile, node: ast.AST) -> ast.expr | None:
     return use.subject if use and use.name in ("isnan", "isfinite") else None
 
 
-def _select_first(scene: Scene, spot: Spot) -> Iterator[Repair]:
+def _select_first(context: RewriteContext, ref: AstRef) -> Iterator[Candidate]:
     """nanmean(d ** 2) becomes nanmean(d[~d.isnan()] ** 2), where d is a difference, which is harmless."""
-    file, use = spot.file, spot.usage
-    outer = file.parents[spot.node]
+    file, use = ref.file, ref.usage
+    outer = file.parents[ref.node]
     reduction = usage(file, file.parents[outer] if isinstance(outer, ast.Attribute) else outer)
     if not (use and use.subject and reduction) or use.name not in ("pow", "abs"):
         return
@@ -71,14 +73,14 @@ def _select_first(scene: Scene, spot: Spot) -> Iterator[Repair]:
     whole = len(reduction.operands) == 1 and not reduction.keywords
     if reduction.name not in ("nanmean", "nansum") or not whole or not inner or inner.name != "sub":
         return
-    borrower = Borrower(file)
-    if name := borrower.name(use.subject, "error"):
+    hoister = Hoister(file)
+    if name := hoister.name(use.subject, "error"):
         changes = [file.replace_expression(use.subject, f"{name}[~{name}.isnan()]")]
-        yield Repair(ADVICE, borrower.completed(changes), _trial(scene))
+        yield Candidate(ADVICE, hoister.completed(changes), _trial(context))
 
 
-def _trial(scene: Scene) -> str:
-    step = scene.record.forward
+def _trial(context: RewriteContext) -> str:
+    step = context.record.forward
     if step is None:
         return ONLY_A_RUN
     operands = [each for each in step.call.inputs() if each.is_floating_point()]
@@ -89,5 +91,5 @@ def _trial(scene: Scene) -> str:
     def after(*values: Tensor) -> Tensor:
         return before(*(torch.where(value.isfinite(), value, 0) for value in values))
 
-    result = scene.trial.compare(before, after, operands)
+    result = context.trial.compare(before, after, operands)
     return result.text.replace("operands:", "operands, with 0 in the gaps:") if result else ONLY_A_RUN

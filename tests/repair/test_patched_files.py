@@ -4,7 +4,7 @@ import codecs
 
 import pytest
 
-from whynan.repair import drafts
+from whynan.repair.script import patched_files
 from whynan.results.finding import Edit
 
 
@@ -25,7 +25,7 @@ def test_encoding_line_ends_and_permissions_are_kept(tmp_path, newline, last, ma
     path = tmp_path / "my train.py"
     path.write_bytes(content("\ty = 'é'"))
     path.chmod(0o750)
-    drafts.write(drafts.with_edits({}, [edit(path)]))
+    patched_files.write(patched_files.with_edits({}, [edit(path)]))
     assert path.read_bytes() == content("\tz = 0\n\ty = 'è'")
     assert path.stat().st_mode & 0o777 == 0o750
     assert list(tmp_path.iterdir()) == [path]
@@ -35,23 +35,23 @@ def test_no_file_is_written_if_one_changed_meanwhile(tmp_path):
     paths = [tmp_path / "a.py", tmp_path / "b.py"]
     for path in paths:
         path.write_text("#\nif 1:\n\ty = 'é'\n", "utf-8")
-    edited = drafts.with_edits({}, map(edit, paths))
+    edited = patched_files.with_edits({}, map(edit, paths))
     paths[1].write_text("# mine\nif 1:\n\ty = 'é'\n", "utf-8")
-    with pytest.raises(drafts.EditError, match=r"b\.py has changed"):
-        drafts.write(edited)
+    with pytest.raises(patched_files.EditError, match=r"b\.py has changed"):
+        patched_files.write(edited)
     assert not any("z = 0" in path.read_text("utf-8") for path in paths)
 
 
 def test_an_edit_for_other_text_is_refused(tmp_path):
     path = tmp_path / "a.py"
     path.write_text("#\nif 1:\n\ty = 2\n")
-    with pytest.raises(drafts.EditError, match="has changed since it was run"):
-        drafts.with_edits({}, [edit(path)])
+    with pytest.raises(patched_files.EditError, match="has changed since it was run"):
+        patched_files.with_edits({}, [edit(path)])
 
 
 def test_a_link_stays_a_link(tmp_path):
     real, link = tmp_path / "real.py", tmp_path / "link.py"
     real.write_text("#\nif 1:\n\ty = 'é'\n", "utf-8")
     link.symlink_to(real)
-    drafts.write(drafts.with_edits({}, [edit(link)]))
+    patched_files.write(patched_files.with_edits({}, [edit(link)]))
     assert link.is_symlink() and "z = 0" in real.read_text("utf-8")

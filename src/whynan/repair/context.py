@@ -24,7 +24,7 @@ ONLY_A_RUN = "Not tried: only a new run can test this edit, and `whynan fix` mak
 
 
 @dataclass(frozen=True)
-class Repair:
+class Candidate:
     """One way to mend the source."""
 
     advice: str
@@ -39,7 +39,7 @@ class Repair:
 
 @final
 @dataclass(frozen=True)
-class Spot:
+class AstRef:
     """A node of the user's syntax."""
 
     file: SourceFile
@@ -56,7 +56,7 @@ class Spot:
 
 
 @dataclass
-class Scene:
+class RewriteContext:
     finding: Finding
     record: Record
     history: History | None
@@ -67,34 +67,34 @@ class Scene:
             self.parsed[path] = SourceFile.read(path) if not _is_installed(path) else None
         return self.parsed[path]
 
-    def spot(self, place: Place | None) -> Spot | None:
+    def locate(self, place: Place | None) -> AstRef | None:
         """None if the place is in a library, or no longer reads as it did."""
         if place is None or (file := self.file(place.file)) is None:
             return None
         if "\n".join(file.lines[place.line - 1 : place.end_line or place.line]) != place.source:
             return None
         node = file.node_at(place)
-        return None if node is None else Spot(file, node)
+        return None if node is None else AstRef(file, node)
 
     @functools.cached_property
-    def origin(self) -> Spot | None:
+    def origin(self) -> AstRef | None:
         """The expression at fault. None where a library ran the op, since that line only calls it."""
         origin = self.finding.origin
-        return self.spot(origin) if origin and origin.library is None else None
+        return self.locate(origin) if origin and origin.library is None else None
 
-    def related(self, role: Role) -> list[Spot | None]:
-        return [self.spot(related) for related in self.finding.related if related.role == role]
+    def related(self, role: Role) -> list[AstRef | None]:
+        return [self.locate(related) for related in self.finding.related if related.role == role]
 
     def step_at(self, node: ast.AST, *names: str) -> Step | None:
         """A recorded call of one of these ops by an expression: on the way to the origin, or else near it."""
         lineage = self.record.forward.lineage() if self.record.forward else []
         for step in (*reversed(lineage), *self.record.nearby):
-            if step.name in names and (spot := self.spot_of(step)) and spot.node is node:
+            if step.name in names and (ref := self.locate_call(step)) and ref.node is node:
                 return step if is_small(step) else None
         return None
 
-    def spot_of(self, step: Step) -> Spot | None:
-        return None if step.call.site.library else self.spot(step.place)
+    def locate_call(self, step: Step) -> AstRef | None:
+        return None if step.call.site.library else self.locate(step.place)
 
     @functools.cached_property
     def trial(self) -> Trial:

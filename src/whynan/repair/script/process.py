@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from whynan.repair.drafts import Drafts
+from whynan.repair.script.patched_files import PatchedFiles
 from whynan.results import codec, files, report
 from whynan.results.codec import FormatError
 from whynan.results.finding import Finding
@@ -23,19 +23,19 @@ POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class RerunPlan:
     """What the child process is to do."""
 
     arguments: tuple[str, ...]
     """Those of `whynan run`."""
-    drafts: dict[str, str]
+    patched: dict[str, str]
     """For each edited file, the file that holds its draft."""
     seed: int
     last_step: int | None
 
 
 @dataclass(frozen=True)
-class Attempt:
+class ScriptRun:
     report: Report | None
     status: int
     last_error: str
@@ -50,21 +50,21 @@ class Attempt:
         return self.report.history.steps if self.report and self.report.history else 0
 
 
-def attempt(
+def rerun_script(
     child: str,
     arguments: Sequence[str],
     seed: int,
-    drafts: Drafts,
+    patched: PatchedFiles,
     last_step: int | None,
     on_step: Callable[[int], None],
-) -> Attempt:
+) -> ScriptRun:
     """Run the module `child` on a folder that holds the plan. The script's own output is not shown."""
     with tempfile.TemporaryDirectory(prefix="whynan-") as name:
         folder = Path(name)
-        copies = {str(path): str(folder / f"draft-{index}") for index, path in enumerate(drafts)}
-        for path, draft in drafts.items():
-            Path(copies[str(path)]).write_bytes(draft.content)
-        plan = Plan(arguments=tuple(arguments), drafts=copies, seed=seed, last_step=last_step)
+        copies = {str(path): str(folder / f"draft-{index}") for index, path in enumerate(patched)}
+        for path, patched_file in patched.items():
+            Path(copies[str(path)]).write_bytes(patched_file.content)
+        plan = RerunPlan(arguments=tuple(arguments), patched=copies, seed=seed, last_step=last_step)
         (folder / PLAN).write_text(json.dumps(codec.encode(plan)))
         with (folder / ERRORS).open("wb") as errors:
             process = subprocess.Popen(
@@ -81,11 +81,11 @@ def attempt(
         finally:
             process.kill()
             process.wait()
-        return Attempt(_report(folder), process.returncode, _last_line(folder / ERRORS))
+        return ScriptRun(_report(folder), process.returncode, _last_line(folder / ERRORS))
 
 
-def read_plan(folder: Path) -> Plan:
-    return codec.decode(Plan, files.read_json(folder / PLAN, 1 << 24), "plan")
+def read_plan(folder: Path) -> RerunPlan:
+    return codec.decode(RerunPlan, files.read_json(folder / PLAN, 1 << 24), "plan")
 
 
 def _ends_soon(process: subprocess.Popen[bytes]) -> bool:

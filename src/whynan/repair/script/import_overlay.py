@@ -16,7 +16,7 @@ from whynan.torch_internals.patching import Function, Patches
 
 
 @dataclass(frozen=True)
-class Overlay:
+class ImportOverlay:
     """The content to run for some files, by their resolved paths."""
 
     contents: dict[str, bytes]
@@ -73,7 +73,7 @@ class Overlay:
 
 
 def _install_in_worker(contents: dict[str, bytes]) -> None:
-    Overlay(contents).install()
+    ImportOverlay(contents).install()
 
 
 def fix_seeds(seed: int) -> None:

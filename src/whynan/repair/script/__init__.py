@@ -1,0 +1,1 @@
+"""Rerunning the user's whole script with edits, for `whynan fix`."""
