@@ -1,0 +1,181 @@
+"""Sums, products, quotients and powers, of elements and of matrices."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from whynan.ops.spec import Argument, Family, Interval, OpSpec, SafeForm, Singularity, rows_like
+from whynan.ops.spec import OperandRole as Role
+
+_SUBTRACTION = OpSpec("", noun="a subtraction", adds=True, sums=True, total=True)
+_REMAINDER = OpSpec(
+    "", roles={"self": Role.NUMERATOR, "other": Role.DENOMINATOR}, critical=Argument("other", 1), poles=(0,)
+)
+_MATMUL = OpSpec("", shown_as="matmul", noun="a matrix product", sums=True, total=True)
+
+ROWS = [
+    OpSpec(
+        "add",
+        noun="a sum",
+        symbol="+",
+        roles={"self": Role.ONE_TERM, "other": Role.THE_OTHER},
+        total=True,
+        adds=True,
+        sums=True,
+        commutative=True,
+        keeps_range=True,
+        accumulates=True,
+        self_contained=True,
+        combines_tests=True,
+    ),
+    replace(
+        _SUBTRACTION,
+        name="sub",
+        aliases=("subtract",),
+        symbol="-",
+        roles={"self": Role.LEFT_SIDE, "other": Role.RIGHT_SIDE},
+        keeps_range=True,
+        accumulates=True,
+        self_contained=True,
+    ),
+    replace(
+        _SUBTRACTION, name="rsub", shown_as="sub", roles={"other": Role.LEFT_SIDE, "self": Role.RIGHT_SIDE}
+    ),
+    OpSpec(
+        "mul",
+        aliases=("multiply",),
+        noun="a product",
+        symbol="*",
+        roles={"self": Role.ONE_FACTOR, "other": Role.THE_OTHER},
+        total=True,
+        multiplies=True,
+        rescales=True,
+        commutative=True,
+        widens=True,
+        keeps_range=True,
+        accumulates=True,
+        self_contained=True,
+        combines_tests=True,
+    ),
+    OpSpec(
+        "div",
+        aliases=("divide", "true_divide"),
+        noun="a division",
+        symbol="/",
+        roles={"self": Role.NUMERATOR, "other": Role.DENOMINATOR},
+        critical=Argument("other", 1),
+        poles=(0,),
+        formula="a / x",
+        derivative="-a / x ** 2",
+        safe_form=SafeForm.OFFSET_DENOMINATOR,
+        total=True,
+        multiplies=True,
+        rescales=True,
+        keeps_range=True,
+    ),
+    OpSpec(
+        "reciprocal",
+        roles={"self": Role.DENOMINATOR},
+        poles=(0,),
+        formula="1 / x",
+        derivative="-1 / x ** 2",
+        safe_form=SafeForm.OFFSET_DENOMINATOR,
+        total=True,
+        multiplies=True,
+        restores_range=True,
+    ),
+    replace(_REMAINDER, name="floor_divide", symbol="//", pointwise=True),
+    replace(_REMAINDER, name="remainder", symbol="%"),
+    replace(_REMAINDER, name="fmod"),
+    OpSpec(  # The domain holds for a fractional exponent, and the singular point for one below 1.
+        "pow",
+        family=Family.POWER,
+        noun="a power",
+        symbol="**",
+        roles={"self": Role.BASE},
+        domain=Interval(0),
+        singular_at=(0,),
+        safe_form=SafeForm.CLAMP,
+        singularity=Singularity(
+            "The derivative of x ** p is p * x ** (p - 1), which is infinite at 0 when p < 1.",
+            "Add a small epsilon inside it, so that its operand is never exactly 0.",
+        ),
+        total=True,
+        multiplies=True,
+        widens=True,
+    ),
+    OpSpec("square", shown_as="pow"),
+    OpSpec(
+        "neg",
+        aliases=("negative",),
+        rescales=True,
+        keeps_range=True,
+        cannot_go_bad=True,
+        keeps_finite=True,
+        self_contained=True,
+    ),
+    OpSpec("abs", aliases=("absolute",), keeps_range=True, cannot_go_bad=True),
+    OpSpec("lerp", total=True, sums=True, accumulates=True),
+    OpSpec(
+        "addcmul",
+        noun="a product",
+        roles={
+            "self": Role.OLD_VALUE,
+            "tensor1": Role.ONE_FACTOR,
+            "tensor2": Role.THE_OTHER,
+            "value": Role.WEIGHT,
+        },
+        total=True,
+        sums=True,
+        multiplies=True,
+        accumulates=True,
+    ),
+    OpSpec(
+        "addcdiv",
+        noun="a division",
+        roles={
+            "self": Role.OLD_VALUE,
+            "tensor1": Role.NUMERATOR,
+            "tensor2": Role.DENOMINATOR,
+            "value": Role.FACTOR,
+        },
+        critical=Argument("tensor2", 2),
+        poles=(0,),
+        total=True,
+        accumulates=True,
+    ),
+    OpSpec("matmul", noun="a matrix product", symbol="@"),
+    replace(
+        _MATMUL,
+        name="mm",
+        factors=("self", "mat2"),
+        roles={"self": Role.LEFT_FACTOR, "mat2": Role.RIGHT_FACTOR},
+        multiplies=True,
+        self_contained=True,
+    ),
+    replace(
+        _MATMUL,
+        name="bmm",
+        factors=("self", "mat2"),
+        roles={"self": Role.LEFT_FACTOR, "mat2": Role.RIGHT_FACTOR},
+        multiplies=True,
+    ),
+    replace(
+        _MATMUL,
+        name="mv",
+        factors=("self", "vec"),
+        roles={"self": Role.LEFT_FACTOR, "vec": Role.RIGHT_FACTOR},
+        multiplies=True,
+    ),
+    replace(
+        _MATMUL,
+        name="addmm",
+        factors=("mat1", "mat2"),
+        roles={"self": Role.BIAS, "mat1": Role.LEFT_FACTOR, "mat2": Role.RIGHT_FACTOR},
+        accumulates=True,
+        self_contained=True,
+    ),
+    replace(_MATMUL, name="baddbmm", factors=("batch1", "batch2"), accumulates=True),
+    OpSpec("dot", factors=("self", "tensor"), total=True, sums=True),
+    *rows_like(OpSpec("", total=True, accumulates=True), "index_add scatter_add"),
+]

@@ -1,0 +1,90 @@
+"""Layers, losses and linear algebra: kernels that do many steps at once."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from whynan.ops.spec import Family, KnownFailure, OpSpec, SafeForm, Spectrum, rows_like
+from whynan.results.finding import BadValue
+
+_NORMALIZATION = OpSpec("", family=Family.NORMALIZATION)
+_ELEMENT_LOSS = OpSpec("", family=Family.ELEMENT_LOSS)
+
+ROWS = [
+    OpSpec(
+        "softmax",
+        kernels=("_softmax", "_safe_softmax"),
+        family=Family.SOFTMAX,
+        never_zero=True,
+        saturates=True,
+    ),
+    OpSpec("log_softmax", kernels=("_log_softmax",), family=Family.SOFTMAX, in_log_space=True),
+    OpSpec(
+        "scaled_dot_product_attention",
+        kernels=("_scaled_dot_product*", "_flash_*", "_efficient_attention*"),
+        family=Family.ATTENTION,
+        returns_workspace=True,
+    ),
+    OpSpec("_transformer_encoder_layer_fwd", shown_as="TransformerEncoderLayer", family=Family.ATTENTION),
+    OpSpec("_native_multi_head_attention", shown_as="MultiheadAttention", family=Family.ATTENTION),
+    OpSpec("_masked_softmax", shown_as="masked_softmax", family=Family.ATTENTION),
+    replace(
+        _NORMALIZATION,
+        name="batch_norm",
+        kernels=(
+            "native_batch_norm",
+            "_native_batch_norm*",
+            "_batch_norm*",
+            "batch_norm_*",
+            "cudnn_batch_norm",
+            "miopen_batch_norm",
+        ),
+    ),
+    replace(_NORMALIZATION, name="layer_norm", kernels=("native_layer_norm",)),
+    replace(_NORMALIZATION, name="group_norm", kernels=("native_group_norm",)),
+    replace(_NORMALIZATION, name="rms_norm", kernels=("_fused_rms_norm",)),
+    OpSpec("weight_norm", kernels=("_weight_norm", "_weight_norm_interface"), family=Family.WEIGHT_NORM),
+    *rows_like(OpSpec("", total=True), "convolution convolution_backward"),
+    OpSpec("nll_loss", kernels=("nll_loss_forward", "nll_loss2d_forward"), family=Family.CLASS_LOSS),
+    *rows_like(replace(_ELEMENT_LOSS, total=True), "mse_loss smooth_l1_loss huber_loss"),
+    *rows_like(_ELEMENT_LOSS, "binary_cross_entropy binary_cross_entropy_with_logits"),
+    OpSpec("ctc_loss", kernels=("_ctc_loss",), family=Family.CTC_LOSS, returns_workspace=True),
+    OpSpec("_cudnn_ctc_loss", kernels=("miopen_ctc_loss",), shown_as="ctc_loss", family=Family.CTC_LOSS),
+    OpSpec(
+        "eigh",
+        kernels=("_linalg_eigh",),
+        spectrum=Spectrum("eigenvalues", "eigenvalues", 0),
+        safe_form=SafeForm.UNEVEN_DIAGONAL,
+        sums=True,
+    ),
+    OpSpec("eig", kernels=("linalg_eig",), spectrum=Spectrum("eigenvalues", "eigenvalues", 0)),
+    OpSpec(
+        "svd",
+        kernels=("_linalg_svd",),
+        spectrum=Spectrum("singular values", "S", 1),
+        safe_form=SafeForm.UNEVEN_DIAGONAL,
+    ),
+    OpSpec("det", kernels=("_linalg_det",)),
+    OpSpec(
+        "slogdet",
+        kernels=("_linalg_slogdet", "linalg_slogdet"),
+        known_failure=KnownFailure(
+            BadValue.NEG_INF,
+            "divide-by-zero",
+            "a singular matrix",
+            "Its determinant is 0, and log(0) is -inf.",
+            "Keep the matrix away from singular, for instance by adding a small multiple of the identity.",
+        ),
+    ),
+    OpSpec(  # Torch runs slogdet, and then writes NaN where the sign is negative.
+        "logdet",
+        known_failure=KnownFailure(
+            BadValue.NAN,
+            "domain",
+            "a matrix with a negative determinant",
+            "A negative number has no real logarithm.",
+            "If log |det| is meant, as in a flow, use torch.linalg.slogdet(...).logabsdet.",
+        ),
+    ),
+    OpSpec("_amp_foreach_non_finite_check_and_unscale", pointwise=True),
+]
