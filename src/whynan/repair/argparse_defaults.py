@@ -6,9 +6,9 @@ import ast
 import sys
 from collections.abc import Iterator, Sequence
 
+from whynan.ops.syntax import literal
 from whynan.repair.context import AstRef, RewriteContext
 from whynan.repair.source import SourceFile
-from whynan.repair.usage import literal
 from whynan.repair.variables import expanded, resolve
 
 

@@ -12,11 +12,12 @@ from typing import final
 
 import torch
 
+from whynan.ops.syntax import OpSyntax
 from whynan.repair.source import Change, SourceFile
 from whynan.repair.steps import Record, Step
 from whynan.repair.thinning import is_small
 from whynan.repair.trial import Trial, is_float
-from whynan.repair.usage import Usage, usage
+from whynan.repair.usage import usage
 from whynan.results.finding import Finding, Place, Role
 from whynan.results.history import History
 
@@ -46,7 +47,7 @@ class AstRef:
     node: ast.expr | ast.stmt
 
     @property
-    def usage(self) -> Usage | None:
+    def usage(self) -> OpSyntax | None:
         return usage(self.file, self.node)
 
     @property

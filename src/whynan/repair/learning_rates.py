@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from whynan.ops.syntax import literal
 from whynan.repair.context import AstRef
 from whynan.repair.source import SourceFile
-from whynan.repair.usage import calls_named, literal, usage
+from whynan.repair.usage import calls_named, usage
 from whynan.repair.variables import expanded, resolve
 
 OWN_RATES = {"OneCycleLR": ("max_lr",), "CyclicLR": ("base_lr", "max_lr")}

@@ -6,9 +6,10 @@ import ast
 import functools
 from dataclasses import dataclass, field
 
+from whynan.ops.syntax import OpSyntax, literal
 from whynan.repair import templates
 from whynan.repair.source import SourceFile
-from whynan.repair.usage import Usage, literal, usage
+from whynan.repair.usage import usage
 from whynan.repair.variables import Hoister, definition, is_plain, resolve
 
 COMMUTATIVE = ("add", "mul")
@@ -21,7 +22,7 @@ class Match:
     operands: dict[str, ast.expr] = field(default_factory=dict)
     options: dict[str, ast.expr] = field(default_factory=dict)
     """`dim` and `keepdim`, as written."""
-    ops: list[tuple[ast.expr, Usage]] = field(default_factory=list)
+    ops: list[tuple[ast.expr, OpSyntax]] = field(default_factory=list)
     variables: list[ast.Name] = field(default_factory=list)
     """The uses of variables that stand for parts of the formula."""
     selections: list[tuple[ast.expr, ast.expr]] = field(default_factory=list)
@@ -90,7 +91,7 @@ def _past_selections(file: SourceFile, node: ast.expr, match: Match) -> ast.expr
         node = inner
 
 
-def _take_options(wanted: Usage, found: Usage, match: Match) -> list[ast.expr] | None:
+def _take_options(wanted: OpSyntax, found: OpSyntax, match: Match) -> list[ast.expr] | None:
     """The operands of `found`, once its `dim` and `keepdim` are noted. None if its arguments do not fit."""
     last = wanted.operands[-1]
     if not (isinstance(last, ast.Name) and last.id in ("dim", "over")):

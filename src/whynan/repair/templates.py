@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from whynan.ops.syntax import FUNCTIONAL
 from whynan.repair.source import SourceFile, same_meaning
-from whynan.repair.usage import FUNCTIONAL, module_spelling
+from whynan.repair.usage import module_spelling
 
 MODULES = {"torch": "torch", "F": FUNCTIONAL, "math": "math"}
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan.ops.syntax import literal
 from whynan.repair import templates
 from whynan.repair.context import AstRef, Candidate, RewriteContext
 from whynan.repair.safe_forms import (
@@ -26,7 +27,7 @@ from whynan.repair.source import Change, SourceFile
 from whynan.repair.steps import Step, run_chain
 from whynan.repair.thinning import is_small
 from whynan.repair.trial import Trial, TrialResult
-from whynan.repair.usage import calls_named, literal, usage
+from whynan.repair.usage import calls_named, usage
 from whynan.repair.variables import Hoister, resolve
 
 CAUSES = ("domain", "divide-by-zero", "singular-gradient", "empty-reduction", "overflow")

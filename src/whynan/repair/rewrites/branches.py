@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan.ops.syntax import literal
 from whynan.repair import templates
 from whynan.repair.context import AstRef, Candidate, RewriteContext
 from whynan.repair.rewrites.boundaries import guarded
 from whynan.repair.safe_forms import DOMAINS, CriticalOperand, SafeForm, critical_operand, safe_forms
 from whynan.repair.source import SourceFile
-from whynan.repair.usage import literal, usage
+from whynan.repair.usage import usage
 from whynan.repair.variables import Hoister, expanded, resolve
 
 ADVICE = "Give the discarded branch a safe input: masking its output does not mask its gradient."

@@ -9,12 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
+from whynan.ops.syntax import literal
 from whynan.repair import patterns, templates
 from whynan.repair.context import Candidate, RewriteContext
 from whynan.repair.patterns import Match
 from whynan.repair.source import Change, SourceFile
 from whynan.repair.trial import TrialResult
-from whynan.repair.usage import literal, usage
+from whynan.repair.usage import usage
 from whynan.repair.variables import Hoister, deletions, expanded, is_plain, readers, resolve
 
 

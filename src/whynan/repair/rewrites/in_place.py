@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 import torch
 
+from whynan.ops.syntax import literal
 from whynan.repair import templates
 from whynan.repair.context import AstRef, Candidate, RewriteContext
 from whynan.repair.source import Change, SourceFile
-from whynan.repair.usage import literal, usage
+from whynan.repair.usage import usage
 from whynan.repair.variables import Hoister, block_of
 
 SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**", ast.MatMult: "@"}

@@ -7,11 +7,12 @@ import math
 import re
 from collections.abc import Iterator
 
+from whynan.ops.syntax import OpSyntax, literal
 from whynan.repair import templates
 from whynan.repair.context import AstRef, Candidate, RewriteContext
 from whynan.repair.source import SIMPLE_STATEMENTS, SourceFile
 from whynan.repair.trial import count
-from whynan.repair.usage import Usage, calls_named, imported, literal, usage
+from whynan.repair.usage import calls_named, imported, usage
 
 ZEROED = {
     "empty": "zeros",
@@ -88,7 +89,7 @@ def _other_bare_parameters(ref: AstRef) -> Iterator[AstRef]:
 def _attribute_made(ref: AstRef) -> str | None:
     """The `weight` of `self.weight = nn.Parameter(...)`."""
     match ref.file.statement(ref.node), usage(ref.file, ref.file.parents[ref.node]):
-        case ast.Assign([ast.Attribute(ast.Name("self"), name)]), Usage("Parameter"):
+        case ast.Assign([ast.Attribute(ast.Name("self"), name)]), OpSyntax("Parameter"):
             return name
     return None
 

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan.ops.syntax import is_explicit, literal
 from whynan.repair import templates
 from whynan.repair.context import ONLY_A_RUN, AstRef, Candidate, RewriteContext
 from whynan.repair.masking import Mask, finite, remade, selections
 from whynan.repair.source import SourceFile
 from whynan.repair.steps import Step
 from whynan.repair.trial import Trial, is_float, largest
-from whynan.repair.usage import imported, is_explicit, literal
+from whynan.repair.usage import imported
 from whynan.repair.variables import resolve
 
 IN_LOG_SPACE = ("logsumexp", "logaddexp", "logcumsumexp", "_log_softmax")

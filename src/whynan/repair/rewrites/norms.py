@@ -9,11 +9,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from whynan.ops.syntax import FUNCTIONAL
 from whynan.repair import templates
 from whynan.repair.context import Candidate, RewriteContext
 from whynan.repair.templates import number
 from whynan.repair.trial import largest
-from whynan.repair.usage import FUNCTIONAL, imported
+from whynan.repair.usage import imported
 from whynan.repair.variables import Hoister
 
 DECOMPOSITIONS = {"_linalg_eigh": ("eigh", 0), "_linalg_svd": ("svd", 1)}

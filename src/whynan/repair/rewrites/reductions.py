@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan.ops.syntax import FUNCTIONAL, is_explicit
 from whynan.repair import templates
 from whynan.repair.context import AstRef, Candidate, RewriteContext
 from whynan.repair.source import Change, SourceFile
 from whynan.repair.steps import Step
-from whynan.repair.usage import FUNCTIONAL, calls_named, imported, is_explicit, usage
+from whynan.repair.usage import calls_named, imported, usage
 from whynan.repair.variables import Hoister, readers
 
 SUM = 2

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from whynan.ops.syntax import is_explicit, literal
 from whynan.repair import argparse_defaults, learning_rates, templates
 from whynan.repair.context import AstRef, Candidate, RewriteContext
 from whynan.repair.source import Change
 from whynan.repair.templates import number
 from whynan.repair.trial import Trial
-from whynan.repair.usage import calls_named, imported, is_explicit, literal
+from whynan.repair.usage import calls_named, imported
 from whynan.repair.variables import block_of, is_plain
 from whynan.results.history import OptimizerRecord
 
