@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import multiprocessing
 import os
 import sys
@@ -111,6 +112,7 @@ def main() -> int:
     parser.add_argument("--only-whynan", action="store_true")
     parser.add_argument("--check-labels", action="store_true", help="test the cases, and no debugger")
     parser.add_argument("--verbose", action="store_true", help="show whynan's reports")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write whynan's mistakes for each case")
     options = parser.parse_args()
     cases = read_cases(options.paths)
     torch.set_num_threads(1)
@@ -123,20 +125,24 @@ def main() -> int:
         return bool(faulty)
 
     tallies: dict[str, Counter[str]] = {name: Counter() for name in DEBUGGERS}
-    misses = 0
+    graded: dict[str, list[str]] = {}
     for name in ["whynan"] if options.only_whynan else DEBUGGERS:
         for case in cases:
             outcome = run(case.source, DEBUGGERS[name])
             wrong = grade(case, outcome, tallies[name])
-            if name == "whynan" and (wrong or options.verbose):
-                misses += bool(wrong)
+            if name != "whynan":
+                continue
+            graded[case.name] = wrong
+            if wrong or options.verbose:
                 print(f"{case.name}: {'; '.join(wrong) or 'right'}", flush=True)
                 print(outcome.messages if options.verbose else "", end="", flush=True)
     print(f"{'':18}", *COLUMNS, sep="  ")
     for name, tally in tallies.items():
         if tally:
             print(f"{name:18}", *(f"{tally[column]:{len(column)}}" for column in COLUMNS), sep="  ")
-    return bool(misses)
+    if options.json:
+        options.json.write_text(json.dumps(graded, indent=1))
+    return any(graded.values())
 
 
 if __name__ == "__main__":
