@@ -1,4 +1,4 @@
-"""A data set that a spawned DataLoader worker can import."""
+"""A dataset that a spawned DataLoader worker can import."""
 
 import torch
 

@@ -18,7 +18,7 @@ __version__ = "0.1.0"
 __all__ = ["Finding", "NonFiniteError", "check", "guard", "trace", "watch"]
 
 _HOMES = {
-    "Finding": "whynan.results.finding",
+    "Finding": "whynan.errors",  # which also imports what renders a finding
     "NonFiniteError": "whynan.errors",
     "check": "whynan.session",
     "trace": "whynan.session",

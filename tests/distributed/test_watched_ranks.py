@@ -27,7 +27,7 @@ def outcomes(tmp_path_factory):
 
 
 def finding(fault, layout, entry):
-    """A guard cannot see into the data set, so it names the batch and no line."""
+    """A guard cannot see into the dataset, so it names the batch and no line."""
     return [layout[1] - 1, 2, None if (fault, entry) == ("data", "guard") else line_of(fault)]
 
 

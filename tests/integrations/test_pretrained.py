@@ -85,7 +85,7 @@ def test_distilgpt2_with_one_answer_that_truncation_cut_off(session, tmp_path):
     finding = raised.value.finding
     assert finding.cause == "empty-reduction"
     assert "/ num_items_in_batch" in line_of(finding.origin.library)
-    assert session is whynan.trace or "The batch was made of data set index 4." in finding.notes
+    assert session is whynan.trace or "The batch was made of dataset index 4." in finding.notes
     assert all(weight.isfinite().all() for weight in model.parameters())
 
 

@@ -245,7 +245,7 @@ def test_an_exception_after_a_bad_batch_names_its_samples(bad):
     with pytest.raises(RuntimeError, match="between 0 and 1"), attached() as attachment:
         classify(DataLoader(data, 2))
     (note,) = attachment.notes
-    assert f"batch already held NaN, in row 1 of the batch (data set index {bad})" in note
+    assert f"batch already held NaN, in row 1 of the batch (dataset index {bad})" in note
 
 
 def test_an_exception_in_a_loop_that_was_never_watched_is_told_so():

@@ -50,7 +50,7 @@ def test_a_loaders_worker_is_traced_and_gives_the_same_batches(method, write, ru
     result = run("train.py", method, "5")
     (finding,) = result.findings
     assert (result.returncode, finding["origin"]["line"], finding["phase"]) == (3, 9, "data")
-    assert "data set index 5" in result.stderr and reports_in(result.stderr) == 1
+    assert "dataset index 5" in result.stderr and reports_in(result.stderr) == 1
     untraced = run("--watch", "train.py", "fork", "-1")
     assert result.stdout.splitlines()[:2] == untraced.stdout.splitlines()[:2]
 

@@ -1,4 +1,4 @@
-"""Forward passes in threads, and data sets in worker processes."""
+"""Forward passes in threads, and datasets in worker processes."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor

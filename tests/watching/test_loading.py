@@ -1,4 +1,4 @@
-"""What a DataLoader's data set adds to a finding."""
+"""What a DataLoader's dataset adds to a finding."""
 
 import pytest
 import torch
@@ -71,7 +71,7 @@ def test_the_whole_batch_is_named_where_no_row_stands_out():
     shift = torch.ones(12)
     shift[6:] = -1
     finding = failure_of(DataLoader(list(zip(torch.randn(12, 4), shift, strict=True)), 6))
-    assert "The batch was made of data set indices 6, 7, 8, 9, 10, 11." in finding.notes
+    assert "The batch was made of dataset indices 6, 7, 8, 9, 10, 11." in finding.notes
 
 
 def test_a_batch_sampler_that_yields_iterators_is_not_used_up():

@@ -11,7 +11,8 @@ from whynan.cli import FOUND, UsageError, add_program_arguments
 from whynan.repair.script import patched_files
 from whynan.repair.script.process import ScriptRun, rerun_script
 from whynan.repair.script.search import Search, SearchState, fixes_to_try, last_step_for, one_line
-from whynan.reports.terminal import print_finding, short_path
+from whynan.reports.paths import short_path
+from whynan.reports.printing import print_finding
 from whynan.reports.text import say, show
 from whynan.results import report
 from whynan.results.finding import Finding

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from whynan.capsules import format as capsules
 from whynan.cli import FOUND
-from whynan.reports.terminal import print_finding
+from whynan.reports.printing import print_finding
 from whynan.reports.text import say, show
 from whynan.results.codec import FormatError
 

@@ -82,7 +82,7 @@ def _computed(finding: Finding, origin: Origin, evidence: Evidence) -> Finding:
     if in_formula:
         operands = (*elements.operands, *derivatives.operands_shown(failing, visible))
         result = elements.result if evidence.leaving is None else number(evidence.leaving.item())
-        elements = replace(elements, operands=operands, result=f"gradient {result}")
+        elements = replace(elements, operands=operands, result=f"gradient {result}", value=result)
         if (selection := derivatives.zeroed_by(failing)) is not None:
             text = f"{op_phrase(selection)} masks it out afterwards, which does not help: 0 * inf is NaN"
             related += related_at(selection, "hid-it", text)
@@ -197,6 +197,7 @@ def _unknown(finding: Finding, origin: Origin) -> Finding:
         headline = f"{origin.value} arrived from another rank"
         explanation = f"The collective {origin.site.op.name} delivered it; no op on this rank made it."
         related = related_at(origin.site, "entered")
+        finding = replace(finding, unexplained="received")
     else:
         headline = f"{origin.subject or 'a tensor'} already held {origin.value}"
         explanation = (

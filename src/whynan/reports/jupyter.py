@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 import traceback
 import uuid
 from collections.abc import Sequence
-from typing import Any
 
+from whynan.reports.html import findings_fragment
+from whynan.reports.paths import cell_name, ipython_shell
 from whynan.results.finding import Finding
 from whynan.results.history import History
 
@@ -15,23 +15,14 @@ _displays: dict[object, str] = {}
 """The display of each fault, by cell, so that telling of one again replaces it."""
 
 
-def cell_name(file: str) -> str | None:
-    """A name such as In[3], where `file` is what IPython called that cell when it compiled it."""
-    namer = getattr(getattr(_shell(), "compile", None), "format_code_name", None)
-    name = namer(file) if namer else None
-    return str(name[1]) if name else None
-
-
 def bundle(findings: Sequence[Finding], history: History | None = None) -> dict[str, str]:
     """The forms of `findings`, from which a front end takes the richest that it can show."""
-    from whynan.reports.html import findings_fragment
-
     return {"text/plain": "\n\n".join(map(str, findings)), "text/html": findings_fragment(findings, history)}
 
 
 def display(findings: Sequence[Finding], history: History | None = None) -> bool:
     """Show `findings` under the running cell of a notebook, and say whether that was possible."""
-    shell = _shell()
+    shell = ipython_shell()
     if getattr(shell, "kernel", None) is None:
         return False
     key = (shell.execution_count, findings[0].key)
@@ -57,8 +48,3 @@ def present(error: BaseException, findings: Sequence[Finding], history: History 
     if cause is not None:
         rows += [row.rstrip() for row in traceback.format_exception_only(cause)]
     return [*rows, f"{type(error).__name__}: {message}"]
-
-
-def _shell() -> Any:
-    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
-    return get_shell() if get_shell else None

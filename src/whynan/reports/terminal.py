@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import difflib
 import math
-import os
 import shlex
 import textwrap
 from collections.abc import Iterable, Iterator
-from pathlib import PurePath
 
 from rich.cells import cell_len
 
-from whynan.reports import jupyter
-from whynan.reports.text import Line, inert, plain, shared_indent, show
-from whynan.results.finding import Elements, Finding, Fix, Hop, OriginPlace, Place, Related, Samples
+from whynan.reports.paths import short_path
+from whynan.reports.text import Line, inert, plain, shared_indent
+from whynan.results.finding import Elements, Finding, Fix, Hop, OriginPlace, Place, Related, Samples, Subject
 
 WIDTH = 100
 LABEL_WIDTH = 12
@@ -40,11 +38,6 @@ ROLES = {
 
 def render(*findings: Finding) -> str:
     return plain(lines(*findings))
-
-
-def print_finding(*findings: Finding) -> None:
-    if not jupyter.display(list(findings)):
-        show([[], *lines(*findings), []])
 
 
 def lines(first: Finding, *others: Finding) -> list[Line]:
@@ -77,20 +70,6 @@ def _module(origin: OriginPlace) -> str:
     return f", module {origin.module}" if origin.module else ""
 
 
-def short_path(file: str) -> str:
-    """A path as its owner thinks of it: from the working folder, from site-packages, or a cell."""
-    if cell := jupyter.cell_name(file):
-        return cell
-    parts = PurePath(file).parts
-    for marker in ("site-packages", "dist-packages"):
-        if marker in parts[:-1]:
-            return str(PurePath(*parts[parts.index(marker) + 1 :]))
-    try:
-        return file.removeprefix(os.getcwd() + os.sep)
-    except OSError:
-        return file
-
-
 def describe_moment(finding: Finding) -> str:
     """When it happened: "Step 3, backward pass (second derivative), rank 1"."""
     parts = [] if finding.step is None else [f"step {finding.step}"]
@@ -107,7 +86,7 @@ def _extent(elements: Elements) -> str:
     if total == 1:
         return ""
     first, verb = ("at", "is") if elements.count == 1 else ("first at", "are")
-    bad = "" if elements.operands else f" {verb} {elements.result.rpartition(' ')[2]}"
+    bad = "" if elements.operands else f" {verb} {elements.value}"
     return f"{elements.count:,} of {total:,} {elements.dtype} elements{bad}, {first} {list(elements.index)}"
 
 
@@ -116,12 +95,19 @@ def _values(elements: Elements) -> str:
     return f"{values}  ->  {elements.result}" if values else ""
 
 
+def describe_subject(subject: Subject) -> str:
+    """Return a tensor's name as the subject of a sentence: "the weight fc.bias", or "batch[0]"."""
+    if subject.kind in ("weight", "buffer"):
+        return f"the {subject.kind} {subject.name}"
+    return subject.name or "a tensor"
+
+
 def describe_samples(samples: Samples) -> str:
     more = f" and {samples.count - len(samples.rows)} more" if samples.count > len(samples.rows) else ""
     one = samples.count == 1
     text = f"{'row' if one else 'rows'} {', '.join(map(str, samples.rows))}{more} of the batch"
     if samples.indices:
-        text += f" (data set {'index' if one else 'indices'} {', '.join(samples.indices)})"
+        text += f" (dataset {'index' if one else 'indices'} {', '.join(samples.indices)})"
     return text
 
 
@@ -197,7 +183,7 @@ def _related(related: Related, home: Place | None, label: str) -> Iterator[Line]
 def _spread(finding: Finding) -> str:
     if not finding.spread:
         return ""
-    stops, value = [], finding.elements.result.rpartition(" ")[2] if finding.elements else None
+    stops, value = [], finding.elements.value if finding.elements else None
     phase = finding.phase
     for hop in finding.spread:
         stops.append(_hop(hop, finding.origin, phase != hop.phase, value not in (None, hop.value)))

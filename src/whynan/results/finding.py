@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -31,6 +31,10 @@ Role = Literal[
 SymptomKind = Literal[
     "loss", "gradient", "parameter", "buffer", "exception", "check", "scale", "escape", "decision", "test"
 ]
+Unexplained = Literal["received", "not-reproduced", "only-compiled", "not-replayed"]
+
+renderers: dict[str, Callable[[Finding], str]] = {}
+"""Functions that render a finding, by MIME type. `whynan.reports` fills this in when it is imported."""
 
 
 class BadValue(enum.StrEnum):
@@ -60,7 +64,7 @@ class Place:
     """The whole of lines `line` to `end_line`, so that a saved report needs no files."""
 
     def span(self) -> dict[str, Any]:
-        """This place's fields, as keywords for a subclass."""
+        """Return this place's fields, as keywords for a subclass."""
         return {name: getattr(self, name) for name in Place.__dataclass_fields__}
 
 
@@ -109,18 +113,33 @@ class Elements:
     dtype: str
     index: tuple[int, ...]
     result: str
+    """The first bad element as a report shows it: "NaN", or "gradient -inf" for a derivative."""
+    value: str = ""
+    """That element alone: "NaN", or "-inf"."""
     operands: tuple[Operand, ...] = ()
     grid: tuple[str, ...] = ()
     """A coarse map, first dimension down and the rest across: '#' for a cell with a bad element."""
 
+    def __post_init__(self) -> None:
+        if not self.value:  # This migrates files saved by 0.1, which have only `result`.
+            object.__setattr__(self, "value", self.result.removeprefix("gradient "))
+
 
 @dataclass(frozen=True)
 class Samples:
-    """The first few guilty rows of the batch, and their data set indices where a DataLoader made it."""
+    """The first few rows of the batch that have bad elements, and their dataset indices if known."""
 
     count: int
     rows: tuple[int, ...]
     indices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A tensor that held the bad value. `name` is the user's name for it, or empty if none was found."""
+
+    kind: Literal["weight", "buffer", "batch", "tensor"]
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -206,38 +225,45 @@ class Finding:
     notes: tuple[str, ...] = ()
     capsule: str | None = None
     """The folder where its reproduction was saved."""
+    subject: Subject | None = None
+    """The tensor that already held the bad value, where no op was seen to make it."""
+    unexplained: Unexplained | None = None
+    """Why there is neither an origin nor a subject."""
 
     @property
     def key(self) -> tuple[object, ...]:
-        """Equal for findings that tell of the same fault, at whatever step."""
-        if self.divergence is not None:  # it overflows at one line after another
+        """A key that is equal for findings of the same fault, at whatever step."""
+        if self.divergence is not None:  # A diverging run overflows at one line after another.
             return (self.cause, self.divergence.onset)
+        if self.origin is None and self.subject is not None:
+            return (self.subject,)
         if self.origin is None:
-            return (self.headline,)
+            lines = tuple((related.file, related.line) for related in self.related)
+            return (self.cause, self.unexplained, self.symptom and self.symptom.kind, lines)
         return (self.origin.file, self.origin.line, self.origin.column, self.origin.op, self.origin.library)
 
     def noted(self, note: str) -> Finding:
-        """A copy with one more note."""
+        """Return a copy with one more note."""
         return replace(self, notes=(*self.notes, note))
 
     def to_dict(self) -> dict[str, Any]:
-        """This finding as an entry of the JSON report."""
+        """Return this finding as an entry of the JSON report."""
         entry: dict[str, Any] = codec.encode(self)
         return entry
 
     def __str__(self) -> str:
-        from whynan.reports.terminal import render
-
-        return render(self)
+        return renderers["text/plain"](self)
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        from whynan.reports.jupyter import bundle
+        return {mime_type: render(self) for mime_type, render in renderers.items()}
 
-        return bundle([self])
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle the renderers too, so that a process which unpickles a finding imports them."""
+        return {**vars(self), "_renderers": renderers}
 
 
 def distinct(findings: Iterable[Finding]) -> list[Finding]:
-    """The first finding of each origin."""
+    """Return the first finding of each origin."""
     firsts: dict[object, Finding] = {}
     for finding in findings:
         firsts.setdefault(finding.key, finding)

@@ -13,7 +13,7 @@ from whynan.distributed.stopping import Stop
 from whynan.errors import NonFiniteError, hide_own_frames
 from whynan.recording.attached import attached
 from whynan.recording.recorder import Recorder, Sink
-from whynan.reports.terminal import print_finding
+from whynan.reports.printing import print_finding
 from whynan.reports.text import say
 from whynan.results.finding import Finding, distinct
 from whynan.results.history import History

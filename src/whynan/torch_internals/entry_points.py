@@ -40,13 +40,13 @@ def wrap_tensor_printing(patches: Patches, make_wrapper: Wrap) -> None:
 
 
 def wrap_fetch(patches: Patches, make_wrapper: Wrap) -> None:
-    """Wrap `fetch(fetcher, indices)`, which calls the data set and the collate function."""
+    """Wrap `fetch(fetcher, indices)`, which calls the dataset and the collate function."""
     patches.wrap(fetch._MapDatasetFetcher, "fetch", make_wrapper)
     patches.wrap(fetch._IterableDatasetFetcher, "fetch", make_wrapper)
 
 
 def fetched_indices(fetcher: Any, indices: Any) -> list[Any] | None:
-    """The data set index of each row of a fetched batch, where there are such."""
+    """The dataset index of each row of a fetched batch, where there are such."""
     has_rows = isinstance(fetcher, fetch._MapDatasetFetcher) and fetcher.auto_collation
     return in_whole_data_set(fetcher.dataset, list(indices)) if has_rows else None
 

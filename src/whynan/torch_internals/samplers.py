@@ -1,4 +1,4 @@
-"""Following which data set indices a DataLoader's batches are made of."""
+"""Following which dataset indices a DataLoader's batches are made of."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _STARTING = threading.Lock()
 
 
 class Drawn(list[Any]):
-    """The data set indices of one batch."""
+    """The dataset indices of one batch."""
 
     def __init__(self, indices: Iterable[Any], fetcher: _MapDatasetFetcher) -> None:
         self._asked = list(indices)
@@ -37,7 +37,7 @@ class Drawn(list[Any]):
         return self._fetcher.fetch(list(self._asked))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)  # without the data set
+        return list, (list(self),)  # without the dataset
 
 
 def in_whole_data_set(data_set: Any, indices: list[Any]) -> list[Any]:

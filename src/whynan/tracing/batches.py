@@ -1,4 +1,4 @@
-"""Which data set samples the rows of a tensor are."""
+"""Which dataset samples the rows of a tensor are."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ class Pass:
     batch: Any
     random: RandomState
     indices: list[Any] | None
-    """Into the data set, where a DataLoader made the batch."""
+    """Into the dataset, where a DataLoader made the batch."""
 
 
 @dataclass(kw_only=True)

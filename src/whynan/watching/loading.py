@@ -1,4 +1,4 @@
-"""What the data set can add to a finding: which samples were in the batch, and what spoiled them."""
+"""What the dataset can add to a finding: which samples were in the batch, and what spoiled them."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ def with_indices_noted(finding: Finding, indices: list[Any] | None) -> Finding:
     listed = ", ".join(map(str, indices[:MAX_INDICES]))
     more = f" and {len(indices) - MAX_INDICES:,} more" if len(indices) > MAX_INDICES else ""
     noun = "index" if len(indices) == 1 else "indices"
-    return finding.noted(f"The batch was made of data set {noun} {listed}{more}.")
+    return finding.noted(f"The batch was made of dataset {noun} {listed}{more}.")
 
 
 def traced_to_data_set(finding: Finding, failure: Failure, settings: Settings) -> Finding:
     """For a batch that arrived bad, load its samples again under the tracer.
 
-    That runs the data set's code in this process, so it is for a run that is about to stop.
+    That runs the dataset's code in this process, so it is for a run that is about to stop.
     """
     if finding.origin is not None or finding.cause != "bad-input":
         return finding
@@ -47,7 +47,7 @@ def traced_to_data_set(finding: Finding, failure: Failure, settings: Settings) -
 
 
 def _load_again(indices: Drawn, spoiled: Tensor, step: int, settings: Settings) -> Finding | None:
-    """The origin in the data set's code, if the same rows come out bad again."""
+    """The origin in the dataset's code, if the same rows come out bad again."""
     random, wanted = RandomState(()), bad_mask(spoiled).cpu()
     try:
         with contextlib.suppress(Exception), Inquiry(replace(settings, capsule=None), step=step) as inquiry:

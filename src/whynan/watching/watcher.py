@@ -12,7 +12,7 @@ import torch
 from whynan.distributed.print_once import claim_printing
 from whynan.distributed.store import own_rank
 from whynan.errors import NonFiniteError
-from whynan.reports.terminal import print_finding
+from whynan.reports.printing import print_finding
 from whynan.reports.text import say
 from whynan.results.finding import Finding
 from whynan.results.history import History

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from whynan.recording.growth import Growth
 from whynan.reports.figures import figure
-from whynan.reports.terminal import short_path
+from whynan.reports.paths import short_path
 from whynan.results.finding import Place
 
 

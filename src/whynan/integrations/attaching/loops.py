@@ -143,7 +143,7 @@ class Loops:
         return not self._is_fetching and (os.getpid(), threading.get_ident()) == self._home
 
     def _advance(self, advance: Advance) -> tuple[Any, Indices]:
-        self._is_fetching = True  # a data set or a wrapper may use a DataLoader of its own
+        self._is_fetching = True  # a dataset or a wrapper may use a DataLoader of its own
         try:
             return advance()
         finally:

@@ -14,7 +14,7 @@ from whynan.integrations.attaching.discovery import Discovery
 from whynan.integrations.attaching.imports import after_imports
 from whynan.integrations.attaching.loops import Loops
 from whynan.integrations.callbacks import Callback
-from whynan.reports.terminal import print_finding
+from whynan.reports.printing import print_finding
 from whynan.results.finding import Finding, distinct
 from whynan.results.history import History
 from whynan.session.settings import Settings

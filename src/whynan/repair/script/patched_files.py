@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from whynan.reports.terminal import short_path
+from whynan.reports.paths import short_path
 from whynan.results.files import why_unwritable, write_atomically
 from whynan.results.finding import Edit
 

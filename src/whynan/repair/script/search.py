@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from whynan.recording.growth import find_growth
 from whynan.repair.script.patched_files import EditError, PatchedFiles, with_edits
 from whynan.repair.script.process import ScriptRun
-from whynan.reports.terminal import short_path
+from whynan.reports.paths import short_path
 from whynan.results.finding import Finding, Fix, Place
 from whynan.results.history import History
 

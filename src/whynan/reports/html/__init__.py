@@ -15,6 +15,7 @@ from whynan.reports import terminal
 from whynan.reports.html import charts, views
 from whynan.reports.html.budget import Budget, budgets
 from whynan.reports.html.charts import Event
+from whynan.reports.paths import short_path
 from whynan.results import files
 from whynan.results.finding import Finding
 from whynan.results.history import Comparison, History
@@ -38,6 +39,10 @@ def save(report: Report, path: Path) -> None:
 def findings_fragment(findings: Sequence[Finding], history: History | None = None) -> str:
     """The same report as an element of another page, whose own styles it leaves alone."""
     return _report("fragment.html", Report(findings=tuple(findings), history=history))
+
+
+def finding_fragment(finding: Finding) -> str:
+    return findings_fragment([finding])
 
 
 def comparison_page(comparison: Comparison, runs: Sequence[tuple[str, Report]]) -> str:
@@ -115,7 +120,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        short_path=terminal.short_path, number="{:,}".format, product=math.prod, quoted=shlex.quote
+        short_path=short_path, number="{:,}".format, product=math.prod, quoted=shlex.quote
     )
     environment.filters["prose"] = prose
     environment.globals.update(
