@@ -29,6 +29,12 @@ def saturation():
     return (1 - chance).log()  # origin
 
 
+def saturation_behind_a_mask():
+    chance = T([0.0, 20.0]).sigmoid()  # precursor
+    kept = T([True, True]).float() * chance
+    return (1 - kept).log()  # origin
+
+
 def rounding():
     vectors = torch.nn.functional.normalize(torch.randn(200, 5))
     cosine = (vectors * vectors).sum(1)  # precursor
@@ -76,6 +82,7 @@ def growth():
         (underflow_in_softmax, "underflow", True),
         (absorption, "absorption", True),
         (saturation, "saturation", True),
+        (saturation_behind_a_mask, "saturation", True),
         (rounding, "rounding", ...),
         (rounding_in_a_cast, "rounding", True),
         (cancellation, "cancellation", True),

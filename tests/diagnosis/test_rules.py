@@ -18,6 +18,10 @@ def ctc(frames):
     return F.ctc_loss(torch.randn(6, 1, 4).log_softmax(2), T([[1, 1, 2]]), (int(frames),), (3,))
 
 
+def summed_loss_over_its_count(target):
+    return F.cross_entropy(torch.ones(1, 2), T([target]), reduction="sum") / (T([target]) >= 0).sum()
+
+
 def batch_norm(variance):
     return F.batch_norm(torch.ones(2, 2), torch.zeros(2), T([1.0, variance]))
 
@@ -32,7 +36,7 @@ VALUES = [
     (lambda x: T(x) ** 0.5, 2.0, -2.0, "domain", "no real fractional power"),
     (lambda x: T(x).pow_(-0.5), 2.0, 0.0, "divide-by-zero", "raised 0 to -0.5"),
     (lambda x: T(x) / x, 2.0, 0.0, "divide-by-zero", "0 / 0"),
-    (lambda x: T(1.0) % x, 2.0, 0.0, "divide-by-zero", "are both 0"),
+    (lambda x: T(1.0) % x, 2.0, 0.0, "divide-by-zero", "is exactly 0, so the result has no value"),
     (lambda x: T(x).exp(), 88.0, 89.0, "overflow", "above 88.72"),
     (lambda x: T(x).half(), 6e4, 7e4, "overflow", "float16 ends at 65504"),
     (lambda x: torch.full((9,), x).half().sum(), 1e3, 1e4, "overflow", "true magnitude is 90000"),
@@ -40,6 +44,16 @@ VALUES = [
     (lambda x: torch.ones(x).mean(), 1, 0, "empty-reduction", "shape [0]"),
     (lambda x: torch.rand(x).var(), 2, 1, "empty-reduction", "n is 1"),
     (lambda x: F.cross_entropy(torch.ones(1, 2), T([x])), 1, -100, "empty-reduction", "ignore_index"),
+    (lambda x: T([x, math.nan]).nanmean(), 1.0, math.nan, "empty-reduction", "Every element of the group"),
+    (lambda x: torch.ones(x).sum() / x, 1, 0, "empty-reduction", "sum was taken over no elements"),
+    (summed_loss_over_its_count, 1, -100, "empty-reduction", "targets equal ignore_index (-100)"),
+    (
+        lambda x: T(-math.inf).clamp(min=x).sin(),
+        0.0,
+        -math.inf,
+        "infinite-constant",
+        "sin(-inf) has no value",
+    ),
     (ctc, 4, 3, "infeasible", "has 3 frames, but its target needs 3, and 1 more"),
     (lambda x: F.layer_norm(torch.ones(3), [3], eps=x), 1e-5, 0.0, "divide-by-zero", "eps is 0"),
     (lambda x: F.layer_norm(T([x, -x, 0.0]), [3]), 1e9, 3e38, "overflow", "variance inside"),

@@ -3,85 +3,49 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from whynan.diagnosis import points, precursors
-from whynan.diagnosis.failing_op import Diagnosis, FailingOp
+from whynan.diagnosis.failing_op import OPERANDS_LOST, Diagnosis, FailingOp
 from whynan.diagnosis.rules import diagnose
-from whynan.diagnosis.wording import dtype_name, kernel_name, number, op_phrase
+from whynan.diagnosis.upstream.elements import OperandElement, element_of
+from whynan.diagnosis.upstream.precursors import chain_behind
+from whynan.diagnosis.wording import dtype_name, formula_of, number, op_phrase
 from whynan.graph.sites import Site
-from whynan.ops.traits import CASTS, SELECTS, SLICES
+from whynan.ops.spec import Family, OpSpec, Reduction, SafeForm, Singularity
 from whynan.results.finding import Operand
-from whynan.values import Index, broadcast_index, broadcasts_to, unravel
+from whynan.values import Index, broadcast_index, broadcasts_to, floats, unravel
 
-_EPSILON = "Add a small epsilon inside it, so that its operand is never exactly 0."
-_INSIDE = "Clamp its operand to just inside the domain, by an epsilon that the dtype can hold."
-_FORMULAS = {
-    "sqrt": ("The derivative of sqrt(x) is 1 / (2 sqrt(x)), which is infinite at 0.", _EPSILON),
-    "pow": ("The derivative of x ** p is p * x ** (p - 1), which is infinite at 0 when p < 1.", _EPSILON),
-    "acos": ("The derivative of acos(x) is -1 / sqrt(1 - x ** 2), which is infinite at 1 and -1.", _INSIDE),
-    "asin": ("The derivative of asin(x) is 1 / sqrt(1 - x ** 2), which is infinite at 1 and -1.", _INSIDE),
-    "acosh": ("The derivative of acosh(x) is 1 / sqrt(x ** 2 - 1), which is infinite at 1.", _INSIDE),
-    "atan2": (
-        "The derivative of atan2(y, x) divides by x ** 2 + y ** 2, which is 0 here.",
-        "Keep x and y from both being 0.",
-    ),
-    "hypot": (
-        "The derivative of hypot(x, y) divides by hypot(x, y), which is 0 here.",
-        "Keep x and y from both being 0.",
-    ),
-    "angle": (
-        "The derivative of angle(z) divides by |z| ** 2, which is 0 or has underflowed to 0.",
-        "Replace values of a tiny magnitude by a constant before taking their angle.",
-    ),
-    "norm": (
-        "The derivatives of a norm divide by the norm, which is 0 here.",
-        "Use sqrt(sum(x ** 2) + epsilon).",
-    ),
-    "std": (
-        "The derivative of std divides by std, which is 0 where all elements are equal.",
-        "Use sqrt(var + epsilon).",
-    ),
-    "xlogy": (
-        "The derivatives of xlogy(x, y) are log(y) and x / y, and y is 0 here.",
-        "Clamp y to just above 0.",
-    ),
-}
-_STEEP = {
-    "div": "The derivative of a / b by b is -a / b ** 2, and b is tiny.",
-    "reciprocal": "The derivative of 1 / x is -1 / x ** 2, and x is tiny.",
-    "log": "The derivative of log(x) is 1 / x, and x is tiny.",
-    "rsqrt": "The derivative of rsqrt(x) is -0.5 / x ** 1.5, and x is tiny.",
-}
 _EXTREME = 4
 """An operand this far from 1, on a log scale, is to blame for an overflow in the derivative."""
-_SPECTRA = {"eigh": "eigenvalues", "eig": "eigenvalues", "svd": "S"}
 
 
 def forward_op(failing: FailingOp) -> FailingOp | None:
-    """The forward op at the same element, where its elements line up with the formula's."""
-    forward = failing.evidence.forward
+    """Return the forward op at the same element, if its elements line up with the formula's."""
+    forward, bad = failing.evidence.forward, failing.evidence.bad
     if forward is None or not forward.outputs():
         return None
-    output, bad = forward.outputs()[0], failing.evidence.bad
-    if broadcasts_to(bad, output.shape) and forward.op.pointwise:
-        return FailingOp(
-            failing.origin, failing.evidence, forward, (0,) * (output.dim() - bad.dim()) + failing.index
-        )
-    if forward.op.name in points.REDUCTIONS and output.shape == bad.shape:
-        return FailingOp(failing.origin, failing.evidence, forward, failing.index)
-    return None
+    shape, index = forward.outputs()[0].shape, failing.index
+    if len(index) != bad.dim():  # the formula's call was cut down to one element
+        lines_up = forward.op.pointwise and not shape
+    elif forward.op.pointwise:
+        lines_up = broadcasts_to(bad, shape)
+    else:
+        lines_up = forward.op.spec.reduction not in (None, Reduction.RUNNING_PRODUCT) and shape == bad.shape
+    return (
+        replace(failing, call=forward, index=(0,) * (len(shape) - len(index)) + index) if lines_up else None
+    )
 
 
 def diagnose_derivative(failing: FailingOp) -> Diagnosis:
-    """`failing` is the step of the formula that went bad."""
+    """Return why a derivative went bad. `failing` is the call inside autograd's formula that did."""
     home = failing.call.site.home
     which = "second derivative" if failing.call.site.order == 2 else "derivative"
     if failing.evidence.is_gradient_sum or home.op.name == "backward":
         limit = f"{dtype_name(failing.dtype)} ends at {number(torch.finfo(failing.dtype).max)}"
-        if failing.kernel in CASTS:
+        if failing.spec.casts:
             explanation = (
                 f"A hook casts the gradients, as DDP's compression does. They were finite, but {limit}."
             )
@@ -96,27 +60,47 @@ def diagnose_derivative(failing: FailingOp) -> Diagnosis:
             _too_large(failing),
         )
     if failing.origin.masks:
-        what = {"mul": "0 * inf", "sub": "inf - inf"}.get(failing.kernel, "inf - inf or 0 * inf")
+        what = {"*": "0 * inf", "-": "inf - inf"}.get(failing.spec.symbol, "inf - inf or 0 * inf")
         return Diagnosis(
             "infinite-constant",
             f"the {which} of {op_phrase(home)} turned a deliberate infinity into NaN",
             f"The forward pass could live with the infinity, but the derivative's formula computes {what}.",
             "Use a large finite number in place of the infinity.",
         )
-    forward = forward_op(failing)
-    return (
-        _equal_values(failing, which)
-        or _overflow(failing, forward, which)
-        or _singular(failing, forward, which)
-    )
+    if diagnosis := _equal_values(failing, which):
+        return diagnosis
+    forward, inner = forward_op(failing), diagnose(failing)
+    if not _is_at_singular_point(home.op.spec, forward):
+        if inner.cause == "overflow":
+            return _overflow(failing, forward, which, inner)
+        if inner.cause is None and failing.recorded is None:
+            return _singular_or_overflow(failing, which)
+    return _singular(failing, forward, which)
+
+
+def _is_at_singular_point(spec: OpSpec, forward: FailingOp | None) -> bool:
+    """Return whether the forward op alone shows that the derivative does not exist."""
+    if spec.safe_form is SafeForm.REPLACE_TINY:  # its formula fails near the point just as it does on it
+        return True
+    if forward is None:
+        return False
+    critical, extreme = forward.critical, forward.most_extreme()
+    if critical and critical.value in spec.singular_at:
+        return True
+    return spec.singularity is not None and extreme is not None and extreme.value == 0
 
 
 def _equal_values(failing: FailingOp, which: str) -> Diagnosis | None:
+    """Return a diagnosis if a decomposition has two equal eigenvalues or singular values."""
     home = failing.call.site.home
-    spectrum = failing.evidence.saved.get(_SPECTRA.get(kernel_name(home), ""))
-    if spectrum is None or spectrum.shape[-1] < 2:
+    if home.op.spec.spectrum is None:
         return None
-    kind = "singular values" if kernel_name(home) == "svd" else "eigenvalues"
+    kind, spectrum = (
+        home.op.spec.spectrum.noun,
+        floats(failing.evidence.saved.get(home.op.spec.spectrum.saved_as)),
+    )
+    if spectrum is None or not spectrum.dim() or spectrum.shape[-1] < 2:
+        return None
     gaps = (spectrum[..., :, None] - spectrum[..., None, :]).abs()
     gaps.diagonal(dim1=-2, dim2=-1).fill_(torch.inf)
     *matrix, first, second = at = unravel(int(gaps.argmin()), gaps.shape)
@@ -132,33 +116,23 @@ def _equal_values(failing: FailingOp, which: str) -> Diagnosis | None:
     )
 
 
-def _overflow(failing: FailingOp, forward: FailingOp | None, which: str) -> Diagnosis | None:
+def _overflow(failing: FailingOp, forward: FailingOp | None, which: str, inner: Diagnosis) -> Diagnosis:
+    """Blame an extreme forward operand if there is one, and otherwise the size of the incoming gradient."""
     home = failing.call.site.home
-    kernel, inner = kernel_name(home), diagnose(failing)
-    bad_operand = forward.most_extreme() if forward else None
-    at_a_pole = kernel == "angle" or (
-        kernel in _FORMULAS and bad_operand is not None and bad_operand.value == 0
-    )
-    if inner.cause != "overflow" or at_a_pole:
-        return None
-    if forward and kernel == "div":
-        bad_operand = forward.operand("other")
-    if (
-        forward is None
-        or forward.call.site.node
-        or not bad_operand
-        or not _EXTREME < bad_operand.extremity < math.inf
-    ):
-        lead, advice, bad_operand = (
-            f"The forward value was finite, but not its {which}.",
-            _too_large(failing),
-            None,
-        )
+    spec, headline = home.op.spec, f"the {which} of {op_phrase(home)} overflowed {dtype_name(failing.dtype)}"
+    operand = None
+    if forward and forward.call.site.node is None:
+        operand = forward.critical if spec.divides else forward.most_extreme()
+    if operand is None or not _EXTREME < operand.extremity < math.inf:
+        lead = f"The forward value was finite, but not its {which}."
+        return Diagnosis("overflow", headline, f"{lead} {inner.explanation}", _too_large(failing))
+    is_tiny = operand.argument == spec.critical.name and abs(operand.value or 0) < 1
+    if spec.derivative and is_tiny and 0 in (*spec.poles, *spec.singular_at):
+        lead = f"The derivative of {formula_of(spec)} is {spec.derivative}, and x is tiny."
     else:
-        lead = _STEEP.get(kernel, f"The forward value was finite, but its {which} is too steep here.")
-        advice = "Keep the operand from getting so extreme, work with its logarithm, or use a wider dtype."
-    headline = f"the {which} of {op_phrase(home)} overflowed {dtype_name(failing.dtype)}"
-    return Diagnosis("overflow", headline, f"{lead} {inner.explanation}", advice, bad_operand)
+        lead = f"The forward value was finite, but its {which} is too steep here."
+    advice = "Keep the operand from getting so extreme, work with its logarithm, or use a wider dtype."
+    return Diagnosis("overflow", headline, f"{lead} {inner.explanation}", advice, operand)
 
 
 def _too_large(failing: FailingOp) -> str:
@@ -169,35 +143,70 @@ def _too_large(failing: FailingOp) -> str:
 
 def _singular(failing: FailingOp, forward: FailingOp | None, which: str) -> Diagnosis:
     home = failing.call.site.home
-    general = (f"The forward value is finite, but its {which} is not.", "Keep the operand off that point.")
-    explanation, advice = _FORMULAS.get(kernel_name(home), general)
-    bad_operand = forward.most_extreme() if forward else None
-    base = forward.operand("self") if forward and kernel_name(home) == "pow" else None
-    if kernel_name(home) == "pow" and failing.call.site.order == 2:
-        explanation = "The second derivative of x ** p has the factor x ** (p - 2), infinite at 0 when p < 2."
-    if base and base.value and base.value.real < 0:
-        bad_operand, advice = base, "Keep the base positive where the exponent is learned."
+    spec, operand = home.op.spec, forward.most_extreme() if forward else None
+    explanation, advice = _singularity(spec, which)
+    critical = forward.critical if forward else None
+    if critical and critical.value in spec.singular_at:
+        operand = critical
+    if spec.family is Family.POWER and critical and critical.value and critical.value.real < 0:
+        operand, advice = critical, "Keep the base positive where the exponent is learned."
         explanation = "The derivative of x ** p by p is x ** p * log(x), which is NaN for x < 0."
-    value = bad_operand.value if bad_operand else None
-    at = f"at exactly {number(value)}" if value is not None and value in (0, 1, -1) else "here"
+    elif spec.family is Family.POWER and failing.call.site.order == 2:
+        explanation = "The second derivative of x ** p has the factor x ** (p - 2), infinite at 0 when p < 2."
+    value = operand.value if operand else None
+    at = (
+        f"at exactly {number(value)}"
+        if value is not None and value in (0, 1, -1, *spec.singular_at)
+        else "here"
+    )
     return Diagnosis(
-        "singular-gradient", f"{op_phrase(home)} has no finite {which} {at}", explanation, advice, bad_operand
+        "singular-gradient", f"{op_phrase(home)} has no finite {which} {at}", explanation, advice, operand
+    )
+
+
+def _singularity(spec: OpSpec, which: str) -> Singularity:
+    """Return the row's own words for its singular points, or else make them from its other fields."""
+    if spec.singularity:
+        return spec.singularity
+    if spec.domain is None or not spec.singular_at:
+        advice = "Keep the operand off that point."
+    elif spec.singular_at == (0,) and spec.domain.low == 0:
+        advice = "Add a small epsilon inside it, so that its operand is never exactly 0."
+    else:
+        advice = "Clamp its operand to just inside the domain, by an epsilon that the dtype can hold."
+    if not spec.singular_at:
+        return Singularity(f"The forward value is finite, but its {which} is not.", advice)
+    what = f"{spec.derivative}, which is infinite" if spec.derivative else "not finite"
+    points = " and ".join(map(number, spec.singular_at))
+    return Singularity(f"The derivative of {formula_of(spec)} is {what} at {points}.", advice)
+
+
+def _singular_or_overflow(failing: FailingOp, which: str) -> Diagnosis:
+    home = failing.call.site.home
+    spec = home.op.spec
+    known = f"{_singularity(spec, which).explanation} " if spec.singular_at else ""
+    return Diagnosis(
+        None,
+        f"the {which} of {op_phrase(home)} made {failing.value} from finite operands",
+        f"{known}It does not exist here, or it overflowed {dtype_name(failing.dtype)}. {OPERANDS_LOST}",
+        "Check this op's operands for zeros and extreme values, and the size of its incoming gradient.",
     )
 
 
 def operands_shown(failing: FailingOp, forward: FailingOp | None) -> list[Operand]:
-    """Beside the forward operands: the incoming gradient, and what the node saved if they are lost."""
+    """Return the incoming gradient and, if the forward call is lost, what the autograd node saved."""
     evidence, shown = failing.evidence, []
     if forward is None and failing.call.site.home.op.pointwise:
         for name, tensor in evidence.saved.items():
-            if (at := _aligned(failing, tensor)) is not None:
+            if floats(tensor) is not None and (at := _aligned(failing, tensor)) is not None:
                 shown.append(Operand("input" if name == "self" else name, number(tensor[at].item())))
     if (incoming := incoming_gradient(failing)) is not None and incoming.value is not None:
         shown.append(Operand("gradient in", number(incoming.value)))
     return shown
 
 
-def incoming_gradient(failing: FailingOp) -> points.Point | None:
+def incoming_gradient(failing: FailingOp) -> OperandElement | None:
+    """Return the element of the gradient that came into a pointwise op's derivative."""
     gradient = failing.evidence.gradient
     if (
         gradient is None
@@ -205,26 +214,24 @@ def incoming_gradient(failing: FailingOp) -> points.Point | None:
         or (at := _aligned(failing, gradient)) is None
     ):
         return None
-    return points.point(failing.evidence, failing.call, "gradient", gradient, at)
+    return element_of(failing.evidence, failing.call, "gradient", gradient, at)
 
 
 def _aligned(failing: FailingOp, tensor: Tensor) -> Index | None:
-    return (
-        broadcast_index(failing.index, tensor.shape)
-        if broadcasts_to(tensor, failing.evidence.bad.shape)
-        else None
-    )
+    """Return the index of the tensor's element that broadcasts to the bad one, if there is one."""
+    lines_up = tensor.dim() <= len(failing.index) and broadcasts_to(tensor, failing.evidence.bad.shape)
+    return broadcast_index(failing.index, tensor.shape) if lines_up else None
 
 
 def zeroed_by(failing: FailingOp) -> Site | None:
-    """The forward op that masked this element out, where that is why its incoming gradient is 0."""
+    """Return the forward op that masked this element out, if that is why its incoming gradient is 0."""
     incoming = incoming_gradient(failing)
     if incoming is None or incoming.value != 0:
         return None
-    for step in precursors.steps_behind(failing.evidence, incoming):
-        forward = step.call.site.node
-        if step.value != 0 or forward is None:
+    for made in chain_behind(failing.evidence, incoming):
+        forward = made.call.site.node
+        if made.value != 0 or forward is None:
             break
-        if forward.op.name in SELECTS | SLICES:
+        if forward.op.spec.selects or forward.op.spec.slices:
             return forward
     return None

@@ -7,14 +7,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from whynan.diagnosis import derivatives, precursors
+from whynan.diagnosis import derivatives
 from whynan.diagnosis.failing_op import FailingOp
-from whynan.diagnosis.points import PRODUCTS
 from whynan.diagnosis.rules import diagnose
-from whynan.diagnosis.wording import dtype_name, is_literal, number, op_name, op_phrase, origin_at
+from whynan.diagnosis.upstream import precursors
+from whynan.diagnosis.wording import dtype_name, number, op_name, op_phrase, origin_at
 from whynan.graph.evidence import Evidence
 from whynan.graph.sites import Site, module_path, place_of, running_modules
 from whynan.models import plain_path, unwrapped
+from whynan.ops.spec import Family
 from whynan.results.finding import Elements, Finding, Fix, Layer, Operand, Related, Role
 from whynan.tracing.batches import guilty_samples
 from whynan.tracing.origins import Flow, Origin, OriginKind
@@ -70,7 +71,7 @@ def _computed(finding: Finding, origin: Origin, evidence: Evidence) -> Finding:
     in_formula = site.node is not None and site.code is None and site.library is None
     diagnosis = derivatives.diagnose_derivative(failing) if in_formula else diagnose(failing)
     visible = derivatives.forward_op(failing) if in_formula else failing
-    is_about_one_element = diagnosis.cause != "empty-reduction" and "softmax" not in failing.kernel
+    is_about_one_element = diagnosis.cause != "empty-reduction" and failing.spec.family is not Family.SOFTMAX
     elements = replace(finding.elements, operands=tuple(_operands(visible) if is_about_one_element else ()))
     behind = precursors.find(evidence, diagnosis.bad_operand, site, at_an_edge=diagnosis.cause != "overflow")
     if behind.unwritten is not None:
@@ -125,10 +126,10 @@ def _operands(failing: FailingOp | None) -> list[Operand]:
     if failing is None or failing.call.only_moves or failing.call.site.home is not failing.call.site:
         return []
     named = [(failing.names[o.argument], o.value) for o in failing.operands if o.value is not None]
-    if failing.kernel in PRODUCTS:
+    if failing.spec.factors:
         return [Operand("largest term", " * ".join(number(value) for _, value in named))] if named else []
     among = "" if failing.call.op.pointwise else "an element of "
-    shown = (Operand(among + name, number(value)) for name, value in named if not is_literal(name))
+    shown = (Operand(among + name.text, number(value)) for name, value in named if not name.is_literal)
     return list(dict.fromkeys(shown))
 
 

@@ -1,39 +1,48 @@
-"""What a rule is shown, and what it answers."""
+"""`FailingOp`, which each rule is given, and `Diagnosis`, which it returns."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from whynan.diagnosis import points, precision, wording
-from whynan.diagnosis.points import Point
+from whynan.diagnosis import precision, wording
+from whynan.diagnosis.upstream.elements import OperandElement, operand_elements
 from whynan.graph.calls import Call
 from whynan.graph.evidence import Evidence
-from whynan.results.finding import Cause
+from whynan.ops.spec import OpSpec
+from whynan.results.finding import BadValue, Cause
 from whynan.tracing.origins import Origin
-from whynan.values import Index
+from whynan.values import Index, worst_value
 
-_WILD = math.log(1e6)
-"""A Python number counts as a bad_operand only this far from 1."""
+OPERANDS_LOST = "Its operands were overwritten, or did not fit the evidence budget."
+_EXTREME_NUMBER = math.log(1e6)
+"""A Python number can be the bad operand only this far from 1, on a log scale."""
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """Why an op made a bad value."""
+
     cause: Cause | None
     headline: str
     explanation: str
     advice: str
-    bad_operand: Point | None = None
+    bad_operand: OperandElement | None = None
     """The operand element to follow back for precursors."""
 
 
 @dataclass(frozen=True)
 class FailingOp:
-    """One call, and one element of its result."""
+    """One call, and one bad element of its result.
+
+    The values of its tensor operands may be lost. Their shapes and dtypes, its Python arguments and the bad
+    element itself never are. A pointwise call may have been cut down to that element, at index ().
+    """
 
     origin: Origin
     evidence: Evidence
@@ -41,8 +50,8 @@ class FailingOp:
     index: Index
 
     @property
-    def kernel(self) -> str:
-        return self.call.op.name
+    def spec(self) -> OpSpec:
+        return self.call.op.spec
 
     @cached_property
     def op(self) -> str:
@@ -54,37 +63,71 @@ class FailingOp:
         return self.evidence.result.dtype
 
     @cached_property
-    def operands(self) -> list[Point]:
-        """The operand elements that decide this element."""
-        return points.makers(self.evidence, self.call, self.index)
+    def value(self) -> BadValue:
+        """The bad element."""
+        return worst_value(self.evidence.result)
 
     @cached_property
-    def names(self) -> dict[str, str]:
+    def operands(self) -> list[OperandElement]:
+        """The operand elements that decide this element."""
+        return operand_elements(self.evidence, self.call, self.index)
+
+    @cached_property
+    def names(self) -> dict[str, wording.OperandName]:
+        """What to call each argument."""
         return wording.operand_names(self.call)
 
     @cached_property
     def recorded(self) -> Call | None:
+        """The call with the operands that it read, or None if any is lost."""
         return self.evidence.as_recorded(self.call)
 
     @cached_property
     def float64_avoids(self) -> bool | None:
         return precision.float64_avoids(self.evidence, self.index)
 
-    def operand(self, argument: str) -> Point | None:
+    def operand(self, argument: str) -> OperandElement | None:
+        """Return the element of an argument that decides this element."""
         return next((operand for operand in self.operands if operand.argument == argument), None)
 
+    @property
+    def critical(self) -> OperandElement | None:
+        """The element of the argument that the row's domain and poles are about."""
+        return self.operand(self.spec.critical.name)
+
     def tensor(self, *arguments: str) -> Tensor | None:
-        """The first of these arguments that is a tensor, as the op read it."""
+        """Return the first of these arguments that is a tensor, as the op read it, or None if it is lost."""
         given = (self.call.get(argument) for argument in arguments)
         tensors = (value[0] if isinstance(value, list | tuple) else value for value in given)
         tensor = next((value for value in tensors if isinstance(value, Tensor)), None)
         return None if tensor is None else self.evidence.intact(self.call, tensor)
 
-    def most_extreme(self) -> Point | None:
-        return max(self._suspects(), key=lambda operand: operand.extremity, default=None)
+    def on_one_element(self, critical: float | None = None) -> Call | None:
+        """Return a pointwise call on this element's operands alone, or None if one of them is lost.
 
-    def largest(self) -> Point | None:
-        return max(self._suspects(), key=lambda operand: abs(operand.value or 0), default=None)
+        With `critical`, the critical argument has that value in place of its own.
+        """
+        replaced = {} if critical is None else {self.spec.critical.name: critical}
+        values = {operand.argument: operand.value for operand in self.operands} | replaced
+        read = [name for name, value in self.call.operands() if isinstance(value, Tensor)]
+        if not self.call.op.pointwise or not self.call.repeatable or None in map(values.get, read):
+            return None
 
-    def _suspects(self) -> list[Point]:
-        return [o for o in self.operands if o.tensor is not None or _WILD < o.extremity < math.inf]
+        def scalar(name: str, value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            dtype = self.dtype if name in replaced else value.dtype
+            return torch.tensor(values.get(name, 0), dtype=dtype, device="cpu")
+
+        return self.call.substituted(scalar)
+
+    def most_extreme(self) -> OperandElement | None:
+        """Return the operand element that is furthest from 1, on a log scale."""
+        return max(self._candidates(), key=lambda operand: operand.extremity, default=None)
+
+    def largest(self) -> OperandElement | None:
+        """Return the operand element of the largest magnitude."""
+        return max(self._candidates(), key=lambda operand: abs(operand.value or 0), default=None)
+
+    def _candidates(self) -> list[OperandElement]:
+        return [o for o in self.operands if o.tensor is not None or _EXTREME_NUMBER < o.extremity < math.inf]

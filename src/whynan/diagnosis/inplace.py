@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from whynan.diagnosis.explain_origin import related_at
-from whynan.diagnosis.wording import op_name, origin_at
+from whynan.diagnosis.wording import is_optimizer_step, op_name, origin_at
 from whynan.results.finding import Finding, Fix
 from whynan.tracing.alarms import Overwrite
 
@@ -12,7 +12,7 @@ def explain_overwrite(overwrite: Overwrite) -> Finding:
     saved, written = overwrite.saved_by, overwrite.written_by
     tensor = overwrite.subject or "a tensor"
     saver = op_name(saved) if saved else "an earlier op"
-    by_optimizer = written is not None and op_name(written) == "step"
+    by_optimizer = written is not None and is_optimizer_step(written)
     if written is None:
         headline = f"{tensor}, which {saver} needs for its gradient, was overwritten unseen"
     else:

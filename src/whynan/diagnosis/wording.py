@@ -1,76 +1,56 @@
-"""Numbers, ops and operands in the user's words."""
+"""Numbers, ops and operands, worded as the user wrote them."""
 
 from __future__ import annotations
 
+import ast
 import math
 import re
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from whynan.diagnosis.spelling import spelled_call
 from whynan.graph.calls import Call
 from whynan.graph.sites import Site, library_of, module_path, place_of, running_modules
+from whynan.ops.spec import Family, OperandRole, OpSpec
+from whynan.ops.syntax import OpSyntax, literal, parse_place
+from whynan.ops.table import spec_for
 from whynan.results.finding import OriginPlace
 
-LONGEST_NAME = 36
+MAX_NAME_LENGTH = 36
 Number = float | complex
 
-_PLAIN_NAMES = {
-    "addmm": "matmul",
-    "mm": "matmul",
-    "bmm": "matmul",
-    "mv": "matmul",
-    "baddbmm": "matmul",
-    "rsub": "sub",
-    "to_copy": "cast",
-    "linalg_vector_norm": "norm",
-    "local_scalar_dense": "item",
-    "lift_fresh": "tensor",
-    "clamp_min": "clamp",
-    "clamp_max": "clamp",
+_DEFAULT_ROLES = {"self": OperandRole.INPUT, "src": OperandRole.SOURCE, "alpha": OperandRole.ALPHA}
+_VAGUE_ROLES = {
+    *_DEFAULT_ROLES.values(),
+    OperandRole.CONSTANT,
+    OperandRole.ONE_TERM,
+    OperandRole.ONE_FACTOR,
+    OperandRole.THE_OTHER,
+    OperandRole.LEFT_SIDE,
+    OperandRole.RIGHT_SIDE,
 }
-_CASTS = ("cast", "to", "half", "float", "double", "bfloat16", "type", "type_as")
-_NOUNS = {
-    "add": "a sum",
-    "sub": "a subtraction",
-    "mul": "a product",
-    "div": "a division",
-    "addcdiv": "a division",
-    "addcmul": "a product",
-    "pow": "a power",
-    "matmul": "a matrix product",
-    **dict.fromkeys(_CASTS, "a cast"),
-    "copy": "an assignment",
-    "step": "the optimizer step",
-    "index": "indexing",
-    "index_put": "an indexed assignment",
-    "slice": "a slice",
-    "select": "indexing",
-}
-_POSITIONS = ("one ", "left side", "right side")
-_COMPARISON = re.compile(r" (<|>|[<>=!]=) (?![^(\[]*[\])])")
-_SYNONYMS = {"square": "pow", "true_divide": "div", "divide": "div", "multiply": "mul", "clip": "clamp"}
-_ROLES = {
-    "div": {"self": "numerator", "other": "denominator"},
-    "reciprocal": {"self": "denominator"},
-    "addcdiv": {"self": "old value", "tensor1": "numerator", "tensor2": "denominator", "value": "factor"},
-    "addcmul": {"self": "old value", "tensor1": "one factor", "tensor2": "the other", "value": "weight"},
-    "pow": {"self": "base"},
-    "xlogy": {"self": "factor", "other": "argument of the log"},
-    "mul": {"self": "one factor", "other": "the other"},
-    "add": {"self": "one term", "other": "the other"},
-    "sub": {"self": "left side", "other": "right side"},
-    "rsub": {"other": "left side", "self": "right side"},
-    "addmm": {"self": "bias", "mat1": "left factor", "mat2": "right factor"},
-    "mm": {"self": "left factor", "mat2": "right factor"},
-    "bmm": {"self": "left factor", "mat2": "right factor"},
-    "mv": {"self": "left factor", "vec": "right factor"},
-}
+
+
+class OperandName(NamedTuple):
+    """What a report calls an operand."""
+
+    text: str
+    is_quoted: bool = False
+    """Whether `text` is the user's own expression, and not a role such as "denominator"."""
+    is_literal: bool = False
+    """Whether that expression is a number, so that "text = value" would say it twice."""
+    is_vague: bool = False
+    """Whether it is a role that says only where the operand stands, such as "left side"."""
+
+    @property
+    def phrase(self) -> str:
+        """The name as part of a sentence."""
+        return self.text if self.is_quoted else f"the {self.text}"
 
 
 def number(value: Number) -> str:
-    """Four digits, or as many as it takes not to pass for exactly 1."""
+    """Return a number in four digits, or in as many as it takes to tell it from exactly 1."""
     if isinstance(value, complex):
         return f"{number(value.real)}{'' if value.imag < 0 else '+'}{number(value.imag)}j"
     if math.isnan(value):
@@ -80,86 +60,108 @@ def number(value: Number) -> str:
     return re.sub(r"e\+?(-?)0?", r"e\1", text)
 
 
-def in_a_sentence(name: str) -> str:
-    """An operand's name, with an article if it is only a role."""
-    return f"the {name}" if name in ("input", "base", "denominator", "argument of the log") else name
-
-
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def kernel_name(site: Site) -> str:
-    name = re.sub(r"^_*(native_|cudnn_|mkldnn_|special_)?|_forward$|_ex$|_interface$", "", site.op.name)
-    return _PLAIN_NAMES.get(name, name.removeprefix("linalg_"))
+def formula_of(spec: OpSpec) -> str:
+    """Return an op in terms of its critical argument `x`: "log(x)", "1 / x"."""
+    return spec.formula or f"{spec.label}(x)"
+
+
+def syntax_at(site: Site) -> OpSyntax | None:
+    """Return the innermost call that is not torch's own: the library's if there is one, else the user's."""
+    place = library_of(site) or place_of(site)
+    return None if place is None else parse_place(place)
 
 
 def op_name(site: Site) -> str:
-    """What the user called: `cross_entropy` or `Linear`, and not the kernel that did the work."""
-    site = site.home
+    """Return what the user called: `cross_entropy` or `Linear`, and not the kernel that did the work."""
+    return _called(site.home) or site.home.op.spec.label
+
+
+def _called(site: Site) -> str | None:
     modules = running_modules(site) if not site.direct else []
     if modules and type(modules[-1]).__module__.startswith("torch.nn."):
         return type(modules[-1]).__name__
-    called = spelled_call(site).name
-    return called if called not in ("", "apply") else kernel_name(site)
+    syntax = syntax_at(site)
+    # A custom Function is called as `Name.apply`, and its op has the better name.
+    return None if syntax is None or syntax.written == "apply" else syntax.written
+
+
+def called_spec(site: Site) -> OpSpec:
+    """Return the row for what the user called, of which the site's kernel may be only a part."""
+    called = _called(site.home)
+    return spec_for(called) if called else site.home.op.spec
+
+
+def is_optimizer_step(site: Site) -> bool:
+    """Return whether the op ran inside a call that is spelled as an optimizer's `step`."""
+    return called_spec(site).family is Family.OPTIMIZER_STEP
 
 
 def op_phrase(site: Site) -> str:
-    """An op as the subject of a sentence: "log", "a division", "softmax inside MultiheadAttention"."""
-    site = site.home
-    called, kernel = op_name(site), kernel_name(site)
-    is_part = site.op.pointwise or kernel in ("softmax", "log_softmax")
-    if is_part and not _is_same(called, kernel) and kernel.replace("_", "") not in called.lower():
-        return f"{_NOUNS.get(kernel, kernel)} inside {'the optimizer' if called == 'step' else called}"
-    return _NOUNS.get(called, called)
+    """Return an op as the subject of a sentence: "log", "a division", "softmax inside MultiheadAttention"."""
+    op, called, name = site.home.op, called_spec(site), op_name(site)
+    is_one_step = op.pointwise or op.spec.family is Family.SOFTMAX
+    is_in_the_name = op.spec.label.replace("_", "") in name.lower()  # as log_softmax is in LogSoftmax
+    if is_one_step and not is_in_the_name and not _implements(op.spec, called):
+        whole = "the optimizer" if called.family is Family.OPTIMIZER_STEP else name
+        return f"{op.spec.noun or op.spec.label} inside {whole}"
+    return called.noun or name
 
 
-def _is_same(called: str, kernel: str) -> bool:
-    if kernel == "cast":
-        return called in (*_CASTS, "tensor", "as_tensor")
-    return _SYNONYMS.get(called, called) == kernel or (called, kernel) in (
-        ("div", "reciprocal"),
-        ("div", "mul"),
-    )
+def _implements(kernel: OpSpec, called: OpSpec) -> bool:
+    """Return whether a kernel does what the user called, and is not just one step of it."""
+    return kernel.label == called.label or kernel.name in called.runs_as
 
 
-def operand_names(call: Call) -> dict[str, str]:
-    """A name for each argument: the user's own expression where it is short and certain, else its role."""
-    arguments = list(call.op.bind(call.args, {}))
-    roles = _ROLES.get(call.op.name, {})
-    names = {name: roles.get(name, "input" if name == "self" else name) for name in call.named()}
-    if names.get("other") == "the other" and not isinstance(call.get("other"), Tensor):
-        names["other"] = "constant"
-    spelled, kernel = spelled_call(call.site), kernel_name(call.site)
-    texts = list(spelled.operands)
-    if call.site.code is None and call.site.library is None:
+def operand_names(call: Call) -> dict[str, OperandName]:
+    """Return each argument's name: the user's expression where that is short and certain, else its role."""
+    names = {argument: _role_name(call, argument) for argument in call.named()}
+    site = call.site
+    syntax = syntax_at(site) if site.code is not None or site.library is not None else None
+    if syntax is None:
         return names
-    if not (spelled.is_operator or call.site.direct) or not _is_same(spelled.name, kernel):
-        return names
-    if call.op.name == "addmm" or (spelled.name, kernel) == ("div", "mul"):
-        return names
-    if call.op.name in ("rsub", "reciprocal") and spelled.is_operator:
-        texts.reverse()
-    elif spelled.is_operator and kernel in ("add", "mul") and not isinstance(call.args[1], Tensor):
-        # `2 * x` arrives as `x * 2`, so only a literal tells which side is the tensor.
-        texts = [text for text in texts if not is_literal(text)]
-        texts = texts if len(texts) == 1 else []
-    for name, text in zip(arguments, texts, strict=False):
-        if text and len(text) <= LONGEST_NAME:
-            names[name] = f"({text})" if _COMPARISON.search(text) else text
+    for argument, node in zip(call.op.bind(call.args, {}), _in_kernel_order(call, syntax), strict=False):
+        text = syntax.text_of(node)
+        if text and len(text) <= MAX_NAME_LENGTH:
+            text = f"({text})" if isinstance(node, ast.Compare) else text
+            names[argument] = OperandName(text, is_quoted=True, is_literal=_is_number(node))
     return names
 
 
-def is_role(name: str) -> bool:
-    """Whether an operand's name says only where it stands, and so adds nothing to its value."""
-    return name in ("input", "src", "alpha", "constant", "the other") or name.startswith(_POSITIONS)
+def _role_name(call: Call, argument: str) -> OperandName:
+    role = call.op.spec.roles.get(argument) or _DEFAULT_ROLES.get(argument)
+    if role is OperandRole.THE_OTHER and not isinstance(call.get(argument), Tensor):
+        role = OperandRole.CONSTANT
+    return OperandName(role.value, is_vague=role in _VAGUE_ROLES) if role else OperandName(argument)
 
 
-def is_literal(text: str | None) -> bool:
-    return bool(text and re.fullmatch(r"[-+]?[\d.][\d._]*(e[-+]?\d+)?", text))
+def _in_kernel_order(call: Call, syntax: OpSyntax) -> list[ast.expr]:
+    """Return the written operands in the order of the kernel's arguments, or [] if they may not match."""
+    kernel, nodes = call.op.spec, list(syntax.operands)
+    if not (syntax.is_operator or call.site.direct) or not _implements(kernel, syntax.spec):
+        return []
+    if kernel.factors and kernel.factors[0] != "self" and syntax.spec is not kernel:
+        return []  # matmul has no argument for addmm's bias
+    if syntax.spec.divides and not kernel.divides:
+        return []  # `2 / x` runs as `x.reciprocal() * 2`, and this is the product
+    if syntax.is_operator and syntax.spec is not kernel and not kernel.factors:
+        return nodes[::-1]  # `2 - x` runs as `rsub(x, 2)`, and `2 / x` starts with `reciprocal(x)`
+    if syntax.is_operator and kernel.commutative and not isinstance(call.args[1], Tensor):
+        # `2 * x` runs as `x * 2`, so only a literal tells which side is the tensor.
+        nodes = [node for node in nodes if not _is_number(node)]
+        return nodes if len(nodes) == 1 else []
+    return nodes
+
+
+def _is_number(node: ast.expr) -> bool:
+    return type(literal(node)) in (int, float)
 
 
 def origin_at(site: Site) -> OriginPlace | None:
+    """Return a site as a finding's origin, or None if no line of source stands for it."""
     place = place_of(site)
     if place is None:
         return None

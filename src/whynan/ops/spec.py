@@ -93,6 +93,7 @@ class Family(enum.Enum):
     CLASS_LOSS = enum.auto()
     ELEMENT_LOSS = enum.auto()
     CTC_LOSS = enum.auto()
+    OPTIMIZER_STEP = enum.auto()
 
 
 class Reduction(enum.Enum):
@@ -145,6 +146,8 @@ class OpSpec:
     aliases: tuple[str, ...] = ()
     """Other public names for the same function."""
     family: Family | None = None
+    runs_as: tuple[str, ...] = ()
+    """Other rows whose kernels torch may run for it, and which reports do not tell from it."""
 
     # Words for reports.
     shown_as: str = ""
@@ -193,6 +196,8 @@ class OpSpec:
     """It gives 0 only by underflow, or for -inf."""
     saturates: bool = False
     """It tends to 1 or -1, and rounding can take it there."""
+    is_one_at_zero: bool = False
+    """So a result of 1 need not come from saturation."""
     clamps: bool = False
     commutative: bool = False
     factors: tuple[str, str] | None = None
@@ -231,7 +236,7 @@ class OpSpec:
     """It reads at most the shape and the dtype of `self`."""
     ignores_self_in_place: bool = False
     pointwise: bool = False
-    """It is pointwise though torch may not tag it so. Read `Op.pointwise`, which covers both."""
+    """Torch may not tag it so. A domain, poles or singular points imply it. Read `Op.pointwise`."""
     accumulates: bool = False
     """In place, its failure can be explained without the operand that it destroys, so that is not copied."""
     cannot_go_bad: bool = False

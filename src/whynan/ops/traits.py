@@ -54,6 +54,7 @@ class Op:
         self.pointwise = not self.moves and (
             schema.is_pointwise
             or spec.pointwise
+            or bool(spec.domain or spec.poles or spec.singular_at)
             or (self.per_tensor and name not in ("norm", "max", "powsum", "mm"))
             or ((self.in_place or bool(schema.outs)) and _is_tagged_pointwise(name))
         )

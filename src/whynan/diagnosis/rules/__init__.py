@@ -1,4 +1,4 @@
-"""The table of rules. Each looks at a failing and gives a diagnosis or declines; the first to answer wins."""
+"""The rules that say why an op made a bad value. Each returns a `Diagnosis`, or None to decline."""
 
 from __future__ import annotations
 
@@ -13,21 +13,22 @@ RULES: tuple[Rule, ...] = (
     masks.attention_row,
     masks.softmax_row,
     masks.arithmetic,
-    reductions.ignored_targets,
-    reductions.ignored_targets_summed,
-    reductions.too_few_for_a_deviation,
     reductions.over_nothing,
+    reductions.divided_by_no_count,
+    reductions.too_few_for_a_deviation,
     functions.division,
     functions.power,
-    functions.restricted_domain,
+    functions.pole_or_domain,
     fused.ctc_lengths,
+    fused.weight_norm,
     fused.normalization,
     fused.optimizer_epsilon,
-    fused.singular_matrix,
+    fused.known_failure,
     general.plain_overflow,
     general.by_experiment,
 )
 
 
 def diagnose(failing: FailingOp) -> Diagnosis:
+    """Return the answer of the first rule that has one."""
     return next(filter(None, (rule(failing) for rule in RULES)), None) or general.unexplained(failing)

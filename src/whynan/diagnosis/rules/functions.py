@@ -1,123 +1,167 @@
-"""Poles and domains of elementwise functions."""
+"""Poles and domains of elementwise functions, as their rows in the op table give them."""
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
-from whynan.diagnosis.failing_op import Diagnosis, FailingOp
-from whynan.diagnosis.wording import in_a_sentence, number
+import torch
+
+from whynan.diagnosis.failing_op import OPERANDS_LOST, Diagnosis, FailingOp
+from whynan.diagnosis.wording import Number, dtype_name, formula_of, number
+from whynan.ops.spec import Family, Interval, OperandRole, is_rounding
 from whynan.results.finding import BadValue
-
-_ROUNDING = 1e-3
-"""An operand this close to the domain was meant to be inside it."""
-
-
-class Domain(NamedTuple):
-    low: float
-    high: float
-    poles: tuple[float, ...] = ()
-    argument: str = "self"
-
-
-_POSITIVE = Domain(0, math.inf, (0,))
-DOMAINS = {
-    **dict.fromkeys(["log", "log2", "log10", "rsqrt"], _POSITIVE),
-    **dict.fromkeys(["acos", "asin"], Domain(-1, 1)),
-    **dict.fromkeys(["atanh", "erfinv"], Domain(-1, 1, (-1, 1))),
-    **dict.fromkeys(["logit", "special_ndtri"], Domain(0, 1, (0, 1))),
-    "sqrt": Domain(0, math.inf),
-    "log1p": Domain(-1, math.inf, (-1,)),
-    "acosh": Domain(1, math.inf),
-    "xlogy": Domain(0, math.inf, (0,), "other"),
-    "special_xlog1py": Domain(-1, math.inf, (-1,), "other"),
-    "special_entr": Domain(0, math.inf),
-}
-_DENOMINATORS = {"reciprocal": "self", "addcdiv": "tensor2"}
-_DENOMINATORS |= dict.fromkeys(["div", "floor_divide", "remainder", "fmod"], "other")
 
 
 def division(failing: FailingOp) -> Diagnosis | None:
-    denominator = failing.operand(_DENOMINATORS.get(failing.kernel, ""))
-    if denominator is None or denominator.value:
+    """A denominator of 0."""
+    spec, is_nan = failing.spec, failing.value is BadValue.NAN
+    if not spec.divides:
         return None
-    name = in_a_sentence(failing.names[denominator.argument])
-    if failing.evidence.result.isnan():
+    denominator = _critical_value(failing, spec.poles)
+    if denominator is None and (not is_nan or failing.dtype.is_complex):  # only 0 can give a real NaN
+        return _pole_or_overflow(failing)
+    if denominator:
+        return None
+    name = failing.names[spec.critical.name]
+    numerator = next(
+        (o.value for o in failing.operands if spec.roles.get(o.argument) is OperandRole.NUMERATOR), None
+    )
+    # A true quotient is NaN only for 0 / 0, but a remainder is for any numerator.
+    if is_nan and (numerator == 0 or (numerator is None and spec.total)):
         headline = f"{failing.op} computed 0 / 0"
-        explanation = f"The numerator and {name} are both 0, and 0 / 0 has no value."
+        below = f"the denominator, {name.text}," if name.is_quoted else name.phrase
+        explanation = f"The numerator and {below} are both 0, and 0 / 0 has no value."
     else:
         headline = f"{failing.op} has 0 as its denominator"
-        explanation = f"Here {name} is exactly 0, and x / 0 is infinite."
+        outcome = "so the result has no value" if is_nan else "and x / 0 is infinite"
+        explanation = f"Here {name.phrase} is exactly 0, {outcome}."
     advice = (
-        f"Decide what the result should be where {name} is 0, or keep it from 0 with a clamp or an epsilon."
+        f"Decide what the result should be where {name.phrase} is 0, "
+        "or keep it from 0 with a clamp or an epsilon."
     )
-    return Diagnosis("divide-by-zero", headline, explanation, advice, denominator)
+    return Diagnosis("divide-by-zero", headline, explanation, advice, failing.critical)
 
 
 def power(failing: FailingOp) -> Diagnosis | None:
-    base, exponent = failing.operand("self"), failing.operand("exponent")
-    if failing.kernel != "pow" or base is None or exponent is None or exponent.value is None:
+    """A negative power of 0, or a fractional power of a negative number."""
+    if failing.spec.family is not Family.POWER:
         return None
-    name, raised = in_a_sentence(failing.names["self"]), number(exponent.value)
-    if base.value is None:  # overwritten, so the result has to tell
-        is_zero, is_negative = (
-            exponent.value.real < 0 and failing.origin.value != BadValue.NAN,
-            failing.origin.value == BadValue.NAN,
+    operand = failing.operand("exponent")
+    exponent, base = operand.value if operand else None, _critical_value(failing, (0,))
+    raised = "a power" if exponent is None else number(exponent)
+    if base == 0:
+        why = "A negative power of 0 is infinite."
+        if exponent is not None:
+            why = f"0 ** {raised} is 1 / 0 ** {number(-exponent)}, which is infinite."
+        advice = (
+            f"Replace {failing.names['self'].phrase} by a safe value where it is 0, before taking the power."
         )
-    else:
-        is_zero, is_negative = base.value == 0, isinstance(base.value, int | float) and base.value < 0
-    if is_zero:
-        explanation = f"0 ** {raised} is 1 / 0 ** {number(-exponent.value)}, which is infinite."
-        advice = f"Replace {name} by a safe value where it is 0, before taking the power."
-        return Diagnosis("divide-by-zero", f"{failing.op} raised 0 to {raised}", explanation, advice, base)
-    if is_negative and failing.origin.value == BadValue.NAN:
-        headline = f"{failing.op} raised a negative number to {raised}"
-        explanation = "A negative number has no real fractional power."
         return Diagnosis(
-            "domain",
-            headline,
-            explanation,
-            _domain_advice(failing, name, abs(base.value or 1), "at least 0"),
-            base,
+            "divide-by-zero", f"{failing.op} raised 0 to {raised}", why, advice, failing.critical
         )
+    if failing.value is BadValue.NAN and not failing.dtype.is_complex and (base is None or base.real < 0):
+        headline = f"{failing.op} raised a negative number to {raised}"
+        advice = _domain_advice(failing, None if base is None else abs(base), "at least 0")
+        return Diagnosis(
+            "domain", headline, "A negative number has no real fractional power.", advice, failing.critical
+        )
+    if base is None and (exponent is None or exponent.real < 0):
+        return _pole_or_overflow(failing)
     return None
 
 
-def restricted_domain(failing: FailingOp) -> Diagnosis | None:
-    domain = DOMAINS.get(failing.kernel)
-    if failing.kernel in ("lgamma", "digamma", "polygamma") and (operand := failing.operand("self")):
-        at_pole = isinstance(operand.value, float) and operand.value <= 0 and operand.value.is_integer()
-        domain = Domain(0, math.inf, (operand.value.real,)) if at_pole and operand.value is not None else None
-    if domain is None or (operand := failing.operand(domain.argument)) is None:
+def pole_or_domain(failing: FailingOp) -> Diagnosis | None:
+    """A critical argument that is on one of the row's poles, or outside its domain."""
+    spec = failing.spec
+    if spec.divides or spec.family is Family.POWER or not (spec.poles or spec.domain):
         return None
-    name, value = in_a_sentence(failing.names[domain.argument]), operand.value
-    kernel = "log" if failing.kernel == "xlogy" else failing.kernel.removeprefix("special_")
-    wanted = (
-        f"at least {domain.low}" if domain.high == math.inf else f"between {domain.low} and {domain.high}"
+    value = _critical_value(failing, spec.poles)
+    if value is not None and spec.is_pole(value):
+        pole = number(value)
+        explanation = f"{formula_of(spec)} has a pole at {pole}: it goes to {failing.value} there."
+        alternative = ", or work with logarithms throughout" if spec.logarithmic else ""
+        advice = f"Keep {failing.names[spec.critical.name].phrase} away from {pole}{alternative}."
+        headline = f"{failing.op} was given exactly {pole}"
+        return Diagnosis("divide-by-zero", headline, explanation, advice, failing.critical)
+    if value is None and failing.value is not BadValue.NAN:
+        return _pole_or_overflow(failing) if spec.total and spec.poles else None
+    if spec.domain is None or failing.dtype.is_complex:
+        return None
+    excess = None if value is None else spec.domain.excess(value.real)
+    if excess is not None and excess <= 0:
+        return None
+    wanted = _in_words(spec.domain, spec.poles)
+    return Diagnosis(
+        "domain",
+        f"{failing.op} was given {'a value' if value is None else number(value) + ','} outside its domain",
+        f"{formula_of(spec)} has a real value only where x is {wanted}.",
+        _domain_advice(failing, excess, wanted),
+        failing.critical,
     )
-    wanted = "above 0" if domain is _POSITIVE else wanted
-    if value in domain.poles or (value is None and failing.origin.value != BadValue.NAN):
-        pole = number(domain.poles[0] if value is None else value)
-        explanation = f"{kernel}(x) has a pole at {pole}: it goes to {failing.origin.value} there."
-        advice = f"Keep {name} away from {pole}" + (
-            ", or work with logarithms throughout." if "log" in kernel else "."
-        )
-        return Diagnosis(
-            "divide-by-zero", f"{failing.op} was given exactly {pole}", explanation, advice, operand
-        )
-    if isinstance(value, complex) or (value is not None and domain.low <= value <= domain.high):
+
+
+def _critical_value(failing: FailingOp, poles: tuple[float, ...]) -> Number | None:
+    """Return the critical argument's value or, if that is lost, the pole that the result proves it was.
+
+    The op is tried on each pole. A match counts only if overflow could not have given the same infinity,
+    so the op is also tried on the poles' nearest neighbours and on the largest numbers. Thus -inf from `log`
+    proves a 0, and inf from `reciprocal` does not.
+    """
+    if failing.critical is not None and failing.critical.value is not None:
+        return failing.critical.value
+    if failing.value is BadValue.NAN or failing.dtype.is_complex:
         return None
-    excess = 1.0 if value is None else max(domain.low - value, value - domain.high)
-    headline = f"{failing.op} was given {'a value' if value is None else number(value)}, outside its domain"
-    explanation = f"{kernel}(x) has a real value only where x is {wanted}."
-    return Diagnosis("domain", headline, explanation, _domain_advice(failing, name, excess, wanted), operand)
+
+    def gives_the_same(value: float) -> bool | None:
+        call = failing.on_one_element(critical=value)
+        try:
+            return None if call is None else call.run()[0].item() == failing.evidence.result.item()
+        except RuntimeError:  # the CPU has no kernel for this dtype
+            return None
+
+    points, largest = torch.tensor(poles, dtype=failing.dtype, device="cpu"), torch.finfo(failing.dtype).max
+    others = [
+        -largest,
+        largest,
+        *points.nextafter(points - 1).tolist(),
+        *points.nextafter(points + 1).tolist(),
+    ]
+    matches = [pole for pole in poles if gives_the_same(pole)]
+    return matches[0] if len(matches) == 1 and not any(map(gives_the_same, others)) else None
 
 
-def _domain_advice(failing: FailingOp, name: str, excess: float, wanted: str) -> str:
+def _pole_or_overflow(failing: FailingOp) -> Diagnosis:
+    name, pole = failing.names[failing.spec.critical.name].phrase, number(next(iter(failing.spec.poles), 0))
+    return Diagnosis(
+        None,
+        f"{failing.op} made {failing.value} from finite operands",
+        f"Either {name} is exactly {pole}, or the result overflowed {dtype_name(failing.dtype)}. "
+        + OPERANDS_LOST,
+        f"Check how close {name} comes to {pole}.",
+    )
+
+
+def _in_words(domain: Interval, poles: tuple[float, ...]) -> str:
+    if domain.high == math.inf:
+        return f"{'above' if domain.low in poles else 'at least'} {domain.low:g}"
+    if domain.low == -math.inf:
+        return f"{'below' if domain.high in poles else 'at most'} {domain.high:g}"
+    return f"between {domain.low:g} and {domain.high:g}"
+
+
+def _domain_advice(failing: FailingOp, excess: float | None, wanted: str) -> str:
+    """Return advice to clamp only if rounding can explain `excess`, the distance from the domain."""
     if failing.origin.phase == "optimizer" and not failing.call.site.direct:
         return (
             "The optimizer's own arithmetic did this. Try other settings, a wider dtype or another optimizer."
         )
-    if excess < _ROUNDING and failing.float64_avoids is not False:
-        return f"It is only {number(excess)} outside. If that is rounding, clamp {name} into the domain."
-    return f"Find out why {name} is not {wanted}. This is not rounding, so a clamp would hide a mistake."
+    name = failing.names[failing.spec.critical.name].phrase
+    if excess is not None:
+        is_close, avoids = is_rounding(excess, failing.dtype), failing.float64_avoids
+        if avoids or (avoids is None and is_close):
+            return f"It is only {number(excess)} outside. If that is rounding, clamp {name} into the domain."
+        if avoids is False and not is_close:
+            return (
+                f"Find out why {name} is not {wanted}. This is not rounding, so a clamp would hide a mistake."
+            )
+    return f"Find out why {name} is not {wanted}. Unless it is rounding, a clamp would hide a mistake."

@@ -1,42 +1,39 @@
-"""Overflow, and what can be found out by experiment about an op that has no rule."""
+"""Overflow, and what can be found out by experiment about an op that has no row."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from whynan.diagnosis.failing_op import Diagnosis, FailingOp
-from whynan.diagnosis.points import PRODUCTS
+from whynan.diagnosis.failing_op import OPERANDS_LOST, Diagnosis, FailingOp
 from whynan.diagnosis.precision import MAX_ELEMENTS, widened
 from whynan.diagnosis.wording import dtype_name, number
-from whynan.ops.traits import names
+from whynan.ops.spec import Family
 from whynan.values import floats
 
-# These have neither poles nor a restricted domain, once the rules before them have declined.
-_TOTAL = set(PRODUCTS) | names(
-    """add sub rsub mul div reciprocal pow exp exp2 expm1 sinh cosh lerp addcmul addcdiv hypot sum mean prod
-    cumsum cumprod convolution convolution_backward _to_copy copy scalar_tensor native_dropout index_add
-    scatter_add linalg_vector_norm mse_loss smooth_l1_loss huber_loss"""
-)
 _NUDGE = 1e-3
+_LARGE = 100
+"""If no operand reaches this, an op that works on smaller ones does not do so by avoiding overflow."""
 
 
 def plain_overflow(failing: FailingOp) -> Diagnosis | None:
-    return _overflow(failing, _in_float64(failing)) if failing.kernel in _TOTAL else None
+    """An op that can fail in no other way, once the rules for poles and domains have declined."""
+    return _overflow(failing, _in_float64(failing)) if failing.spec.total else None
 
 
 def by_experiment(failing: FailingOp) -> Diagnosis | None:
+    """Any op that gives a finite result in float64, on smaller operands, or on slightly moved ones."""
     exact = _in_float64(failing)
     if exact is None:
         return None
     if math.isfinite(exact):
         return _overflow(failing, exact)
-    if _is_finite(_redone(failing, _shrunk)) and _largest_input(failing) > 100:
+    if _is_finite(_in_float64(failing, _shrunk)) and (_largest_operand(failing) or 0) > _LARGE:
         return _overflow(failing, None)
-    if _is_finite(_redone(failing, _nudged)):
+    if _is_finite(_in_float64(failing, _nudged)):
         return Diagnosis(
             "divide-by-zero",
             f"{failing.op} was given operands that lie exactly on a pole",
@@ -48,62 +45,61 @@ def by_experiment(failing: FailingOp) -> Diagnosis | None:
 
 
 def unexplained(failing: FailingOp) -> Diagnosis:
+    """Return what can be said when no rule answers."""
+    if failing.recorded is None:
+        explanation = f"whynan cannot say why. {OPERANDS_LOST}"
+    elif (largest := _largest_operand(failing)) is None:
+        explanation = "whynan has no rule that says why."
+    else:
+        explanation = f"whynan has no rule that says why. Its operands reach {number(largest)}."
     return Diagnosis(
         None,
-        f"{failing.op} made {failing.origin.value} from finite operands",
-        f"whynan has no rule that says why. Its operands reach {number(_largest_input(failing))}.",
+        f"{failing.op} made {failing.value} from finite operands",
+        explanation,
         "Check the operands against what the op's documentation requires.",
         failing.most_extreme(),
     )
 
 
 def _overflow(failing: FailingOp, exact: float | None) -> Diagnosis:
-    name, limit = dtype_name(failing.dtype), torch.finfo(failing.dtype).max
-    if failing.kernel == "exp":
+    spec, name, limit = failing.spec, dtype_name(failing.dtype), torch.finfo(failing.dtype).max
+    if spec.name == "exp":  # the commonest overflow, so its threshold is worth knowing
         explanation = (
             f"exp(x) passes the end of {name}, {number(limit)}, once x is above {math.log(limit):.4g}."
         )
     elif exact is not None and limit < exact < math.inf:
         explanation = f"The true magnitude is {number(exact)}, and {name} ends at {number(limit)}."
+    elif (largest := _largest_operand(failing)) is not None:
+        explanation = f"Its operands reach {number(largest)}, and a value on the way passed {number(limit)}."
     else:
-        largest = number(_largest_input(failing))
-        explanation = f"Its operands reach {largest}, and a value on the way passed {number(limit)}."
-    if name == "float16":
+        explanation = f"The result, or a value on the way to it, passed the end of {name}, {number(limit)}."
+    if failing.dtype == torch.float16:
         advice = "Do this op in float32, scale its operands down first, or use bfloat16 for its wider range."
-    elif failing.kernel == "exp":
+    elif spec.grows_toward:
         advice = "Find why the exponent is so large; bound it, or stay in log space (logsumexp, softplus)."
     else:
         advice = "Find why the operands are so extreme: unscaled data, or something that grows without bound."
-    divides = failing.kernel in ("div", "reciprocal", "addcdiv", "pow")
-    bad_operand = failing.most_extreme() if divides else failing.largest()
+    tiny_can_overflow = spec.poles or spec.family is Family.POWER
+    bad_operand = failing.most_extreme() if tiny_can_overflow else failing.largest()
     return Diagnosis("overflow", f"{failing.op} overflowed {name}", explanation, advice, bad_operand)
 
 
-def _largest_input(failing: FailingOp) -> float:
-    intact = (failing.evidence.intact(failing.call, tensor) for tensor in failing.call.inputs())
-    found = (values for values in map(floats, intact) if values is not None and values.numel())
-    return max((float(torch.linalg.vector_norm(values, math.inf)) for values in found), default=0.0)
-
-
-def _in_float64(failing: FailingOp) -> float | None:
-    return _redone(failing, lambda tensor: tensor)
-
-
-def _redone(failing: FailingOp, change: Any) -> float | None:
-    """The magnitude of the element when the op runs in float64 on changed operands, if it can be run."""
-    call, index = failing.recorded, failing.index
-    if call is None or not call.repeatable:
+def _largest_operand(failing: FailingOp) -> float | None:
+    """Return the largest magnitude in the floating-point operands, or None if it cannot be known."""
+    call = failing.on_one_element() or failing.recorded
+    if call is None:
         return None
-    if call.op.pointwise and not call.op.schema.outs and failing.operands:
-        given = iter([operand for operand in failing.operands if operand.tensor is not None])
+    found = (values for values in map(floats, call.inputs()) if values is not None and values.numel())
+    return max((float(torch.linalg.vector_norm(values, math.inf)) for values in found), default=None)
 
-        def one_element(name: str, value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            return value.new_zeros(()) if name in call.op.unread else value[next(given).at]  # type: ignore[union-attr]
 
-        call, index = call.substituted(one_element), ()
-    if sum(tensor.numel() for tensor in call.inputs()) > MAX_ELEMENTS:
+def _in_float64(
+    failing: FailingOp, change: Callable[[Tensor], Tensor] = lambda tensor: tensor
+) -> float | None:
+    """Return the element's magnitude when the op is rerun in float64 on changed operands, if it can be."""
+    alone = failing.on_one_element()
+    call, index = (failing.recorded, failing.index) if alone is None else (alone, ())
+    if call is None or not call.repeatable or sum(tensor.numel() for tensor in call.inputs()) > MAX_ELEMENTS:
         return None
     wide = widened(call)
     try:
@@ -122,7 +118,6 @@ def _shrunk(tensor: Tensor) -> Tensor:
 
 
 def _nudged(tensor: Tensor) -> Tensor:
-    ripple = (
-        torch.arange(tensor.numel(), device=tensor.device).square().remainder(17).add(1).view(tensor.shape)
-    )
-    return tensor + _NUDGE * ripple / 17
+    """Return the tensor moved by uneven amounts, which part equal elements and draw no random numbers."""
+    amounts = torch.arange(tensor.numel(), device=tensor.device).square().remainder(17).add(1) / 17
+    return tensor + _NUDGE * amounts.view(tensor.shape)

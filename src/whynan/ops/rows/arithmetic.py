@@ -60,6 +60,7 @@ ROWS = [
     OpSpec(
         "div",
         aliases=("divide", "true_divide"),
+        runs_as=("reciprocal", "mul"),
         noun="a division",
         symbol="/",
         roles={"self": Role.NUMERATOR, "other": Role.DENOMINATOR},

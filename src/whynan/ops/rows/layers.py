@@ -86,5 +86,6 @@ ROWS = [
             "If log |det| is meant, as in a flow, use torch.linalg.slogdet(...).logabsdet.",
         ),
     ),
+    OpSpec("step", family=Family.OPTIMIZER_STEP, noun="the optimizer step"),
     OpSpec("_amp_foreach_non_finite_check_and_unscale", pointwise=True),
 ]

@@ -19,7 +19,8 @@ ROWS = [
         "empty empty_like empty_strided empty_permuted new_empty new_empty_strided",
     ),
     *rows_like(OpSpec("", resizes=True), "resize resize_as"),
-    OpSpec("tensor", kernels=("lift_fresh", "lift_fresh_copy"), brings_in=True),
+    OpSpec("tensor", kernels=("lift_fresh", "lift_fresh_copy"), runs_as=("_to_copy",), brings_in=True),
+    OpSpec("as_tensor", runs_as=("_to_copy",)),
     OpSpec("from_file", brings_in=True),
     replace(_FILL, name="set", brings_in=True),
     *rows_like(
