@@ -75,7 +75,7 @@ def diagnose_derivative(failing: FailingOp) -> Diagnosis:
             return _overflow(failing, forward, which, inner)
         if inner.cause is None and failing.recorded is None:
             return _singular_or_overflow(failing, which)
-    return _singular(failing, forward, which)
+    return _singular(failing, forward, which, inner)
 
 
 def _is_at_singular_point(spec: OpSpec, forward: FailingOp | None) -> bool:
@@ -141,14 +141,14 @@ def _too_large(failing: FailingOp) -> str:
     return "Find why the gradient grows so large. Clipping cannot help: it comes after the backward pass."
 
 
-def _singular(failing: FailingOp, forward: FailingOp | None, which: str) -> Diagnosis:
+def _singular(failing: FailingOp, forward: FailingOp | None, which: str, inner: Diagnosis) -> Diagnosis:
     home = failing.call.site.home
     spec, operand = home.op.spec, forward.most_extreme() if forward else None
     explanation, advice = _singularity(spec, which)
     critical = forward.critical if forward else None
     if critical and critical.value in spec.singular_at:
         operand = critical
-    if spec.family is Family.POWER and critical and critical.value and critical.value.real < 0:
+    if spec.family is Family.POWER and inner.cause == "domain":  # the formula took log(x) of a negative base
         operand, advice = critical, "Keep the base positive where the exponent is learned."
         explanation = "The derivative of x ** p by p is x ** p * log(x), which is NaN for x < 0."
     elif spec.family is Family.POWER and failing.call.site.order == 2:
