@@ -85,6 +85,11 @@ class UserCode:
         # PyTorch Geometric names such code after the user's own module, in a temporary file.
         return LIBRARY if file.startswith(os.path.join(tempfile.gettempdir(), f"{module}_")) else USER
 
+    def is_installed_or_standard(self, file: str) -> bool:
+        path = file if file.startswith("<") else os.path.realpath(file)
+        is_downloaded = "transformers_modules" in path.split(os.sep)
+        return is_downloaded or self._is_installed(path) or path.startswith(self._standard)
+
     def _is_installed(self, file: str) -> bool:
         if file.startswith("<"):
             return False
@@ -92,6 +97,11 @@ class UserCode:
         return bool(folders & {"site-packages", "dist-packages"}) or os.path.realpath(file).startswith(
             self._installed
         )
+
+
+def is_installed(file: str) -> bool:
+    """Return whether a file belongs to an installed package, to a downloaded model or to Python itself."""
+    return UserCode().is_installed_or_standard(file)
 
 
 def _folders(*paths: str) -> tuple[str, ...]:

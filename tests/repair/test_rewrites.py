@@ -52,7 +52,7 @@ CURED = {
         """,
         "return x.log_softmax(dim=1)",
     ),
-    "cross entropy by hand mends both logarithms": (
+    "cross entropy by hand rewrites both logarithms": (
         """
         z, y = leaf(30.0, 0.5, -1.0), torch.tensor([1.0, 0.0, 1.0])
         p = torch.sigmoid(z)
@@ -62,11 +62,11 @@ CURED = {
         """,
         "y * F.logsigmoid(z)\n         + (1 - y) * F.logsigmoid(-z)",
     ),
-    "probabilities from elsewhere are clamped on both sides": (
+    "probabilities that reach both ends are clamped on both sides": (
         """
         def bce(p, y):
             return -(y * p.log() + (1 - y) * (1 - p).log()).mean()
-        bce(leaf(1.0, 0.5), torch.tensor([1.0, 0.0])).backward()
+        bce(leaf(1.0, 0.0, 0.5), torch.tensor([1.0, 0.0, 0.0])).backward()
         """,
         "p.clamp(min=1e-12).log() + (1 - y) * (1 - p).clamp(min=1e-12).log()",
     ),
@@ -96,6 +96,14 @@ CURED = {
     "acos at 1": (
         "c = leaf(1.0, 0.3); torch.arccos(c).sum().backward()",
         "arccos(c.clamp(-1 + 1e-6, 1 - 1e-6))",
+    ),
+    "an inverse distribution function at 0": (
+        "p = leaf(0.0, 0.3); torch.special.ndtri(p).sum().backward()",
+        "ndtri(p.clamp(1e-6, 1 - 1e-6))",
+    ),
+    "a logarithm in the second argument": (
+        "p = leaf(0.0, 0.3); torch.xlogy(torch.ones(2), p).sum().backward()",
+        "xlogy(torch.ones(2), p.clamp(min=1e-12))",
     ),
     "acos a rounding beyond 1": ("c = leaf(1.0000001, 0.3); c.acos().sum().backward()", "c.clamp(-1 + 1e-6"),
     "acos in bfloat16": (
@@ -311,15 +319,21 @@ CURED = {
         "d.clamp_(min=1e-12).sqrt_()",
     ),
     "a power in place": ("d = leaf(0.0) * 2\nd **= 0.5\nd.backward()", "d.clamp_(min=1e-12)\nd **= 0.5"),
-    "a root of the same form that other data fails": (
+    "a root that never failed is left as it is": (
         """
-        for p, n in ((0.0, 1.0), (1.0, 0.0)):
-            a = leaf(0.0, 0.0)
-            near = (a - p).square().sum().sqrt()
-            far = (a - n).square().sum().sqrt()
-            (near - far + a.exp().sqrt().sum()).backward()
+        a = leaf(0.0, 0.0)
+        near = a.square().sum().sqrt()
+        far = (a - 1).square().sum().sqrt()
+        (near - far).backward()
         """,
-        "far = (a - n).square().sum().clamp(min=1e-12).sqrt()\n    (near - far + a.exp().sqrt()",
+        "clamp(min=1e-12).sqrt()\nfar = (a - 1).square().sum().sqrt()",
+    ),
+    "two roots of 0 in one denominator": (
+        """
+        x, y = leaf([0.0, 0.0], [1.0, 2.0]), leaf([0.0, 0.0], [3.0, 1.0])
+        ((x * y).sum(1) / (x.square().sum(1).sqrt() * y.square().sum(1).sqrt())).sum().backward()
+        """,
+        "clamp(min=1e-12).sqrt() * y.square().sum(1).clamp(min=1e-12).sqrt()",
     ),
     "a quotient that the first NaN concealed": (
         """

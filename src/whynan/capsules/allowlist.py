@@ -1,4 +1,7 @@
-"""The only ops that a capsule may run: arithmetic that neither writes nor draws random numbers."""
+"""The only ops that a capsule may run: arithmetic that neither writes nor draws random numbers.
+
+A capsule may come from a stranger, so this is a list of its own. A new row of the op table allows nothing.
+"""
 
 from __future__ import annotations
 
@@ -55,14 +58,14 @@ _GROUPS = {
     """,
 }
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
-"""It draws numbers only for dropout."""
+"""Torch tags it as random, but it draws numbers only for dropout, which `check_arguments` refuses."""
 SEQUENCE_KERNELS = frozenset({"_ctc_loss", "_native_multi_head_attention", "_transformer_encoder_layer_fwd"})
 """Allowed as the last op only: their shapes do not tell how much memory they need."""
 NAMED = SEQUENCE_KERNELS | {ATTENTION, *(name for group in _GROUPS.values() for name in group.split())}
 
 
-def operator(name: str) -> Operator:
-    """The aten op of a name such as "div.Tensor", or a FormatError if it is not allowed."""
+def allowed_operator(name: str) -> Operator:
+    """Return the aten op of a name such as "div.Tensor". Raise a FormatError if it is not allowed."""
     found = find_aten(name)
     if found is None:
         raise FormatError(f"torch {torch.__version__} has no op {name!r}")

@@ -9,40 +9,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from whynan.capsules.format import Argument
+from whynan.capsules.format import SavedArgument
 from whynan.results.codec import FormatError
 
 CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
-def encode(value: Any, name_of: Callable[[Tensor], str]) -> Argument:
+def encode_argument(value: Any, name_of: Callable[[Tensor], str]) -> SavedArgument:
+    """Return an argument as data, with `name_of(tensor)` for each tensor."""
     match value:
         case None | torch.device():  # a capsule runs where its tensors are: on the CPU
-            return Argument()
+            return SavedArgument()
         case Tensor():
-            return Argument(tensor=name_of(value))
+            return SavedArgument(tensor=name_of(value))
         case bool():
-            return Argument(flag=value)
+            return SavedArgument(flag=value)
         case int():
-            return Argument(integer=value)
+            return SavedArgument(integer=value)
         case float():
-            return Argument(real=value)
+            return SavedArgument(real=value)
         case complex():
-            return Argument(real=value.real, imaginary=value.imag)
+            return SavedArgument(real=value.real, imaginary=value.imag)
         case str():
-            return Argument(text=value)
+            return SavedArgument(text=value)
         case list() | tuple():
-            return Argument(items=tuple(encode(item, name_of) for item in value))
+            return SavedArgument(items=tuple(encode_argument(item, name_of) for item in value))
     if isinstance(value, CONSTANTS):
-        return Argument(constant=str(value).removeprefix("torch."))
+        return SavedArgument(constant=str(value).removeprefix("torch."))
     raise FormatError(f"a capsule cannot hold a {type(value).__name__}")
 
 
-def decode(argument: Argument, tensors: Mapping[str, Tensor]) -> Any:
+def decode_argument(argument: SavedArgument, tensors: Mapping[str, Tensor]) -> Any:
+    """Return an argument's value, taking any tensor from `tensors`."""
     if argument.tensor is not None:
-        return named(argument.tensor, tensors)
+        return tensor_named(argument.tensor, tensors)
     if argument.items is not None:
-        return [decode(item, tensors) for item in argument.items]
+        return [decode_argument(item, tensors) for item in argument.items]
     if argument.constant is not None:
         constant = vars(torch).get(argument.constant)
         if not isinstance(constant, CONSTANTS):
@@ -54,20 +56,21 @@ def decode(argument: Argument, tensors: Mapping[str, Tensor]) -> Any:
     return next((scalar for scalar in scalars if scalar is not None), None)
 
 
-def named(name: str, tensors: Mapping[str, Tensor]) -> Tensor:
+def tensor_named(name: str, tensors: Mapping[str, Tensor]) -> Tensor:
     if name not in tensors:
         raise FormatError(f"it holds no tensor {name!r}")
     return tensors[name]
 
 
-def spell(argument: Argument) -> str:
+def spell(argument: SavedArgument) -> str:
+    """Return an argument as Python source."""
     if argument.tensor is not None:
         return argument.tensor
     if argument.items is not None:
         return f"[{', '.join(map(spell, argument.items))}]"
     if argument.constant is not None:
         return f"torch.{argument.constant}"
-    value = decode(argument, {})
+    value = decode_argument(argument, {})
     if isinstance(value, complex):
         return f'complex("{value}")'
     return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)

@@ -30,7 +30,7 @@ FULL = tuple(os.strerror(code).lower() for code in (errno.ENOSPC, errno.EDQUOT))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Argument:
+class SavedArgument:
     """An op's argument. One field is set, or none for None; a complex number sets `real` and `imaginary`."""
 
     tensor: str | None = None
@@ -41,7 +41,7 @@ class Argument:
     text: str | None = None
     constant: str | None = None
     """A dtype, layout or memory format, by its name in `torch`."""
-    items: tuple[Argument, ...] | None = None
+    items: tuple[SavedArgument, ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +49,8 @@ class SavedCall:
     """One aten call, as in "div.Tensor", with a name for each tensor that it returns."""
 
     name: str
-    args: tuple[Argument, ...]
-    kwargs: dict[str, Argument]
+    args: tuple[SavedArgument, ...]
+    kwargs: dict[str, SavedArgument]
     outputs: tuple[str, ...]
     source: str = ""
 
@@ -84,6 +84,8 @@ class Slice:
 
 @dataclass(frozen=True, kw_only=True)
 class Capsule:
+    """The content of capsule.json."""
+
     finding: Finding
     torch_version: str
     slice: Slice | None = None
@@ -103,7 +105,7 @@ def _without_nulls(data: Any) -> Any:
 
 
 def usable_directory(directory: str | os.PathLike[str]) -> Path:
-    """`directory` as an absolute path, checked before any training. It is made only for a failure."""
+    """Return `directory` as an absolute path, or raise if it is unwritable. It is not made yet."""
     if not isinstance(directory, str | os.PathLike):
         raise TypeError(f"capsule takes the path of a folder, not {directory!r}")
     path = Path(directory).absolute()
@@ -136,7 +138,7 @@ def write_folder(directory: Path, label: str, contents: Mapping[str, bytes]) -> 
 
 
 def find(path: Path) -> list[Path]:
-    """The capsule at `path`, or those directly inside it."""
+    """Return the folder of the capsule at `path`, or those of the capsules directly inside it."""
     try:
         if path.name == MANIFEST and path.is_file():
             return [path.parent]
@@ -154,7 +156,7 @@ def find(path: Path) -> list[Path]:
 
 
 def read(folder: Path) -> Capsule:
-    """The capsule in a folder, or a FormatError that says what is wrong with it."""
+    """Return the capsule in a folder, or raise a FormatError that says what is wrong with it."""
     path = member(folder, MANIFEST)
     data = files.read_json(path, MAX_MANIFEST_BYTES)
     version = data.get("whynan_capsule") if isinstance(data, dict) else None
@@ -177,7 +179,7 @@ def read(folder: Path) -> Capsule:
 
 
 def member(folder: Path, name: str) -> Path:
-    """A file of the capsule. A link could name any file, and reading a pipe could wait for ever."""
+    """Return a plain file of the capsule. A link could name any file, and a pipe could block."""
     path = folder / name
     if path.is_symlink() or not path.is_file():
         raise FormatError(f"{path} is missing or is not a plain file")

@@ -1,4 +1,4 @@
-"""Running a capsule's slice of ops."""
+"""Replaying a capsule: its slice becomes a `Graph`, which runs under the checks of the allowlist."""
 
 from __future__ import annotations
 
@@ -6,92 +6,141 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from whynan.capsules import allowlist, arguments
+from whynan.capsules import allowlist
+from whynan.capsules.arguments import decode_argument, tensor_named
 from whynan.capsules.format import MAX_TENSOR_BYTES, SavedCall, Slice
+from whynan.graph.calls import Call, leaves
+from whynan.graph.graph import Graph
+from whynan.graph.interpreter import RERUN_ERRORS, Interpreter
+from whynan.graph.nodes import Edge, GraphNode
+from whynan.graph.sites import Site
+from whynan.graph.transforms import Differentiation
+from whynan.ops.traits import op_for
 from whynan.results.codec import FormatError
-from whynan.torch_internals.clean_thread import derivatives
-from whynan.torch_internals.operators import enum_arguments, named_arguments
-
-MISFITS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError, ArithmeticError)
-"""What torch raises for arguments that do not suit an op."""
+from whynan.torch_internals.operators import enum_arguments
 
 
 @dataclass(frozen=True)
 class SliceResult:
-    """What the last op, or its derivative, came to."""
+    """The counts in the last op's result, or in its derivatives."""
 
     nans: int
     infinities: int
     elements: int
     recurs: bool
+    """Whether that is the saved failure."""
 
 
-def run(piece: Slice, saved: Mapping[str, Tensor]) -> SliceResult:
-    """Raises a FormatError for an op that is not allowed or does not fit its arguments."""
-    tensors = dict(saved)
-    for op in piece.ops[:-1]:
+def replay_slice(piece: Slice, saved: Mapping[str, Tensor]) -> SliceResult:
+    """Run a slice on its saved tensors.
+
+    Raise a FormatError if an op is not allowed, rejects its arguments or would need too much memory.
+    """
+    for op in piece.ops:
+        allowlist.allowed_operator(op.name)
+    _check_size(piece, saved)
+    loaded, interpreter = _LoadedSlice(piece, saved), Interpreter(_checked)
+    for op, node in zip(piece.ops[:-1], loaded.graph.nodes, strict=False):
         with _refusing(op):
-            tensors.update(zip(op.outputs, _call(op, tensors), strict=True))
+            interpreter.run(node)
     with _refusing(piece.ops[-1]):
-        results = _conclude(piece, tensors)
+        results = _run_last(piece, loaded, interpreter)
         nans = sum(int(result.isnan().sum()) for result in results)
         infinities = sum(int((result.isinf() & ~result.isnan()).sum()) for result in results)
     recurs = nans > 0 or (infinities > 0 and not piece.expects_nan)
     return SliceResult(nans, infinities, sum(result.numel() for result in results), recurs)
 
 
-def vet(piece: Slice, saved: Mapping[str, Tensor]) -> None:
-    """Refuse a slice that is not allowed or needs too much memory, by running it on shapes alone."""
-    for op in piece.ops:
-        allowlist.operator(op.name)
-    tensors = {name: tensor.to("meta") for name, tensor in saved.items()}
-    needed = 0
-    for op in piece.ops:
+class _LoadedSlice:
+    """A slice as a graph. An empty placeholder, with an edge, stands for each result that an op reads."""
+
+    def __init__(self, piece: Slice, saved: Mapping[str, Tensor]) -> None:
+        self._tensors = dict(saved)
+        self._edges: dict[str, Edge] = {}
+        """By the name of a result. A later op may reuse a name."""
+        nodes: list[GraphNode] = []
+        for clock, op in enumerate(piece.ops):
+            if nodes:
+                self._name_results(piece.ops[clock - 1], nodes[-1])
+            with _refusing(op):
+                nodes.append(self._node(op, clock))
+        self.graph = Graph(nodes)
+
+    def value_of(self, name: str, interpreter: Interpreter) -> Tensor:
+        """Return the tensor that a name stands for at the last op."""
+        tensor = tensor_named(name, self._tensors)
+        computed = interpreter.read(self._edges.get(name))
+        return tensor if computed is None else computed
+
+    def _name_results(self, op: SavedCall, node: GraphNode) -> None:
+        for output, name in enumerate(op.outputs):
+            self._tensors[name], self._edges[name] = torch.empty(0, device="meta"), Edge(node, output)
+
+    def _node(self, op: SavedCall, clock: int) -> GraphNode:
+        operator = op_for(allowlist.allowed_operator(op.name))
+        args = tuple(decode_argument(argument, self._tensors) for argument in op.args)
+        kwargs = {name: decode_argument(argument, self._tensors) for name, argument in op.kwargs.items()}
+        # `Call` pairs arguments with names, and would silently drop these.
+        if len(operator.bind(args, kwargs)) != len(args) + len(kwargs):
+            raise TypeError("there are too many, or one is given twice")
+        operands = set(map(id, leaves([*args, *kwargs.values()])))
+        edges = {id(self._tensors[n]): e for n, e in self._edges.items() if id(self._tensors[n]) in operands}
+        call = Call(Site(operator, None, 0, None, False, None, clock, 0, None), args, kwargs, None)
+        return GraphNode(call, edges=edges, lost=frozenset(edges))
+
+
+def _checked(node: GraphNode) -> GraphNode:
+    """Return the node, unless it has an argument that a kernel would follow without checking it."""
+    call, name = node.call, node.call.func.__name__
+    given = call.named()
+    if any(isinstance(given.get(argument), int) for argument in enum_arguments(call.func)):
+        raise FormatError(f"{name} is given a number for a dtype, a layout or a memory format")
+    allowlist.check_arguments(name, {argument: call.get(argument) for argument in call.op.schema.arguments})
+    return node
+
+
+def _check_size(piece: Slice, saved: Mapping[str, Tensor]) -> None:
+    """Refuse a slice that would compute too much, by running it on meta tensors, which have only shapes."""
+    graph = _LoadedSlice(piece, {name: tensor.to("meta") for name, tensor in saved.items()}).graph
+    interpreter, needed = Interpreter(_checked), 0
+    for op, node in zip(piece.ops, graph.nodes, strict=True):
         with _refusing(op):
-            if op is piece.ops[-1] and op.name.partition(".")[0] in allowlist.SEQUENCE_KERNELS:
-                needed += _bytes_for_all_pairs(op, tensors)
+            if node is graph.nodes[-1] and op.name.partition(".")[0] in allowlist.SEQUENCE_KERNELS:
+                needed += _bytes_for_all_pairs(interpreter.with_new_operands(node).call.args)
             else:
-                results = _call(op, tensors)
-                tensors.update(zip(op.outputs, results, strict=True))
+                results = interpreter.run(node) or []
+                # Batch norm's updated statistics come last, and the op does not return them.
+                if len(op.outputs) != len(results) - len(node.call.written()):
+                    raise ValueError(f"it does not return {len(op.outputs)} tensors")
                 needed += sum(result.numel() * result.element_size() for result in results)
         if needed > MAX_TENSOR_BYTES:
             raise FormatError(f"its ops would compute more than the limit of {MAX_TENSOR_BYTES >> 20} MiB")
 
 
-def _bytes_for_all_pairs(op: SavedCall, tensors: Mapping[str, Tensor]) -> int:
-    """About what a kernel needs that pairs each position of its first argument with each of a sequence."""
-    values = [arguments.decode(argument, tensors) for argument in op.args]
-    longest = max(max(value.shape, default=1) for value in values if isinstance(value, Tensor))
-    return 8 * math.prod(values[0].shape[:-1]) * longest
+def _bytes_for_all_pairs(args: tuple[Any, ...]) -> int:
+    """Return about what a kernel needs that pairs each position of `args[0]` with each of a sequence."""
+    longest = max(max(value.shape, default=1) for value in args if isinstance(value, Tensor))
+    return 8 * math.prod(args[0].shape[:-1]) * longest
 
 
-def _conclude(piece: Slice, tensors: dict[str, Tensor]) -> list[Tensor]:
-    last, derivative = piece.ops[-1], piece.derivative
+def _run_last(piece: Slice, loaded: _LoadedSlice, interpreter: Interpreter) -> list[Tensor]:
+    """Return the last op's failing result, or its derivatives."""
+    last, derivative = loaded.graph.nodes[-1], piece.derivative
     if derivative is None:
-        return [_call(last, tensors)[piece.output]]
-    leaves = {name: arguments.named(name, tensors).detach().requires_grad_() for name in derivative.inputs}
-    gradient = None if derivative.gradient is None else arguments.named(derivative.gradient, tensors)
+        return [(interpreter.run(last) or [])[piece.output]]
+    inputs = [loaded.value_of(name, interpreter) for name in derivative.inputs]
+    gradient = None if derivative.gradient is None else loaded.value_of(derivative.gradient, interpreter)
+    differentiation = Differentiation()
+    current = interpreter.with_new_operands(last)
+    tracked = differentiation.track(current, lambda operand: any(operand is each for each in inputs))
     with torch.enable_grad():
-        result = _call(last, {**tensors, **leaves})[piece.output]
-        return derivatives(result, list(leaves.values()), gradient, derivative.order)
-
-
-def _call(op: SavedCall, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-    args = [arguments.decode(argument, tensors) for argument in op.args]
-    kwargs = {name: arguments.decode(argument, tensors) for name, argument in op.kwargs.items()}
-    operator = allowlist.operator(op.name)
-    given = dict(zip(named_arguments(operator, (), {}), args, strict=False), **kwargs)
-    if any(isinstance(given.get(name), int) for name in enum_arguments(operator)):
-        raise FormatError(f"{op.name} is given a number for a dtype, a layout or a memory format")
-    allowlist.check_arguments(op.name, named_arguments(operator, args, kwargs))
-    results = operator(*args, **kwargs)
-    return (
-        [results] if isinstance(results, Tensor) else [each for each in results if isinstance(each, Tensor)]
-    )
+        results = Interpreter(_checked).run(tracked) or []
+        return differentiation.gradients(results[piece.output], gradient, derivative.order)
 
 
 @contextlib.contextmanager
@@ -100,6 +149,6 @@ def _refusing(op: SavedCall) -> Iterator[None]:
         yield
     except FormatError:
         raise
-    except MISFITS as error:
+    except (*RERUN_ERRORS, AssertionError) as error:  # meta kernels, which are Python, use `assert`
         reason = str(error).partition("\n")[0]
         raise FormatError(f"{op.name} rejects its arguments: {reason}") from None

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from whynan import faults
 from whynan.capsules import script, tensors
 from whynan.capsules.format import MANIFEST, SCRIPT, TENSORS, VERSION, Capsule, manifest, write_folder
 from whynan.capsules.slicing import Reproduction
@@ -28,7 +29,7 @@ MAX_WEIGHT_BYTES = 8 << 30
 
 
 def save(finding: Finding, reproduction: Reproduction, directory: Path) -> Finding:
-    """The finding with the path of its new capsule, or with a note of why it has none."""
+    """Write a capsule, and return the finding with its path or with a note of why there is none."""
     try:
         folder = run_in_clean_thread(lambda: _write(finding, reproduction, directory))
     except Exception as error:
@@ -46,7 +47,9 @@ def _write(finding: Finding, reproduction: Reproduction, directory: Path) -> Pat
     contents = {MANIFEST: manifest(capsule)}
     if reproduction.slice is not None:
         contents[TENSORS] = tensors.dump(reproduction.tensors)
-        contents[SCRIPT] = script.render(capsule, reproduction.slice, list(reproduction.tensors)).encode()
+        contents[SCRIPT] = script.render_script(
+            capsule, reproduction.slice, list(reproduction.tensors)
+        ).encode()
     return write_folder(directory, finding.cause or "unknown", contents)
 
 
@@ -65,6 +68,8 @@ def add_step(finding: Finding, state: Callable[[], Mapping[str, Any]]) -> Findin
 
 
 def add_weights(finding: Finding, weights: Callable[[], Mapping[str, Tensor]]) -> Finding:
+    """Add parameters and buffers, by name, to the finding's capsule."""
+
     def write(folder: Path) -> None:
         _write_tensors(folder / WEIGHTS, weights(), MAX_WEIGHT_BYTES)
 
@@ -88,7 +93,7 @@ def _write_tensors(path: Path, named: Mapping[str, Tensor], max_bytes: int) -> N
 
 
 def _describe(value: Any, path: str, found: dict[str, Tensor]) -> Any:
-    """JSON data for a value, with its tensors moved to `found`. Of other objects only the type is kept."""
+    """Return JSON data for a value, and move its tensors to `found`. Other objects keep only their type."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.dtype.char not in "gG":
         value = torch.from_numpy(value.astype(np.int64 if value.dtype.kind == "u" else value.dtype.name))
     elif isinstance(value, np.ndarray | np.generic):
@@ -110,4 +115,4 @@ def _describe(value: Any, path: str, found: dict[str, Tensor]) -> Any:
 def _reason(error: Exception) -> str:
     if isinstance(error, OSError):
         return reason_for(error)
-    return str(error) if isinstance(error, FormatError) else repr(error)
+    return str(error) if isinstance(error, FormatError) else faults.describe(error)

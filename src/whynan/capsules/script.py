@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 
 from whynan.capsules.arguments import spell
-from whynan.capsules.format import TENSORS, Argument, Capsule, Derivative, SavedCall, Slice
+from whynan.capsules.format import TENSORS, Capsule, Derivative, SavedArgument, SavedCall, Slice
 from whynan.reports.text import inert
 
 PREAMBLE = f"""
@@ -19,7 +19,8 @@ aten = torch.ops.aten
 saved = load_file(Path(__file__).with_name("{TENSORS}"))"""
 
 
-def render(capsule: Capsule, piece: Slice, saved: list[str]) -> str:
+def render_script(capsule: Capsule, piece: Slice, saved: list[str]) -> str:
+    """Return the text of repro.py. `saved` are the names in the capsule's file of tensors."""
     rows = [
         *_comment(capsule.finding.headline),
         *_comment(f"Seen on torch {capsule.torch_version}."),
@@ -47,7 +48,7 @@ def render(capsule: Capsule, piece: Slice, saved: list[str]) -> str:
 
 
 def _comment(text: str) -> Iterator[str]:
-    """`text` as comments that stay comments. One like "coding: x" would set the file's encoding."""
+    """Yield `text` as comments that can do nothing. One like "coding: x" would set the file's encoding."""
     for row in textwrap.wrap(
         inert(" ".join(text.split())).replace("coding:", "coding :").replace("coding=", "coding ="), 100
     ):
@@ -55,7 +56,7 @@ def _comment(text: str) -> Iterator[str]:
 
 
 def _statement(op: SavedCall) -> str:
-    keywords = [f"{name}={spell(value)}" for name, value in op.kwargs.items() if value != Argument()]
+    keywords = [f"{name}={spell(value)}" for name, value in op.kwargs.items() if value != SavedArgument()]
     call = f"aten.{op.name.removesuffix('.default')}({', '.join([*map(spell, op.args), *keywords])})"
     targets = ", ".join(op.outputs)
     return f"{f'[{targets}]' if op.name.startswith('_foreach') else targets} = {call}"

@@ -10,20 +10,22 @@ from typing import Any
 
 from torch import Tensor
 
+from whynan import faults
 from whynan.capsules import arguments, replay
-from whynan.capsules.format import MAX_ORDER, MAX_TENSOR_BYTES, Argument, Derivative, SavedCall, Slice
+from whynan.capsules.format import MAX_ORDER, MAX_TENSOR_BYTES, Derivative, SavedArgument, SavedCall, Slice
 from whynan.capsules.tensors import portable
+from whynan.graph.calls import is_float
 from whynan.graph.evidence import Evidence
-from whynan.repair.steps import Record, Step
-from whynan.repair.trial import is_float
+from whynan.graph.graph import Graph
+from whynan.graph.nodes import GraphNode
+from whynan.graph.origin_graph import OriginGraph
+from whynan.ops.traits import op_for
 from whynan.results.codec import FormatError
 from whynan.results.finding import Finding
 from whynan.torch_internals.clean_thread import run_in_clean_thread
-from whynan.torch_internals.operators import find_aten
+from whynan.torch_internals.operators import Operator, find_aten, out_of_place
 
 NOT_KEPT = "the operands of the failing op were not kept"
-PURE_BATCH_NORM = "_native_batch_norm_legit_functional.default"
-"""It returns the running statistics, which may be all that overflowed."""
 MAX_ROWS = 16
 MAX_PRECURSOR_OPS = 12
 MAX_PRECURSOR_BYTES = 16 << 20
@@ -39,11 +41,11 @@ class Reproduction:
 
 
 def find_reproduction(finding: Finding, evidence: Evidence | None) -> Reproduction:
-    """It never raises."""
+    """Return the most telling slice that fails when it is run. A bug in here becomes the reason for none."""
     try:
         return run_in_clean_thread(lambda: _find_reproduction(finding, evidence))
     except Exception as error:
-        return Reproduction(why_no_slice=f"cutting them out failed with {error!r}")
+        return Reproduction(why_no_slice=f"cutting them out failed with {faults.describe(error)}")
 
 
 def _find_reproduction(finding: Finding, evidence: Evidence | None) -> Reproduction:
@@ -53,127 +55,140 @@ def _find_reproduction(finding: Finding, evidence: Evidence | None) -> Reproduct
         return Reproduction(why_no_slice="the fault is in the order of a write, and not in any value")
     if evidence is None:
         return Reproduction(why_no_slice=NOT_KEPT)
-    reasons: dict[Step, str] = {}
-    for steps, derivative, max_bytes in _plans(finding, Record.of(evidence), evidence.bad):
+    reasons: dict[GraphNode, str] = {}
+    for plan in _plans(finding, evidence):
+        last = plan.graph.nodes[-1]
         try:
-            whole = _Builder().build(steps, derivative, evidence)
+            whole = _SliceWriter().write(plan, evidence)
             for piece, tensors in (*_cuts(*whole, evidence.bad), whole):
-                if sum(each.numel() * each.element_size() for each in tensors.values()) > max_bytes:
-                    reasons[steps[-1]] = f"the operands exceed the limit of {max_bytes >> 20} MiB"
+                if sum(each.numel() * each.element_size() for each in tensors.values()) > plan.max_bytes:
+                    reasons[last] = f"the operands exceed the limit of {plan.max_bytes >> 20} MiB"
                     continue
                 copies = {name: portable(tensor) for name, tensor in tensors.items()}
                 if _recurs(piece, copies, is_whole=piece is whole[0]):
                     return Reproduction(piece, copies)
-                reasons[steps[-1]] = "the failing op gave a finite result when it was run again on the CPU"
+                reasons[last] = "the failing op gave a finite result when it was run again on the CPU"
         except FormatError as error:
-            reasons[steps[-1]] = str(error)
+            reasons[last] = str(error)
     return Reproduction(why_no_slice=next(iter(reasons.values()), NOT_KEPT))
 
 
 @dataclass(frozen=True)
-class _Differentiation:
-    operand: Tensor
-    gradient: Tensor | None
-    order: int
+class _SlicePlan:
+    """A slice to try: these calls, and which result of the last one fails or is differentiated."""
+
+    graph: Graph
+    max_bytes: int
+    output: int
+    variable: Tensor | None = None
+    """The operand of the last call to differentiate by, for a failure in the backward pass."""
+    gradient: Tensor | None = None
+    order: int = 0
 
 
-def _plans(
-    finding: Finding, record: Record, bad: Tensor
-) -> Iterator[tuple[list[Step], _Differentiation | None, int]]:
-    """The most telling first: from the precursors on, the user's op alone, one step of its derivative."""
-    if (last := record.forward) and record.order <= MAX_ORDER:
+def _plans(finding: Finding, evidence: Evidence) -> Iterator[_SlicePlan]:
+    """Yield the most telling first: from the precursors on, the user's op alone, one op of its derivative."""
+    origin = OriginGraph.of(evidence)
+
+    def plain(graph: Graph, max_bytes: int = MAX_TENSOR_BYTES) -> _SlicePlan:
+        return _SlicePlan(graph, max_bytes, min(evidence.output, len(graph.nodes[-1].outputs) - 1))
+
+    if (last := origin.forward) and origin.order <= MAX_ORDER:
         spans = [related.span() for related in finding.related if related.mechanism]
-        chain = last.since([step for step in last.lineage() if step.place and step.place.span() in spans])
-        chains = [(chain, MAX_PRECURSOR_BYTES)] if 1 < len(chain) <= MAX_PRECURSOR_OPS else []
-        for steps, max_bytes in (*chains, ([last], MAX_TENSOR_BYTES)):
-            for derivative in _derivatives(finding, record, last, bad):
-                yield steps, derivative, max_bytes
-    whole = find_aten(f"{finding.origin.op}.default") if finding.origin else None
-    # The recorded call may be only the first part of what the user called, as for logdet.
-    if last and whole and whole is not last.operator and not record.order:
-        yield [dataclasses.replace(last, operator=whole, shapes=last.shapes[:1])], None, MAX_TENSOR_BYTES
-    if last and last.name == "native_batch_norm" and (pure := find_aten(PURE_BATCH_NORM)):
-        statistics = [each.shape for each in last.call.written()]
-        yield (
-            [dataclasses.replace(last, operator=pure, shapes=(*last.shapes, *statistics))],
-            None,
-            MAX_TENSOR_BYTES,
+        precursors = [
+            node for node in Graph.leading_to(last).nodes if node.place and node.place.span() in spans
+        ]
+        chain = Graph.between(precursors, last)
+        plans = [plain(chain, MAX_PRECURSOR_BYTES)] if 1 < len(chain.nodes) <= MAX_PRECURSOR_OPS else []
+        for plan in (*plans, plain(Graph([last]))):
+            if origin.order:
+                yield from _differentiated(plan, origin.gradient, origin.order)
+                continue
+            if finding.cause == "masked-branch":  # the selection passes back 0 for the bad elements
+                yield from _differentiated(plan, ~evidence.bad, 1)
+            yield plan
+    # The recorded call may be only the first kernel of what the user called, as slogdet is of logdet.
+    called = find_aten(f"{finding.origin.op}.default") if finding.origin else None
+    if last and called and called is not _operator(last) and not origin.order:
+        call = last.call._replace(site=last.site._replace(op=op_for(called)))
+        yield plain(Graph([GraphNode(call, last.outputs[:1])]))
+    if origin.failing and origin.failing is not last:
+        yield plain(Graph([origin.failing]))
+
+
+def _differentiated(plan: _SlicePlan, gradient: Tensor | None, order: int) -> Iterator[_SlicePlan]:
+    """Yield a plan for each result and operand: `eigh`'s vectors can fail where its values do not."""
+    last = plan.graph.nodes[-1]
+    for output, result in enumerate(last.outputs):
+        if not (result.is_floating_point() or result.is_complex()):
+            continue
+        incoming = (
+            gradient.to(result.dtype) if gradient is not None and gradient.shape == result.shape else None
         )
-    if record.culprit and record.culprit is not last:
-        yield [record.culprit], None, MAX_TENSOR_BYTES
+        for operand in filter(is_float, last.call.inputs()):
+            yield dataclasses.replace(plan, output=output, variable=operand, gradient=incoming, order=order)
 
 
-def _derivatives(
-    finding: Finding, record: Record, last: Step, bad: Tensor
-) -> Iterator[_Differentiation | None]:
-    for operand in filter(is_float, last.call.inputs()):
-        if record.order:
-            yield _Differentiation(operand, record.gradient, record.order)
-        elif finding.cause == "masked-branch":  # the selection passes back 0 for the bad elements
-            yield _Differentiation(operand, (~bad).to(operand.dtype), 1)
-    if not record.order:
-        yield None
+def _operator(node: GraphNode) -> Operator | None:
+    """Return the op to save for a call. A capsule may not write, so that is the out-of-place form."""
+    return out_of_place(node.call.func) if node.call.written() else node.call.func
 
 
-class _Builder:
+class _SliceWriter:
+    """Turns a graph into a `Slice` and the tensors to save with it, giving each tensor a name."""
+
     def __init__(self) -> None:
-        self.ops: list[SavedCall] = []
-        self.saved: dict[str, Tensor] = {}
+        self._ops: list[SavedCall] = []
+        self._saved: dict[str, Tensor] = {}
         self._names: dict[int, str] = {}
-        self._outputs: dict[Step, tuple[str, ...]] = {}
+        """By `id` of an operand."""
+        self._outputs: dict[GraphNode, tuple[str, ...]] = {}
         self._numbers = itertools.count(1)
 
-    def build(
-        self, steps: list[Step], derivative: _Differentiation | None, evidence: Evidence
-    ) -> tuple[Slice, dict[str, Tensor]]:
-        for step in steps:
-            self._add(step)
-        wanted = None
-        if derivative is not None:
-            gradient = derivative.gradient
-            fits = gradient is not None and gradient.shape == steps[-1].shapes[0]
-            seed = self._save(gradient, "incoming") if gradient is not None and fits else None
-            wanted = Derivative(
-                inputs=(self._names[id(derivative.operand)],), gradient=seed, order=derivative.order
+    def write(self, plan: _SlicePlan, evidence: Evidence) -> tuple[Slice, dict[str, Tensor]]:
+        for node in plan.graph.nodes:
+            self._add(node)
+        derivative = None
+        if plan.variable is not None:
+            gradient = None if plan.gradient is None else self._save(plan.gradient, "incoming")
+            derivative = Derivative(
+                inputs=(self._names[id(plan.variable)],), gradient=gradient, order=plan.order
             )
-        infinite = any(is_float(tensor) and tensor.isinf().any() for tensor in self.saved.values())
+        holds_infinity = any(is_float(tensor) and tensor.isinf().any() for tensor in self._saved.values())
         piece = Slice(
-            ops=tuple(self.ops),
-            output=_failing_output(steps[-1], derivative, evidence),
-            derivative=wanted,
-            expects_nan=infinite and bool(evidence.result.isnan()),
+            ops=tuple(self._ops),
+            output=plan.output,
+            derivative=derivative,
+            expects_nan=holds_infinity and bool(evidence.result.isnan()),
             step=evidence.call.site.step,
-            complex_tensors=tuple(name for name, tensor in self.saved.items() if tensor.is_complex()),
+            complex_tensors=tuple(name for name, tensor in self._saved.items() if tensor.is_complex()),
         )
-        return piece, self.saved
+        return piece, self._saved
 
-    def _add(self, step: Step) -> None:
-        source = " ".join(step.place.source.split()) if step.place else ""
+    def _add(self, node: GraphNode) -> None:
+        if (operator := _operator(node)) is None:
+            raise FormatError(f"{node.name} writes to its arguments and has no form that does not")
+        source = " ".join(node.place.source.split()) if node.place else ""
 
-        def encode(value: Any) -> Argument:
-            return arguments.encode(value, lambda tensor: self._operand(step, tensor, source))
+        def encode(value: Any) -> SavedArgument:
+            return arguments.encode_argument(value, lambda tensor: self._operand(node, tensor, source))
 
-        args, kwargs = tuple(map(encode, step.call.args)), {k: encode(v) for k, v in step.call.kwargs.items()}
-        self._outputs[step] = tuple(self._fresh(step.name.strip("_")) for _ in step.shapes)
-        self.ops.append(
-            SavedCall(
-                name=step.operator.__name__,
-                args=args,
-                kwargs=kwargs,
-                outputs=self._outputs[step],
-                source=source,
-            )
+        args, kwargs = tuple(map(encode, node.call.args)), {k: encode(v) for k, v in node.call.kwargs.items()}
+        outputs = self._outputs[node] = tuple(self._fresh(node.call.op.name.strip("_")) for _ in node.outputs)
+        self._ops.append(
+            SavedCall(name=operator.__name__, args=args, kwargs=kwargs, outputs=outputs, source=source)
         )
 
-    def _operand(self, step: Step, tensor: Tensor, source: str) -> str:
-        maker, output = step.makers.get(id(tensor), (None, 0))
-        if maker not in self._outputs:
+    def _operand(self, node: GraphNode, tensor: Tensor, source: str) -> str:
+        """Return the name of an earlier result in the slice, or else save the tensor under a new name."""
+        if node.producer(tensor) not in self._outputs:
             return self._save(tensor, "x")
-        name = self._outputs[maker][output]
-        if maker.shapes[output] != tensor.shape:
-            args = (Argument(tensor=name), arguments.encode(list(tensor.shape), str))
+        edge = node.edges[id(tensor)]
+        name = self._outputs[edge.node][edge.output]
+        if edge.shape is not None:
+            args = (SavedArgument(tensor=name), arguments.encode_argument(list(edge.shape), str))
             name = self._fresh("reshape")
-            self.ops.append(
+            self._ops.append(
                 SavedCall(name="reshape.default", args=args, kwargs={}, outputs=(name,), source=source)
             )
         self._names[id(tensor)] = name
@@ -182,22 +197,15 @@ class _Builder:
     def _save(self, tensor: Tensor, stem: str) -> str:
         if id(tensor) not in self._names:
             self._names[id(tensor)] = self._fresh(stem)
-            self.saved[self._names[id(tensor)]] = tensor
+            self._saved[self._names[id(tensor)]] = tensor
         return self._names[id(tensor)]
 
     def _fresh(self, stem: str) -> str:
         return f"{stem}_{next(self._numbers)}"
 
 
-def _failing_output(step: Step, derivative: _Differentiation | None, evidence: Evidence) -> int:
-    if derivative is None:
-        return min(evidence.output, len(step.shapes) - 1)
-    # The derivative of a spectrum is defined where that of the vectors is not.
-    return {"_linalg_eigh": 1, "linalg_eig": 1, "_linalg_slogdet": 1}.get(step.name, 0)
-
-
 def _cuts(piece: Slice, tensors: dict[str, Tensor], bad: Tensor) -> Iterator[tuple[Slice, dict[str, Tensor]]]:
-    """The tensors with only the guilty rows: first cutting all that have as many rows, then each alone."""
+    """Yield the slice with only its bad rows: cut from every tensor that has as many rows, then from one."""
     if bad.dim() == 0 or not bad.numel():
         return
     rows = bad.reshape(len(bad), -1).any(dim=1).nonzero().flatten()[:MAX_ROWS]
@@ -211,9 +219,8 @@ def _cuts(piece: Slice, tensors: dict[str, Tensor], bad: Tensor) -> Iterator[tup
 
 def _recurs(piece: Slice, tensors: dict[str, Tensor], is_whole: bool) -> bool:
     try:
-        replay.vet(piece, tensors)
-        return replay.run(piece, tensors).recurs
+        return replay.replay_slice(piece, tensors).recurs
     except FormatError:
         if is_whole:
             raise
-        return False  # the op does not treat rows apart
+        return False  # the op mixes rows, so it rejects the cut tensors

@@ -15,18 +15,20 @@ from whynan.results.codec import FormatError
 
 
 def portable(tensor: Tensor) -> Tensor:
-    """A dense copy on the CPU that shares nothing, as safetensors requires."""
+    """Return a dense copy on the CPU that shares nothing, as safetensors requires."""
     dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
     return dense.resolve_conj().resolve_neg().to("cpu", copy=True).contiguous()
 
 
 def dump(tensors: Mapping[str, Tensor]) -> bytes:
+    """Return the content of a safetensors file, with complex numbers as pairs of real ones."""
     copies = {name: portable(tensor) for name, tensor in tensors.items()}
     real = {name: torch.view_as_real(copy) if copy.is_complex() else copy for name, copy in copies.items()}
     return safetensors.torch.save(real)
 
 
 def load(folder: Path, piece: Slice) -> dict[str, Tensor]:
+    """Return a capsule's tensors. Raise a FormatError if the file is too large or damaged."""
     path = member(folder, TENSORS)
     try:
         if path.stat().st_size > MAX_TENSOR_BYTES:

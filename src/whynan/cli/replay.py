@@ -37,21 +37,20 @@ def _replay(folder: Path, capsule: capsules.Capsule) -> bool:
 
     saved = tensors.load(folder, piece)
     try:
-        replay.vet(piece, saved)
-        outcome = replay.run(piece, saved)
+        result = replay.replay_slice(piece, saved)
     except FormatError as error:
         raise FormatError(f"{folder} cannot be replayed: {error}") from None
     print_finding(capsule.finding)
     names = " -> ".join(op.name.partition(".")[0] for op in piece.ops)
     subject = "the gradient" if piece.derivative else "the result"
-    size = f"{outcome.elements:,} element{'s' * (outcome.elements != 1)}"
-    counts = f"{subject} has {outcome.nans:,} NaN and {outcome.infinities:,} Inf in {size}"
-    if outcome.recurs:
+    size = "1 element" if result.elements == 1 else f"{result.elements:,} elements"
+    counts = f"{subject} has {result.nans:,} NaN and {result.infinities:,} Inf in {size}"
+    if result.recurs:
         say(f"reproduced {folder} ({names}): {counts}.")
     else:
         versions = f"It was saved on torch {capsule.torch_version}; this is {torch.__version__}, on the CPU."
         _warn("NOT REPRODUCED", f"{folder} ({names}): {counts}. {versions}")
-    return outcome.recurs
+    return result.recurs
 
 
 def _warn(verdict: str, text: str) -> None:

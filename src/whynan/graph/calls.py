@@ -1,4 +1,4 @@
-"""One run of an operator, with its tensors detached, and experiments on it."""
+"""`Call`: one run of one op, with its operands and its result."""
 
 from __future__ import annotations
 
@@ -13,16 +13,24 @@ from whynan.torch_internals.dispatch import without_warnings
 from whynan.values import floats
 
 Substitute = Callable[[str, Any], Any]
+"""Takes the name of an argument and one tensor or number in it. Returns what to use in its place."""
 
 
 class Call(NamedTuple):
+    """One run of one aten op, as the dispatcher saw it.
+
+    It refers to the program's own memory, so a later in-place op can change its operands and its result.
+    `Evidence.intact` tells whether one has. The tracer builds it by position, so keep the fields' order.
+    """
+
     site: Site
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
     copies: dict[int, Tensor] | None = None
-    """Operands as they were before the op, by `id` of the argument, which later writes cannot reach."""
+    """Copies of operands as the op read them, by `id` of the operand."""
     size: int = 0
+    """The bytes that the tape charges for keeping this call."""
 
     @property
     def op(self) -> Op:
@@ -33,18 +41,20 @@ class Call(NamedTuple):
         return self.site.op.func
 
     def aliased(self) -> Call:
-        """This call with aliases of its tensors, fit to be kept."""
+        """Return this call with `detached` tensors, so that keeping it keeps no autograd graph alive."""
         kwargs = self.kwargs and {name: detached(value) for name, value in self.kwargs.items()}
         return Call(self.site, detached(self.args), kwargs, detached(self.result), None, self.size)
 
     def named(self) -> dict[str, Any]:
+        """Return the arguments that were given, by their names in the aten schema."""
         return self.op.bind(self.args, self.kwargs)
 
     def get(self, name: str, default: Any = None) -> Any:
+        """Return an argument, or else its default in the schema, or else `default`."""
         return self.named().get(name, self.op.schema.defaults.get(name, default))
 
     def operands(self) -> Iterator[tuple[str, Any]]:
-        """Each tensor and number that the op reads, with its argument's name."""
+        """Yield each tensor and number that the op reads, with its argument's name."""
         for name, value in self.named().items():
             if name not in self.op.unread:
                 for leaf in leaves(value):
@@ -52,13 +62,15 @@ class Call(NamedTuple):
                         yield name, leaf
 
     def inputs(self) -> list[Tensor]:
+        """Return the tensors that the op reads."""
         return [value for _, value in self.operands() if isinstance(value, Tensor)]
 
     def written(self) -> list[Tensor]:
+        """Return the arguments that the op writes to."""
         return written_tensors(self.op, self.args, self.kwargs)
 
     def outputs(self) -> list[Tensor]:
-        """The returned tensors, then those written without being returned."""
+        """Return the tensors that the op returned, then those that it wrote to without returning them."""
         if type(self.result) is Tensor and not self.op.schema.written:
             return [self.result]
         returned = returned_tensors(self.op, self.result)
@@ -69,13 +81,13 @@ class Call(NamedTuple):
         return returned + self.written()
 
     def before(self, tensor: Tensor) -> Tensor | None:
-        """An operand's values as the op read them, or None if it overwrote them and no copy was kept."""
+        """Return an operand as the op read it, or None if the op overwrote it and no copy was kept."""
         if self.copies and id(tensor) in self.copies:
             return self.copies[id(tensor)]
         return None if any(tensor is target for target in self.written()) else tensor
 
     def parts(self) -> list[Call]:
-        """A foreach or fused op as one call per tensor; any other call whole."""
+        """Return one call per tensor for a foreach or fused optimizer op, or else just this call."""
         if not self.op.per_tensor:
             return [self]
         count = len(self.args[0])
@@ -94,16 +106,17 @@ class Call(NamedTuple):
 
     @property
     def only_moves(self) -> bool:
+        """Whether each element of the result is a copy of an operand's element or of a constant."""
         return self.op.moves and not self.get("accumulate") and not self.get("reduce")
 
     @property
     def repeatable(self) -> bool:
-        """Whether running it again can neither draw random numbers nor do anything unknown."""
+        """Whether it is safe to run again: an aten op that draws no random numbers."""
         schema = self.op.schema
         return schema.namespace == "aten" and (not schema.is_random or self.get("dropout_p") == 0)
 
     def substituted(self, substitute: Substitute) -> Call:
-        """This call with `substitute(argument name, value)` for each tensor and number."""
+        """Return this call, without its result, with `substitute` applied to each tensor and number."""
 
         def visit(name: str, value: Any) -> Any:
             if isinstance(value, list | tuple):
@@ -114,21 +127,27 @@ class Call(NamedTuple):
         kwargs = {name: named.pop(name) for name in self.kwargs}
         return Call(self.site, tuple(named.values()), kwargs, None)
 
-    def rerun(self, substitute: Substitute) -> list[Tensor]:
-        """The outputs of the op on substituted operands. Whatever it writes is copied first."""
+    def on_copies(self, substitute: Substitute) -> Call:
+        """Return this call `substituted`, and with a clone of each argument that it writes to."""
 
         def safely(name: str, value: Any) -> Any:
             value = substitute(name, value)
             return value.clone() if name in self.op.schema.written and isinstance(value, Tensor) else value
 
-        return self.substituted(safely).run()
+        return self.substituted(safely)
 
-    def run(self) -> list[Tensor]:
+    def executed(self) -> Call:
+        """Run the op on these very arguments, and return this call with the new result."""
         result = without_warnings(lambda: self.func(*self.args, **self.kwargs))  # the real call gave them
-        return self._replace(result=result).outputs()
+        return self._replace(result=result)
+
+    def rerun(self, substitute: Substitute) -> list[Tensor]:
+        """Return the outputs of the op on substituted operands, without writing to any of them."""
+        return self.on_copies(substitute).executed().outputs()
 
 
 def leaves(value: Any) -> Iterator[Any]:
+    """Yield the items of nested lists and tuples, or else the value itself."""
     if isinstance(value, list | tuple):
         for item in value:
             yield from leaves(item)
@@ -137,11 +156,13 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def returned_tensors(op: Op, result: Any) -> list[Tensor]:
+    """Return the tensors in an op's result, without any workspace for its backward pass."""
     returned = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
     return returned[:1] if op.first_result_only else returned
 
 
 def written_tensors(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return the arguments that the op writes to when it is called with these."""
     if not op.schema.written:
         return []
     if op.schema.written == ("self",) and args and isinstance(args[0], Tensor):
@@ -155,7 +176,11 @@ def written_tensors(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> li
 
 
 def detached(value: Any) -> Any:
-    """Aliases of the tensors in `value` that keep no graph alive and do not count as references to them."""
+    """Return `value` with `.data` for each tensor in it.
+
+    Such an alias keeps no autograd graph alive. Nor is it a reference to the tensor, which autograd
+    counts to decide whether it may reuse a gradient without copying it.
+    """
     if isinstance(value, Tensor):
         return value.data
     if isinstance(value, list | tuple):
@@ -163,5 +188,11 @@ def detached(value: Any) -> Any:
     return value
 
 
+def is_float(value: Any) -> bool:
+    """Return whether `value` is a real or complex floating-point tensor whose values can be read."""
+    return floats(value) is not None
+
+
 def size_of(tensors: list[Tensor]) -> int:
+    """Return the bytes in those of `tensors` that hold floating-point values."""
     return sum(values.nbytes for values in map(floats, tensors) if values is not None)

@@ -1,4 +1,4 @@
-"""What is kept about the making of a bad value, in case it comes to matter."""
+"""`Evidence`: the calls and tensors that are kept so that an origin can be explained later."""
 
 from __future__ import annotations
 
@@ -15,45 +15,56 @@ from whynan.torch_internals.tensors import readable
 
 
 class Write(NamedTuple):
+    """One in-place write to a storage."""
+
     site: Site
     version: int | None
     """The version counter of the written tensor, before the write."""
 
 
 Writes = WeakKeyDictionary[UntypedStorage, deque[Write]]
+"""The latest writes to each storage."""
 
 
 @dataclass(eq=False)
 class Evidence:
+    """What the tracer keeps of one origin, in case its bad value reaches a symptom.
+
+    Most of the tensors are the program's own and may have been overwritten, so read them through `intact`.
+    """
+
     call: Call
-    """The call that made the bad value. In a backward pass it is a step of the derivative's formula."""
+    """The call that made the bad value. In a backward pass it is one op of a derivative's formula."""
     output: int
+    """Which of `call.outputs()` holds the bad value."""
     bad: Tensor
-    """Which elements of `call.outputs()[output]` belong to this source."""
+    """A mask of the elements of that output which went bad in this call."""
     result: Tensor
-    """The first of them."""
+    """The value of the first such element."""
     writes: Writes
+    """The tracer's live record of in-place writes, which `intact` consults."""
     ancestors: list[Call] = field(default_factory=list)
     """Recent calls that led to the operands, oldest first."""
     forward: Call | None = None
-    """The forward call being differentiated."""
+    """In a backward pass, the forward call whose derivative `call` is part of."""
     gradient: Tensor | None = None
     """The gradient that came into the derivative."""
     leaving: Tensor | None = None
-    """What the first bad element had become when it left the derivative."""
+    """The value of the first bad element in the gradient that the derivative returned."""
     saved: dict[str, Tensor] = field(default_factory=dict)
-    """What the node saved, by argument name, for when `forward` has left the tape."""
+    """The tensors that the autograd node saved, by argument name, for when `forward` has left the tape."""
     is_gradient_sum: bool = False
     """Whether `call` is the engine adding up the gradients of a tensor that was used more than once."""
     unwritten: dict[int, Site] = field(default_factory=dict)
-    """Where each operand that holds nothing but garbage was allocated, by `storage_id`."""
+    """By `storage_id`, where each operand that was never written (as from `torch.empty`) was allocated."""
     size: int = 0
+    """The bytes that it is charged against the evidence budget."""
 
     def intact(self, call: Call, tensor: Tensor) -> Tensor | None:
-        """An operand's values as `call` read them, or None if they have been overwritten since."""
+        """Return an operand as `call` read it, or None if its values were overwritten or not kept."""
         kept = call.before(tensor)
         if kept is not tensor:
-            return kept
+            return None if kept is None or kept.is_meta else kept
         values = readable(tensor)
         if values is None:
             return None
@@ -63,7 +74,7 @@ class Evidence:
         )
 
     def as_recorded(self, call: Call) -> Call | None:
-        """`call` with the operands that it read and no result, or None if any of them is lost."""
+        """Return `call` with the operands as it read them and no result, or None if any of them is lost."""
         lost = False
 
         def recorded(name: str, value: Any) -> Any:

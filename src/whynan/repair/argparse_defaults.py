@@ -13,7 +13,10 @@ from whynan.repair.variables import expanded, resolve
 
 
 def at_their_defaults(context: RewriteContext, rates: Sequence[AstRef]) -> tuple[Sequence[AstRef], str]:
-    """With an option's default in the place of its uses, and the flag whose meaning changes otherwise."""
+    """Return the expressions to edit, and the command-line flag whose meaning that changes, if any.
+
+    If every rate comes from an option that the run left at its default, the defaults are what to edit.
+    """
     declared = [(rate, found) for rate in rates if (found := _declaration(context, rate))]
     if not declared:
         return rates, ""
@@ -34,7 +37,7 @@ def _parts(rate: AstRef) -> Iterator[ast.AST]:
 
 
 def _declaration(context: RewriteContext, rate: AstRef) -> tuple[SourceFile, ast.Call] | None:
-    """The one `add_argument` behind `args.lr`."""
+    """Return the one `add_argument` behind `args.lr`."""
     read = next(_parts(rate), None)
     if not isinstance(read, ast.Attribute):
         return None
@@ -48,7 +51,7 @@ def _declaration(context: RewriteContext, rate: AstRef) -> tuple[SourceFile, ast
 
 
 def _files(context: RewriteContext, home: SourceFile) -> list[SourceFile]:
-    """The files of the finding, and those of the user's that they import."""
+    """Return the files of the finding, and those of the user's that they import."""
     known = list(dict.fromkeys([home, *context.files]))
     names = [
         name
@@ -81,7 +84,7 @@ def _destination(call: ast.Call) -> str:
 
 
 def _was_given(flag: str) -> bool:
-    """argparse also takes `--flag=1`, `-f1` and any start of a long flag."""
+    """Return whether the run was given a flag. argparse also takes `--flag=1`, `-f1` and any start of a long flag."""
     words = [word.partition("=")[0] for word in sys.argv[1:]]
     if not flag.startswith("--"):
         return any(word.startswith(flag) for word in words)
@@ -89,7 +92,7 @@ def _was_given(flag: str) -> bool:
 
 
 def _default(context: RewriteContext, file: SourceFile, call: ast.Call) -> AstRef | None:
-    """The number that is the option's default, if an optimizer did get it: a configuration may override."""
+    """Return the default if an optimizer did get that rate. A configuration may override it."""
     if (default := _keyword(call, "default")) is None:
         return None
     value, function = resolve(file, default), file.scope(call)
@@ -104,7 +107,7 @@ def _default(context: RewriteContext, file: SourceFile, call: ast.Call) -> AstRe
 def _values_of_parameter(
     context: RewriteContext, home: SourceFile, function: ast.FunctionDef, name: str
 ) -> list[AstRef]:
-    """What the callers pass by keyword, or else the parameter's own default."""
+    """Return what the callers pass by keyword, or else the parameter's own default."""
     passed = [
         AstRef(file, resolve(file, value))
         for file in _files(context, home)

@@ -1,18 +1,21 @@
-"""Choosing the edits that a finding offers."""
+"""Choosing the edits that one finding offers."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from whynan import faults
 from whynan.graph.calls import Call
 from whynan.graph.evidence import Evidence
+from whynan.graph.origin_graph import OriginGraph
+from whynan.graph.subsample import Subsample, subsampled
 from whynan.repair.context import Candidate, RewriteContext
 from whynan.repair.rewrites import REWRITES
 from whynan.repair.source import Change, edits_for
-from whynan.repair.steps import Record
-from whynan.repair.thinning import thinned
+from whynan.repair.trial_text import describe_trial
 from whynan.results.finding import Finding, Fix
 from whynan.results.history import History
 from whynan.torch_internals.clean_thread import run_in_clean_thread
@@ -22,11 +25,11 @@ MAX_EDITS = 4
 
 @dataclass(frozen=True)
 class ChosenFix:
-    """A finding with the best edit in its fix and the others as alternatives."""
+    """A finding whose `fix` has the best edit and the alternatives, with what `combine_fixes` needs."""
 
     finding: Finding
     changes: Sequence[Change] = ()
-    """Those of the best edit."""
+    """The best edit, before it was turned into whole lines."""
     advice: str = ""
     """What the finding advised before it had an edit."""
 
@@ -34,42 +37,56 @@ class ChosenFix:
 def choose_fix(
     finding: Finding, evidence: Evidence | None, history: History | None = None, recent: Sequence[Call] = ()
 ) -> ChosenFix:
-    """It never raises. `recent` are the latest calls of the run, which may have come after the origin."""
+    """Return the finding with the edits that suit it, if any. A bug in here becomes a note on the finding.
+
+    `recent` are the latest calls of the run, which may have come after the origin.
+    """
     if finding.cause is None or finding.origin is None:
         return ChosenFix(finding)
     try:
         return run_in_clean_thread(lambda: _choose(finding, evidence, history, recent))
     except Exception as error:
-        return ChosenFix(finding.noted(f"No edit is offered, because looking for one failed: {error!r}"))
+        note = f"No edit is offered, because looking for one failed: {faults.describe(error)}"
+        return ChosenFix(finding.noted(note))
 
 
 def _choose(
     finding: Finding, evidence: Evidence | None, history: History | None, recent: Sequence[Call]
 ) -> ChosenFix:
-    record = thinned(Record.of(evidence, recent), evidence.bad if evidence else None)
-    if record is None:
+    small = subsampled(OriginGraph.of(evidence, recent), evidence.bad if evidence else None)
+    if small is None:
         finding = finding.noted("The operands were too large to try an edit on.")
-    context = RewriteContext(finding, record or Record(), history)
-    offers = sorted(_offers(context), key=lambda offer: offer[0].needs_a_run)
-    offers[MAX_EDITS:] = [offer for offer in offers[MAX_EDITS:] if offer[0].lr_divisor]
-    if not offers:
+    graph, subsample = small or (OriginGraph(), None)
+    offers = _offers(RewriteContext(finding, graph, history), subsample, _kept_one_element(finding, evidence))
+    ranked = sorted(offers, key=lambda offer: offer[0].needs_a_run)
+    # `whynan fix` searches all the learning rates, so those are not limited.
+    ranked[MAX_EDITS:] = [offer for offer in ranked[MAX_EDITS:] if offer[0].lr_divisor]
+    if not ranked:
         return ChosenFix(finding)
-    fixes, shown = [fix for _, fix in offers], not offers[0][0].needs_a_run
-    best = fixes.pop(0) if shown else finding.fix or Fix("")
+    fixes, is_shown = [fix for _, fix in ranked], not ranked[0][0].needs_a_run
+    best = fixes.pop(0) if is_shown else finding.fix or Fix("")
     advice = finding.fix.text if finding.fix else ""
     finding = dataclasses.replace(finding, fix=dataclasses.replace(best, alternatives=tuple(fixes)))
-    return ChosenFix(finding, offers[0][0].changes if shown else (), advice)
+    return ChosenFix(finding, ranked[0][0].changes if is_shown else (), advice)
 
 
-def _offers(context: RewriteContext) -> Iterator[tuple[Candidate, Fix]]:
+def _offers(
+    context: RewriteContext, subsample: Subsample | None, kept_one_element: bool
+) -> Iterator[tuple[Candidate, Fix]]:
     seen = set()
     for rewrite in REWRITES:
         for candidate in rewrite(context):
             edits = edits_for(candidate.changes)
             if edits and edits not in seen:
                 seen.add(edits)
-                trial = candidate.trial.replace("Tried on ", f"Tried on {context.record.part}", 1)
-                yield (
-                    candidate,
-                    Fix(candidate.advice, edits, trial, candidate.caveat, lr_divisor=candidate.lr_divisor),
-                )
+                trial = describe_trial(candidate.trial, subsample, kept_one_element)
+                fix = Fix(candidate.advice, edits, trial, candidate.caveat, lr_divisor=candidate.lr_divisor)
+                yield candidate, fix
+
+
+def _kept_one_element(finding: Finding, evidence: Evidence | None) -> bool:
+    """Return whether the evidence of a pointwise op holds only one of the elements that it computed."""
+    if evidence is None or not evidence.call.op.pointwise:
+        return False
+    shape = finding.elements.shape if finding.elements else evidence.bad.shape
+    return math.prod(shape) > 1 and all(operand.dim() == 0 for operand in evidence.call.inputs())

@@ -5,23 +5,22 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from whynan.graph.calls import Call
 from whynan.graph.evidence import Evidence
+from whynan.graph.interpreter import RERUN_ERRORS
+from whynan.graph.origin_graph import OriginGraph
 from whynan.repair.choose_fix import ChosenFix
 from whynan.repair.context import RewriteContext
-from whynan.repair.rehearsal import Rehearsal
-from whynan.repair.sequels import Outlook, look_ahead
 from whynan.repair.source import Change, edits_for
-from whynan.repair.steps import Record
-from whynan.repair.trial import UNFIT, count
+from whynan.repair.trial_text import describe_step_rerun
+from whynan.repair.verify_step import LossGraph, StepVerdict, verify_step
 from whynan.results.finding import Finding, Fix
 from whynan.torch_internals.clean_thread import run_in_clean_thread
 
-CARRIED_THROUGH = "Rerun from a safe operand ({}): finite loss and gradients."
 FALLS_SHORT = (
     "No edit is shown: with this op made safe, the step still gives a NaN or Inf elsewhere. "
     "`whynan fix` tries the edit and goes on to that fault."
@@ -31,73 +30,82 @@ FALLS_SHORT = (
 def combine_fixes(
     chosen: Sequence[ChosenFix], roots: Sequence[object], recent: Sequence[Call], evidence: Evidence | None
 ) -> list[Fix | None]:
-    """Return the fixes of one symptom's findings, merged into the first and checked on the whole step."""
+    """Return a fix for each finding of one symptom. A cure needs all their edits, so the first has them all.
 
-    def rehearse() -> Rehearsal | None:
-        if evidence is None or len(roots) != 1 or type(roots[0]) is not Tensor:
-            return None
-        return Rehearsal.of(roots[0], recent, evidence)
-
-    return run_in_clean_thread(lambda: _combine(chosen, rehearse))
+    `roots` are the tensors that the backward pass starts from, `recent` the latest calls of the run, and
+    `evidence` that of the first finding. Where there is one root, the step is rerun with the edits.
+    """
+    return run_in_clean_thread(lambda: _combine(chosen, roots, recent, evidence))
 
 
-def _combine(chosen: Sequence[ChosenFix], rehearse: Callable[[], Rehearsal | None]) -> list[Fix | None]:
-    """The fixes for the origins of one symptom. It needs them all, so the first takes in the rest."""
+def _combine(
+    chosen: Sequence[ChosenFix], roots: Sequence[object], recent: Sequence[Call], evidence: Evidence | None
+) -> list[Fix | None]:
     first, fixes = chosen[0], [each.finding.fix for each in chosen]
     fix, origin, changes = first.finding.fix, first.finding.origin, list(first.changes)
     if fix is None or origin is None or not changes:
         return fixes
-    caveats, mended, others = [fix.caveat], [first.finding], 0
+    caveats, covered, others = [fix.caveat], [first.finding], 0
     for index, other in enumerate(chosen[1:], 1):
-        more = _beyond(changes, other.changes) if other.changes else None
-        if more is not None and other.finding.fix and edits_for([*changes, *more]):
+        more = _additional(changes, other.changes) if other.changes else None
+        if more is None or other.finding.fix is None or not edits_for([*changes, *more]):
+            continue
+        if more:
             changes += more
-            others += bool(more)
-            caveats += [other.finding.fix.caveat] if more else []
-            mended.append(other.finding)
-            fixes[index] = Fix(f"The edit offered for line {origin.line} mends this too.")
+            others += 1
+            caveats.append(other.finding.fix.caveat)
+        covered.append(other.finding)
+        fixes[index] = Fix(f"The edit offered for line {origin.line} fixes this too.")
+    text, trial = fix.text, fix.trial
     if others:
         also = "another origin" if others == 1 else f"{others} other origins"
-        fix = dataclasses.replace(fix, text=f"{fix.text} The edit also mends {also} of the same symptom.")
-    outlook = _outlook(mended, changes, rehearse)
-    if outlook and outlook.is_finite:
-        changes += outlook.changes()
-        carried = CARRIED_THROUGH.format(count(outlook.calls, "op"))
-        caveats += [form.caveat for _, form in outlook.sequels]
-        fix = dataclasses.replace(fix, text=fix.text + _sequels(outlook), trial=f"{fix.trial} {carried}")
-    fix = dataclasses.replace(fix, edits=edits_for(changes), caveat=" ".join(dict.fromkeys(caveats)).strip())
-    if outlook and not outlook.is_finite:
+        text += f" The edit also fixes {also} of the same symptom."
+    step = _loss_graph(covered, roots, recent, evidence)
+    verdict = step and _verify(step, covered, changes)
+    if step and verdict and verdict.is_finite:
+        changes += verdict.changes()
+        caveats += [safe.caveat for _, safe in verdict.next_failures]
+        text += _describe_next_failures(verdict)
+        trial += f" {describe_step_rerun(len(step.graph.nodes))}"
+    caveat = " ".join(dict.fromkeys(caveats)).strip()
+    fix = dataclasses.replace(fix, text=text, trial=trial, edits=edits_for(changes), caveat=caveat)
+    if verdict and not verdict.is_finite:
         alternatives = (dataclasses.replace(fix, alternatives=()), *fix.alternatives)
         withheld = Fix(f"{first.advice} {FALLS_SHORT}".strip(), alternatives=alternatives)
         return [withheld, *(each.finding.fix for each in chosen[1:])]
     return [fix, *fixes[1:]]
 
 
-def _outlook(
-    mended: Sequence[Finding], changes: Sequence[Change], rehearse: Callable[[], Rehearsal | None]
-) -> Outlook | None:
-    context = RewriteContext(mended[0], Record(), None, {change.file.path: change.file for change in changes})
-    origins = [ref for finding in mended if (ref := context.locate(finding.origin))]
-    if any(finding.cause == "divergence" for finding in mended) or len(origins) < len(mended):
+def _loss_graph(
+    findings: Sequence[Finding], roots: Sequence[object], recent: Sequence[Call], evidence: Evidence | None
+) -> LossGraph | None:
+    if evidence is None or len(roots) != 1 or type(loss := roots[0]) is not Tensor:
+        return None
+    if any(finding.cause == "divergence" for finding in findings):
         return None
     try:
-        rehearsal = rehearse()
-    except UNFIT:  # as for a loss inside a torch.func transform
+        return LossGraph.of(loss, recent, evidence)
+    except RERUN_ERRORS:  # as for a loss inside a torch.func transform
         return None
-    return look_ahead(context, rehearsal, origins, changes) if rehearsal else None
 
 
-def _sequels(outlook: Outlook) -> str:
+def _verify(step: LossGraph, findings: Sequence[Finding], changes: Sequence[Change]) -> StepVerdict | None:
+    context = RewriteContext(findings[0], OriginGraph(), None, {c.file.path: c.file for c in changes})
+    origins = [ref for finding in findings if (ref := context.locate(finding.origin))]
+    return verify_step(context, step, origins, changes) if len(origins) == len(findings) else None
+
+
+def _describe_next_failures(verdict: StepVerdict) -> str:
     names = dict.fromkeys(
         f"the {use.name} on line {operand.node.lineno}"
-        for operand, _ in outlook.sequels
+        for operand, _ in verdict.next_failures
         if (use := operand.ref.usage)
     )
     return f" The edit also protects {' and '.join(names)}, which would fail next." if names else ""
 
 
-def _beyond(made: Sequence[Change], wanted: Sequence[Change]) -> list[Change] | None:
-    """Those of `wanted` that are not made already, or None if one clashes with what is."""
+def _additional(made: Sequence[Change], wanted: Sequence[Change]) -> list[Change] | None:
+    """Return those of `wanted` that are not among `made`, or None if one of them clashes with `made`."""
     files = {change.file.path: change.file for change in made}
     wanted = [dataclasses.replace(each, file=files.get(each.file.path, each.file)) for each in wanted]
     more = [change for change in wanted if change not in made]

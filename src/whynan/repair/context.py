@@ -1,53 +1,55 @@
-"""What a rewrite has to work with: the finding, the user's syntax at its origin, and the recorded calls."""
+"""What a rewrite is given (`RewriteContext`) and what it returns (`Candidate`)."""
 
 from __future__ import annotations
 
 import ast
 import functools
-import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import final
 
 import torch
 
+from whynan.frames import is_installed
+from whynan.graph.calls import is_float
+from whynan.graph.graph import Graph
+from whynan.graph.nodes import GraphNode
+from whynan.graph.origin_graph import OriginGraph
+from whynan.graph.subsample import is_small
 from whynan.ops.syntax import OpSyntax
 from whynan.repair.source import Change, SourceFile
-from whynan.repair.steps import Record, Step
-from whynan.repair.thinning import is_small
-from whynan.repair.trial import Trial, is_float
+from whynan.repair.trial import Trial, TrialResult
 from whynan.repair.usage import usage
 from whynan.results.finding import Finding, Place, Role
 from whynan.results.history import History
 
-ONLY_A_RUN = "Not tried: only a new run can test this edit, and `whynan fix` makes one."
-
 
 @dataclass(frozen=True)
 class Candidate:
-    """One way to mend the source."""
+    """One way to edit the source. `choose_fix` turns it into a `Fix`."""
 
     advice: str
     changes: Sequence[Change]
-    trial: str = ONLY_A_RUN
+    trial: TrialResult | None = None
+    """None for an edit that no recorded operands can test, such as a lower learning rate."""
     caveat: str = ""
     """Where the edit changes the mathematics."""
     needs_a_run: bool = False
-    """Too doubtful to show in a report; `whynan fix` may still try it."""
+    """Whether it is too doubtful to show in a report. `whynan fix` may still try it."""
     lr_divisor: float | None = None
 
 
 @final
 @dataclass(frozen=True)
 class AstRef:
-    """A node of the user's syntax."""
+    """A node in the syntax tree of one of the user's files."""
 
     file: SourceFile
     node: ast.expr | ast.stmt
 
     @property
     def usage(self) -> OpSyntax | None:
+        """The op that the node calls and its arguments, if it calls one."""
         return usage(self.file, self.node)
 
     @property
@@ -58,24 +60,32 @@ class AstRef:
 
 @dataclass
 class RewriteContext:
+    """A finding, with the recorded calls and the source code behind it."""
+
     finding: Finding
-    record: Record
+    graph: OriginGraph
     history: History | None
     parsed: dict[str, SourceFile | None] = field(default_factory=dict)
+    """The files read so far, by path."""
 
     def file(self, path: str) -> SourceFile | None:
+        """Return a parsed file. An installed one is never edited, even if --user-code names its package."""
         if path not in self.parsed:
-            self.parsed[path] = SourceFile.read(path) if not _is_installed(path) else None
+            self.parsed[path] = None if is_installed(path) else SourceFile.read(path)
         return self.parsed[path]
 
     def locate(self, place: Place | None) -> AstRef | None:
-        """None if the place is in a library, or no longer reads as it did."""
+        """Return the syntax at a place, or None if it is in a library or the file has changed since."""
         if place is None or (file := self.file(place.file)) is None:
             return None
         if "\n".join(file.lines[place.line - 1 : place.end_line or place.line]) != place.source:
             return None
         node = file.node_at(place)
         return None if node is None else AstRef(file, node)
+
+    def locate_call(self, recorded: GraphNode) -> AstRef | None:
+        """Return the expression that made a recorded call, or None if a library made it."""
+        return None if recorded.site.library else self.locate(recorded.place)
 
     @functools.cached_property
     def origin(self) -> AstRef | None:
@@ -84,30 +94,42 @@ class RewriteContext:
         return self.locate(origin) if origin and origin.library is None else None
 
     def related(self, role: Role) -> list[AstRef | None]:
+        """Return the syntax at each of the finding's related places that has this role."""
         return [self.locate(related) for related in self.finding.related if related.role == role]
 
-    def step_at(self, node: ast.AST, *names: str) -> Step | None:
-        """A recorded call of one of these ops by an expression: on the way to the origin, or else near it."""
-        lineage = self.record.forward.lineage() if self.record.forward else []
-        for step in (*reversed(lineage), *self.record.nearby):
-            if step.name in names and (ref := self.locate_call(step)) and ref.node is node:
-                return step if is_small(step) else None
-        return None
+    @functools.cached_property
+    def lineage(self) -> Sequence[GraphNode]:
+        """The calls that led to the user's call at the origin, oldest first, ending with that call."""
+        return Graph.leading_to(self.graph.forward).nodes if self.graph.forward else ()
 
-    def locate_call(self, step: Step) -> AstRef | None:
-        return None if step.call.site.library else self.locate(step.place)
+    def recorded_at(self, node: ast.AST, use: OpSyntax) -> GraphNode | None:
+        """Return the recorded call of the op at `node`, from `lineage` or else from nearby."""
+        origin, label = self.finding.origin, use.spec.label
+        if (
+            origin
+            and origin.op == label
+            and self.origin
+            and self.origin.node is node
+            and len(use.operands) == 1
+        ):
+            return self.graph.forward  # whose kernel may be another op's: logdet starts with slogdet
+        for recorded in (*reversed(self.lineage), *self.graph.nearby):
+            if recorded.spec.label == label and (ref := self.locate_call(recorded)) and ref.node is node:
+                return recorded if is_small(recorded) else None
+        return None
 
     @functools.cached_property
     def trial(self) -> Trial:
+        """The trial that differentiates an edit as the user's program would."""
         # A script that asks for a graph of its gradients will differentiate them.
         twice = self.origin is not None and "create_graph" in self.origin.file.names
-        return Trial(self.record.gradient, max(self.record.order, 2 if twice else 1))
+        return Trial(self.graph.gradient, max(self.graph.order, 2 if twice else 1))
 
     @property
     def dtype(self) -> torch.dtype | None:
-        """The narrowest floating-point type that the failing op worked in."""
-        step = self.record.forward or self.record.culprit
-        dtypes = [each.dtype for each in step.call.inputs() if is_float(each)] if step else []
+        """The floating-point dtype with the least range among the failing op's operands."""
+        recorded = self.graph.forward or self.graph.failing
+        dtypes = [each.dtype for each in recorded.call.inputs() if is_float(each)] if recorded else []
         return max(dtypes, key=lambda dtype: torch.finfo(dtype).tiny, default=None)
 
     @functools.cached_property
@@ -122,11 +144,3 @@ class RewriteContext:
         ]
         paths = dict.fromkeys(place.file for place in places if place)
         return [file for file in map(self.file, paths) if file]
-
-
-def _is_installed(file: str) -> bool:
-    """Such a file is never edited, even where --user-code counts its lines as the user's."""
-    path = Path(file).resolve()
-    in_packages = {"site-packages", "dist-packages", "transformers_modules"}.intersection(path.parts)
-    folders = (Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib"))
-    return bool(in_packages) or any(map(path.is_relative_to, folders))

@@ -1,9 +1,8 @@
-"""Where several masks meet: which of them is causal, and what comes of making only some finite."""
+"""Several masks on the same scores: which of them is causal, and a rerun with only some made finite."""
 
 from __future__ import annotations
 
 import ast
-import functools
 import itertools
 import math
 import re
@@ -14,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan.graph.calls import is_float
+from whynan.graph.graph import Graph
+from whynan.graph.nodes import GraphNode
 from whynan.repair.context import RewriteContext
 from whynan.repair.source import SourceFile
-from whynan.repair.steps import Step
 from whynan.repair.usage import usage
 from whynan.repair.variables import expanded
 
@@ -31,27 +32,26 @@ class Mask:
     file: SourceFile
     node: ast.expr
     sign: int
-    steps: tuple[Step, ...]
-    """The recorded calls that took it in. A mask that was made long before has none."""
+    readers: tuple[GraphNode, ...]
+    """The recorded calls that took the infinity as an argument. A mask that was made long ago has none."""
 
     @classmethod
     def of(cls, context: RewriteContext, file: SourceFile, node: ast.expr, sign: int) -> Mask:
-        lineage = context.record.forward.lineage() if context.record.forward else []
-        nodes = {step: ref.node for step in lineage if (ref := context.locate_call(step))}
-        taker = next((outer for outer in file.ancestors(node) if outer in nodes.values()), None)
-        return cls(file, node, sign, tuple(step for step in nodes if nodes[step] is taker))
+        nodes = {recorded: ref.node for recorded in context.lineage if (ref := context.locate_call(recorded))}
+        reader = next((outer for outer in file.ancestors(node) if outer in nodes.values()), None)
+        return cls(file, node, sign, tuple(recorded for recorded in nodes if nodes[recorded] is reader))
 
     @property
     def is_causal(self) -> bool:
-        recorded = (tensor for step in self.steps for tensor in step.call.inputs())
+        recorded = (tensor for reader in self.readers for tensor in reader.call.inputs())
         return any(map(_is_triangular, recorded)) or any(map(_CAUSAL.search, self._words()))
 
     def _words(self) -> Iterator[str]:
-        """The names that say where it goes, without those of the scores, which may hold other masks."""
+        """Yield the source of the mask's condition. That of the scores may name other masks."""
         file = self.file
         use = usage(file, next((n for n in file.ancestors(self.node) if isinstance(n, ast.Call)), None))
         if use and use.name in ("masked_fill", "where"):
-            if condition := use.argument(use.name == "masked_fill", "mask", "condition"):
+            if condition := use.argument(1 if use.name == "masked_fill" else 0, "mask", "condition"):
                 yield from (ast.unparse(n) for n in expanded(file, condition) if isinstance(n, ast.expr))
         else:
             yield file.text_of(file.statement(self.node))
@@ -65,32 +65,32 @@ def _is_triangular(mask: Tensor) -> bool:
     return bool((mask == future).all() or (mask != future).all())
 
 
-def selections(masks: Sequence[Mask]) -> list[Sequence[Mask]]:
-    """The parts of `masks` to try making finite: without a causal one first, and the fewest first."""
+def subsets_to_try(masks: Sequence[Mask]) -> list[Sequence[Mask]]:
+    """Return the proper subsets to make finite: those without a causal mask first, then by size."""
     causal = {mask for mask in masks if mask.is_causal}
     sizes = range(1, min(len(masks), MAX_COMBINED + 1))
     parts = (part for size in sizes for part in itertools.combinations(masks, size))
     return sorted(parts, key=lambda part: not causal.isdisjoint(part))
 
 
-def finite(value: Any, size: float) -> Any:
-    if isinstance(value, Tensor):
+def without_infinities(value: Any, size: float) -> Any:
+    """Return a tensor or a number with `size` in place of inf, and `-size` in place of -inf."""
+    if is_float(value):
         return value.where(~value.isinf(), value.detach().sign() * size)
-    return math.copysign(size, value) if math.isinf(value) else value
+    return math.copysign(size, value) if isinstance(value, float) and math.isinf(value) else value
 
 
-def remade(last: Step, operand: Any, masks: Sequence[Mask], size: float) -> Any:
-    """An operand of `last` as it would have been with `size` for the infinity of each of `masks`."""
-    first = [step for mask in masks for step in mask.steps]
-    results: dict[Step, list[Tensor]] = {}
+def with_finite_masks(last: GraphNode, masks: Sequence[Mask], size: float) -> GraphNode:
+    """Return `last` with the operands that it would have had if each of `masks` held `size` for infinity."""
+    readers = [reader for mask in masks for reader in mask.readers]
 
-    def swap(step: Step, value: Any) -> Any:
-        maker, output = step.makers.get(id(value), (None, 0))
-        if maker in results:
-            return results[maker][output].reshape(value.shape)
-        is_number = isinstance(value, float) or (isinstance(value, Tensor) and value.dim() == 0)
-        return finite(value, size) if step in first and is_number and math.isinf(value) else value
+    def finite_if_scalar(_: str, value: Any) -> Any:
+        # A larger operand is the scores, whose infinities come from the other masks.
+        return value if isinstance(value, Tensor) and value.dim() else without_infinities(value, size)
 
-    for step in last.since(first)[:-1]:
-        results[step] = step.run(functools.partial(swap, step))
-    return swap(last, operand)
+    def transform(node: GraphNode) -> GraphNode:
+        is_reader = any(node.site is reader.site for reader in readers)
+        return node.substituted(finite_if_scalar) if is_reader else node
+
+    earlier = Graph(Graph.between(readers, last).nodes[:-1])
+    return transform(earlier.rerun(transform).with_new_operands(last))

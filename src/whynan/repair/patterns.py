@@ -12,12 +12,11 @@ from whynan.repair.source import SourceFile
 from whynan.repair.usage import usage
 from whynan.repair.variables import Hoister, definition, is_plain, resolve
 
-COMMUTATIVE = ("add", "mul")
-SELECTIONS = ("gather", "index_select", "masked_select", "squeeze", "unsqueeze", "view", "reshape", "flatten")
-
 
 @dataclass
 class Match:
+    """Where the parts of a template were found in the user's source."""
+
     root: ast.expr
     operands: dict[str, ast.expr] = field(default_factory=dict)
     options: dict[str, ast.expr] = field(default_factory=dict)
@@ -26,18 +25,28 @@ class Match:
     variables: list[ast.Name] = field(default_factory=list)
     """The uses of variables that stand for parts of the formula."""
     selections: list[tuple[ast.expr, ast.expr]] = field(default_factory=list)
-    """What picks elements just inside an outermost log, and what it picks from; outermost first."""
+    """Each indexing or reshaping just inside an outermost log, with its own operand. Outermost first."""
 
 
-def match(file: SourceFile, node: ast.expr, template: str) -> Match | None:
-    """In a template such as "{x}.exp().sum({over}).log()", `{over}` stands for `dim` and `keepdim`."""
+def match_template(file: SourceFile, node: ast.expr, template: str) -> Match | None:
+    """Return how the expression at `node` fits a template, or None if it does not.
+
+    In a template such as "{x}.exp().sum({over}).log()", `{over}` stands for `dim` and `keepdim`.
+    """
     found = Match(node)
     return found if _match(file, node, *_pattern(template), found) else None
 
 
+def outermost_op(template: str) -> str:
+    """Return the name of the op that a template applies last."""
+    use = usage(*_pattern(template))
+    assert use is not None
+    return use.name
+
+
 @functools.cache
 def _pattern(template: str) -> tuple[SourceFile, ast.expr]:
-    text = template.format_map({name: name for name in templates.fields(template)})
+    text = template.format_map({name: name for name in templates.placeholders(template)})
     tree = ast.parse(text)
     assert isinstance(tree.body[0], ast.Expr)
     return SourceFile("", text, tree), tree.body[0].value
@@ -59,7 +68,7 @@ def _match(file: SourceFile, node: ast.expr, patterns: SourceFile, pattern: ast.
     match.ops.append((value, found))
     if found.name == "log" and value is match.root:
         operands[0] = _past_selections(file, operands[0], match)
-    if found.name in COMMUTATIVE and literal(operands[1]) is not None:
+    if found.spec.commutative and literal(operands[1]) is not None:
         operands.reverse()
     return all(_match(file, a, patterns, b, match) for a, b in zip(operands, wanted.operands, strict=False))
 
@@ -79,11 +88,11 @@ def _follow(file: SourceFile, node: ast.expr, match: Match) -> ast.expr:
 
 
 def _past_selections(file: SourceFile, node: ast.expr, match: Match) -> ast.expr:
-    """The log of some elements is those elements of the log."""
+    """Return what `node` indexes or reshapes, which a log can be applied to first. Note each such op."""
     while True:
         value = resolve(file, node)
         use = usage(file, value)
-        selects = use is not None and use.name in SELECTIONS and not use.in_place
+        selects = use is not None and use.spec.picks and not use.in_place
         inner = value.value if isinstance(value, ast.Subscript) else use.subject if use and selects else None
         if inner is None:
             return node
@@ -92,7 +101,7 @@ def _past_selections(file: SourceFile, node: ast.expr, match: Match) -> ast.expr
 
 
 def _take_options(wanted: OpSyntax, found: OpSyntax, match: Match) -> list[ast.expr] | None:
-    """The operands of `found`, once its `dim` and `keepdim` are noted. None if its arguments do not fit."""
+    """Note the `dim` and `keepdim` of `found` and return its operands, or None if they do not fit."""
     last = wanted.operands[-1]
     if not (isinstance(last, ast.Name) and last.id in ("dim", "over")):
         return (

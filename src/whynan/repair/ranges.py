@@ -8,39 +8,11 @@ from whynan.repair.source import SourceFile
 from whynan.repair.usage import usage
 from whynan.repair.variables import readers
 
-# These accept operands of mixed types, which matmul and modules do not.
-KEEP_RANGE = {
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "neg",
-    "sum",
-    "mean",
-    "prod",
-    "cumsum",
-    "abs",
-    "clamp",
-    "masked_fill",
-}
-KEEP_RANGE |= {
-    "view",
-    "reshape",
-    "squeeze",
-    "unsqueeze",
-    "flatten",
-    "transpose",
-    "diag",
-    "diagonal",
-    "gather",
-}
-RESTORE_RANGE = {"log", "log1p", "log2", "log10", "sqrt", "rsqrt", "reciprocal"}
-
 
 def narrowings(file: SourceFile, start: ast.expr) -> list[ast.expr] | None:
-    """The expressions at which the value of `start` comes back into range, such as a log or a quotient by it.
+    """Return the expressions that bring the value of `start` back into range: a log, a quotient by it.
 
-    None unless every use of the value reaches one, inside its function and through plain arithmetic.
+    Return None unless every use of the value reaches one, inside its function and through plain arithmetic.
     """
     ends: set[ast.expr] = set()
     waiting, seen = [start], set()
@@ -65,9 +37,9 @@ def narrowings(file: SourceFile, start: ast.expr) -> list[ast.expr] | None:
             waiting.append(parent)
         elif use is None or use.in_place or node not in use.operands or not isinstance(parent, ast.expr):
             return None
-        elif use.name in RESTORE_RANGE or (use.name == "div" and node is use.argument(1)):
+        elif use.spec.restores_range or (use.spec.divides and use.spec.keeps_range and node is use.critical):
             ends.add(parent)
-        elif use.name in KEEP_RANGE:
+        elif use.spec.keeps_range:
             waiting.append(parent)
         else:
             return None

@@ -7,10 +7,10 @@ import bisect
 import itertools
 import linecache
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from whynan.ops.syntax import parse_source
 from whynan.results.finding import Edit, Place
 
 Spanned = ast.expr | ast.stmt | ast.keyword
@@ -28,20 +28,15 @@ class Change:
     text: str
 
 
-def parse(text: str) -> ast.Module | None:
-    with warnings.catch_warnings(action="ignore"):  # Python has warned of this text's escapes already
-        try:
-            return ast.parse(text)
-        except (SyntaxError, ValueError):
-            return None
-
-
 def same_meaning(first: str, second: str) -> bool:
-    one, other = parse(first), parse(second)
+    """Return whether two texts parse to the same tree."""
+    one, other = parse_source(first), parse_source(second)
     return one is not None and other is not None and ast.dump(one) == ast.dump(other)
 
 
 class SourceFile:
+    """A parsed file. It never changes: its methods return `Change`s, which `edits_for` turns into edits."""
+
     def __init__(self, path: str, text: str, tree: ast.Module) -> None:
         self.path, self.text, self.tree = path, text, tree
         self.lines = text.split("\n")
@@ -53,16 +48,18 @@ class SourceFile:
         for node in self.parents:
             if isinstance(node, ast.expr | ast.stmt):
                 self._ending_on.setdefault(node.end_lineno, []).append(node)
+        # Every word of the file, so that a new variable collides with none.
         self.names = set(re.findall(r"\w+", text))
 
     @classmethod
     def read(cls, path: str) -> SourceFile | None:
-        """The file as tracebacks show it, which covers notebook cells, coding lines and every line end."""
+        """Parse the file as tracebacks show it, which covers notebook cells, encodings and line ends."""
         text = "".join(linecache.getlines(path))
-        tree = parse(text) if text else None
+        tree = parse_source(text) if text else None
         return None if tree is None else cls(path, text, tree)
 
     def span(self, node: Spanned) -> tuple[int, int]:
+        """Return where a node starts and ends, as offsets into `text`."""
         assert node.end_lineno is not None and node.end_col_offset is not None
         return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno, node.end_col_offset)
 
@@ -71,11 +68,11 @@ class SourceFile:
         return self.text[start:end]
 
     def text_with(self, node: Spanned, changes: Iterable[Change]) -> str:
-        """A node's text with changes that lie inside it."""
+        """Return a node's text with changes that lie inside it."""
         return _splice(self.text_of(node), self.span(node)[0], changes)
 
     def node_at(self, place: Place) -> ast.expr | ast.stmt | None:
-        """The smallest node that covers a span and ends with it.
+        """Return the smallest node that covers a span and ends with it.
 
         Only the end is exact: Python starts a method call over several lines at the method's name.
         """
@@ -118,7 +115,7 @@ class SourceFile:
         return next((change for change in choices if same_meaning(written(change), meant)), bracketed)
 
     def delete(self, statement: ast.stmt, following: ast.stmt) -> list[Change]:
-        """The change that removes a statement, or none if a comment would go with it."""
+        """Return the change that removes a statement, or none if a comment would go with it."""
         (start, end), (next_start, _) = self.span(statement), self.span(following)
         return [] if self.text[end:next_start].strip() else [Change(self, start, next_start, "")]
 
@@ -164,7 +161,7 @@ class SourceFile:
         return _splice(self.text, 0, changes)
 
     def edits(self, changes: Iterable[Change]) -> list[Edit]:
-        """The changes as replacements of whole lines. Changes that share a line share an edit."""
+        """Return the changes as replacements of whole lines. Changes that share a line share an edit."""
         groups: list[list[Change]] = []
         for change in sorted(changes, key=lambda change: (change.start, change.end)):
             if groups and self._line(change.start) <= self._line(groups[-1][-1].end):
@@ -196,10 +193,10 @@ def _splice(text: str, offset: int, changes: Iterable[Change]) -> str:
 
 
 def edits_for(changes: Iterable[Change]) -> tuple[Edit, ...]:
-    """The edits for changes to any number of files, or none if a file would then not parse."""
+    """Return the edits for changes to any number of files, or none if a file would then not parse."""
     by_file: dict[SourceFile, list[Change]] = {}
     for change in changes:
         by_file.setdefault(change.file, []).append(change)
-    if any(parse(file.changed(own)) is None for file, own in by_file.items()):
+    if any(parse_source(file.changed(own)) is None for file, own in by_file.items()):
         return ()
     return tuple(edit for file, own in by_file.items() for edit in file.edits(own))

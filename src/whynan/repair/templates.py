@@ -17,14 +17,18 @@ from whynan.repair.usage import module_spelling
 MODULES = {"torch": "torch", "F": FUNCTIONAL, "math": "math"}
 
 
-def fields(template: str) -> list[str]:
+def placeholders(template: str) -> list[str]:
+    """Return the names in a template's braces, in order and with repeats."""
     return [name for _, name, _, _ in string.Formatter().parse(template) if name]
 
 
 def fill(template: str, file: SourceFile, at: ast.AST, parts: Mapping[str, str]) -> str | None:
-    """The source for a template, or None if it needs a module that the file has not imported."""
+    """Return a template as source, or None if it needs a module that the file has not imported.
+
+    Each part gets parentheses unless the expression parses the same without them.
+    """
     texts = dict(parts)
-    for name in fields(template):
+    for name in placeholders(template):
         if name in MODULES:
             if (spelling := module_spelling(file, at, MODULES[name])) is None:
                 return None
@@ -48,14 +52,14 @@ def fill(template: str, file: SourceFile, at: ast.AST, parts: Mapping[str, str])
 
 def evaluate(template: str, **values: Any) -> Any:
     """Run a template on values. It is whynan's own text: nothing that the user wrote is evaluated."""
-    code = template.format_map({name: name for name in fields(template)})
+    code = template.format_map({name: name for name in placeholders(template)})
     return eval(
         code, {"__builtins__": {"max": max}, "torch": torch, "F": torch.nn.functional, "math": math, **values}
     )
 
 
-def number(value: float) -> str:
-    """A number as people write it: 1e-6, 0.005, -1e9."""
+def number_text(value: float) -> str:
+    """Return a number as people write it: 1e-6, 0.005, -1e9."""
     mantissa, _, exponent = f"{value:.6g}".partition("e")
     if value and not 1e-3 <= abs(value) < 1e4:
         mantissa, _, exponent = f"{value:.5e}".partition("e")

@@ -1,4 +1,4 @@
-"""Trying an edit on the recorded operands."""
+"""Trying an edit on the recorded operands: the old and the new computation are run side by side."""
 
 from __future__ import annotations
 
@@ -9,43 +9,59 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from whynan.torch_internals.clean_thread import derivatives
+from whynan.graph.calls import is_float
+from whynan.graph.interpreter import RERUN_ERRORS
+from whynan.graph.transforms import Differentiation, widest
+from whynan.values import all_finite, bad_mask
 
 Computation = Callable[..., Tensor]
 TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 TOLERANCE = 1e-4
-"""How far a healthy element may move: this fraction of its own magnitude plus the typical one."""
-ROUNDING = 1e-12
-"""The error of an unstable formula such as log(1 + x) even in float64."""
-UNFIT = (RuntimeError, TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError)
-"""What an edit raises when it does not suit the operands."""
+"""How far a healthy element may move: this fraction of its own magnitude plus the median one."""
+FLOAT64_ERROR = 1e-12
+"""The absolute error of an unstable formula, such as log(1 + x), even in float64."""
 
 
 @final
 @dataclass(frozen=True)
 class TrialResult:
-    """An edit that passed."""
+    """What was seen of an edit that passed its trial. `describe_trial` makes a sentence of it."""
 
     value: Tensor
+    """The result with the edit."""
     failed: Tensor
-    """Which elements of the value were bad, or had a bad gradient, without the edit."""
-    text: str
+    """A mask of the elements that were bad, or had a bad gradient, without the edit."""
+    order: int
+    """How many derivatives were found to be finite."""
+    unchanged: int
+    """How many healthy elements stayed within `tolerance`."""
+    moved: int
+    """How many did not, being among those that the edit was allowed to move."""
+    tolerance: float
+    in_float64: bool
+    """Whether the healthy elements were compared with the old computation in float64."""
+    tried_on: str
+    """A noun phrase for the inputs of the trial."""
 
     @property
-    def largest_mended(self) -> float:
-        return largest(self.value[self.failed])
+    def largest_replacement(self) -> float:
+        """The largest magnitude that the edit gives a failed element."""
+        return largest_finite(self.value[self.failed])
 
     @property
     def is_huge(self) -> bool:
-        """Whether the mended elements dwarf the healthy ones."""
-        return self.largest_mended > 1e3 * max(largest(self.value[~self.failed]), 1)
+        """Whether that is over a thousand times the largest healthy element, and over 1,000."""
+        return self.largest_replacement > 1e3 * max(largest_finite(self.value[~self.failed]), 1)
 
 
 @dataclass(frozen=True)
 class Trial:
+    """How an edit is differentiated when it is tried."""
+
     gradient: Tensor | None = None
-    """What came into the derivative. Ones serve where it was not recorded."""
+    """The gradient that came into the failing derivative. Ones are used where it was not recorded."""
     order: int = 1
+    """How many derivatives must be finite."""
 
     def compare(
         self,
@@ -57,74 +73,65 @@ class Trial:
         in_float64: bool = False,
         must_fail: bool = True,
         tolerance: float | None = None,
+        tried_on: str = "the recorded operands",
     ) -> TrialResult | None:
-        """Pass `after` if it and its derivatives are finite and it agrees with `before` where healthy.
+        """Return a result if `after` and its derivatives are finite and it agrees with `before`.
 
-        A trial in which `before` does not fail proves nothing. With `in_float64`, agreement is with `before`
-        in float64, for an edit that is the more accurate of the two.
+        Both are called with `operands`. Unless `must_fail` is off, `before` must give a bad value or a bad
+        derivative, or the trial proves nothing. Every healthy element must agree, except those that
+        `may_move` masks. `in_float64` is for an edit that is the more accurate of the two: it is then
+        compared with `before` on float64 operands.
         """
         try:
             old, old_gradients = self._run(before, operands)
             new, new_gradients = self._run(after, operands)
-            exact = before(*map(_double, operands)) if in_float64 else old
-        except UNFIT:
+            exact = before(*map(_widest, operands)) if in_float64 else old
+        except RERUN_ERRORS:
             return None
-        if (
-            (must_fail and _finite(old, *old_gradients))
-            or not _finite(new, *new_gradients)
-            or new.shape != old.shape
-        ):
+        if not (is_float(old) and is_float(new)) or new.shape != old.shape:
             return None
-        failed = ~old.isfinite()
+        if (must_fail and all_finite([old, *old_gradients])) or not all_finite([new, *new_gradients]):
+            return None
+        failed = bad_mask(old)
         for gradient in old_gradients:
             if gradient.shape == old.shape:
-                failed = failed | ~gradient.isfinite()
+                failed = failed | bad_mask(gradient)
         tolerance = tolerance or TOLERANCES.get(old.dtype, TOLERANCE)
-        moved = _moved(exact, new, ~failed, tolerance, ROUNDING if in_float64 else 0.0)
+        moved = _moved(exact, new, ~failed, tolerance, FLOAT64_ERROR if in_float64 else 0.0)
         if (moved if may_move is None else moved & ~may_move).any():
             return None
-        derivatives_too = " and gradient" if self.order <= 1 else f" and first {self.order} derivatives"
-        text = f"Tried on the recorded operands: finite value{derivatives_too if new_gradients else ''}"
-        if kept := int((~failed & ~moved).sum()):
-            verdict = "as before in float64" if in_float64 else "unchanged"
-            text += f", {count(kept, 'healthy element')} {verdict} (tolerance {tolerance:g})"
-        if near := int(moved.sum()):
-            text += f"; {near:,} near the boundary changed"
-        return TrialResult(new, failed, text + ".")
+        return TrialResult(
+            value=new,
+            failed=failed,
+            order=self.order if new_gradients else 0,
+            unchanged=int((~failed & ~moved).sum()),
+            moved=int(moved.sum()),
+            tolerance=tolerance,
+            in_float64=in_float64,
+            tried_on=tried_on,
+        )
 
     def _run(self, computation: Computation, operands: Sequence[Any]) -> tuple[Tensor, list[Tensor]]:
-        copies = [each.clone().requires_grad_() if is_float(each) else each for each in operands]
-        value = computation(*copies)
+        differentiation = Differentiation()
+        value = computation(*(differentiation.variable(x) if is_float(x) else x for x in operands))
         gradient = self.gradient
         if gradient is not None:
-            usable = gradient.shape == value.shape and _finite(gradient)
-            gradient = gradient.to(value.dtype) if usable else None
+            is_usable = gradient.shape == value.shape and all_finite([gradient])
+            gradient = gradient.to(value.dtype) if is_usable else None
         try:
-            return value.detach(), derivatives(value, list(filter(is_float, copies)), gradient, self.order)
+            return value.detach(), differentiation.gradients(value, gradient, self.order)
         except NotImplementedError:  # the op has no derivative
             return value.detach(), []
 
 
-def is_float(value: Any) -> bool:
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
-
-
-def largest(tensor: Tensor) -> float:
-    """The largest finite magnitude, or 0 if there is none."""
+def largest_finite(tensor: Tensor) -> float:
+    """Return the largest finite magnitude, or 0 if there is none."""
     finite = tensor[tensor.isfinite()]
     return float(finite.abs().max()) if finite.numel() else 0.0
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def _finite(*tensors: Tensor) -> bool:
-    return all(bool(tensor.isfinite().all()) for tensor in tensors)
-
-
-def _double(value: Any) -> Any:
-    return value.double() if is_float(value) and not value.is_complex() else value
+def _widest(value: Any) -> Any:
+    return value.to(widest(value.dtype)) if is_float(value) else value
 
 
 def _moved(old: Tensor, new: Tensor, healthy: Tensor, tolerance: float, floor: float) -> Tensor:

@@ -19,12 +19,13 @@ _LOOPS = (ast.For, ast.While, ast.AsyncFor)
 
 
 def block_of(file: SourceFile, statement: ast.stmt) -> list[ast.stmt]:
+    """Return the list of statements that `statement` is directly in."""
     blocks = (value for _, value in ast.iter_fields(file.parents[statement]) if isinstance(value, list))
     return next(block for block in blocks if statement in block)
 
 
 def definition(file: SourceFile, name: ast.Name) -> ast.expr | None:
-    """The expression whose value a name certainly has here."""
+    """Return the expression whose value a name certainly has here."""
     statement, scope = file.statement(name), file.scope(name)
     if not _runs_once(file, name):
         return None
@@ -48,13 +49,14 @@ def definition(file: SourceFile, name: ast.Name) -> ast.expr | None:
 
 
 def resolve(file: SourceFile, node: ast.expr) -> ast.expr:
+    """Return the expression behind a variable, through any chain of assignments, or else `node` itself."""
     while isinstance(node, ast.Name) and (value := definition(file, node)):
         node = value
     return node
 
 
 def alters(file: SourceFile, statement: ast.AST, name: str) -> bool:
-    """Whether a statement rebinds a variable or visibly writes into it."""
+    """Return whether a statement rebinds a variable or visibly writes into it."""
     for node in ast.walk(statement):
         target = node if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del) else None
         if isinstance(node, ast.Call) and (use := usage(file, node)) and use.in_place:
@@ -67,7 +69,7 @@ def alters(file: SourceFile, statement: ast.AST, name: str) -> bool:
 
 
 def readers(file: SourceFile, value: ast.expr) -> list[ast.Name] | None:
-    """Where the variable that `value` is assigned to is read. None unless every read is certain."""
+    """Return where the variable that `value` is assigned to is read. None unless every read is certain."""
     match file.parents[value]:
         case ast.Assign([ast.Name(name)]) as assignment:
             pass
@@ -85,7 +87,7 @@ def readers(file: SourceFile, value: ast.expr) -> list[ast.Name] | None:
 
 
 def expanded(file: SourceFile, node: ast.expr) -> Iterator[ast.AST]:
-    """The nodes of an expression and of the definitions of its variables, starting with the whole."""
+    """Yield the nodes of an expression and of the definitions of its variables, starting with the whole."""
     seen, waiting = set(), [resolve(file, node)]
     while waiting:
         for part in ast.walk(waiting.pop()):
@@ -97,7 +99,7 @@ def expanded(file: SourceFile, node: ast.expr) -> Iterator[ast.AST]:
 
 
 def deletions(file: SourceFile, removed: list[ast.Name]) -> list[Change]:
-    """Changes that delete the assignments which only the `removed` uses of variables read."""
+    """Return changes that delete the assignments which only the `removed` uses of variables read."""
     changes = []
     for value in {definition(file, name): None for name in removed}:
         match file.parents[value] if value else None:
@@ -115,19 +117,22 @@ def deletions(file: SourceFile, removed: list[ast.Name]) -> list[Change]:
 
 
 def is_plain(node: ast.expr) -> bool:
-    """Whether an expression calls nothing, so that evaluating it again gives the same value."""
+    """Return whether an expression calls nothing, so that evaluating it again gives the same value."""
     return all(isinstance(part, _PLAIN) for part in ast.walk(node) if isinstance(part, ast.expr))
 
 
 class Hoister:
-    """Gives the text for using an expression again, naming it in a new statement where that is needed."""
+    """Lets an edit use an expression twice, or later on, by assigning it to a new variable if need be."""
 
     def __init__(self, file: SourceFile) -> None:
         self._file = file
         self._names: dict[ast.expr, str] = {}
 
     def text(self, node: ast.expr, hint: str, at: ast.AST | None = None) -> str | None:
-        """What stands for `node` at `at`: later in the same function or, by default, in its statement."""
+        """Return source with the value of `node`, for use at `at` or else in its own statement.
+
+        A short expression without calls is repeated. Any other gets a new variable named after `hint`.
+        """
         text = self._file.text_of(node)
         operations = sum(isinstance(part, ast.BinOp) for part in ast.walk(node))
         if (
@@ -140,7 +145,7 @@ class Hoister:
         return self.name(node, hint)
 
     def name(self, node: ast.expr, hint: str) -> str | None:
-        """A new variable for `node`, or None if it cannot be evaluated ahead of its statement."""
+        """Return a new variable for `node`, or None if it cannot be evaluated ahead of its statement."""
         file = self._file
         if not isinstance(file.statement(node), SIMPLE_STATEMENTS) or not _runs_once(file, node):
             return None
@@ -150,7 +155,7 @@ class Hoister:
         return self._names[node]
 
     def assignments(self) -> list[Change]:
-        """The new statements. Each named expression must also be replaced where it stood."""
+        """Return the new statements. Each named expression must also be replaced where it stood."""
         file, changes = self._file, []
         for node, name in self._names.items():
             text = file.text_of(node)
@@ -159,7 +164,7 @@ class Hoister:
         return changes
 
     def completed(self, changes: list[Change]) -> list[Change]:
-        """`changes`, with the new statements, and with each named expression that they leave replaced."""
+        """Return `changes` plus the new assignments, with each variable put where its expression was."""
         file = self._file
         left = [
             file.replace_expression(node, name)
@@ -169,7 +174,7 @@ class Hoister:
         return [*self.assignments(), *left, *changes]
 
     def holds(self, node: ast.expr, at: ast.AST) -> bool:
-        """Whether the variables in `node` still have the same values at `at`."""
+        """Return whether the variables in `node` still have the same values at `at`."""
         file = self._file
         first, last = file.statement(node), file.statement(at)
         if first is last:
@@ -184,7 +189,7 @@ class Hoister:
 
 
 def _runs_once(file: SourceFile, node: ast.expr) -> bool:
-    """Whether an expression is evaluated exactly once each time its statement is, in the same scope."""
+    """Return whether an expression is evaluated once whenever its statement is, in the same scope."""
     inside = itertools.takewhile(lambda outer: not isinstance(outer, ast.stmt), file.ancestors(node))
     return not any(isinstance(outer, (*_EVALUATED_MAYBE, ast.ListComp, ast.GeneratorExp)) for outer in inside)
 

@@ -1,4 +1,4 @@
-"""A place to compute and differentiate copies of tensors, whatever state the user's thread is in."""
+"""Computing and differentiating on a new thread, where none of the user's torch settings apply."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ T = TypeVar("T")
 
 
 def run_in_clean_thread(work: Callable[[], T]) -> T:
-    """The result of `work`, run on a thread of its own.
+    """Run `work` on a new thread, wait for it, and return its result.
 
     Dispatch modes, autocast, grad mode and saved-tensor hooks are all per thread, so a new thread has none.
-    It is a bare one, because the tracer follows each `threading.Thread`.
+    It is started with `_thread`, because the tracer follows each `threading.Thread`.
     """
     future: Future[T] = Future()
 
     def run() -> None:
         try:
-            # A device's backward thread may be the one that waits for us.
+            # The caller may be a device's backward thread, which cannot run our backward pass while it waits.
             with torch.autograd.set_multithreading_enabled(False):
                 future.set_result(without_warnings(work))
         except BaseException as error:
@@ -38,7 +38,7 @@ def run_in_clean_thread(work: Callable[[], T]) -> T:
 def derivatives(
     result: Tensor, inputs: Sequence[Tensor], gradient: Tensor | None, order: int
 ) -> list[Tensor]:
-    """The gradients of `result`, then those of their sum, and so on up to `order`.
+    """Return the gradients of `result`, then those of their sum, and so on up to `order`.
 
     It calls the engine itself, since whynan watches `torch.autograd.grad` for bad values.
     """

@@ -11,7 +11,7 @@ Operator = torch._ops.OpOverload[..., Any]
 
 
 def find_aten(name: str) -> Operator | None:
-    """The overload that a name such as "div.Tensor" or "sqrt.default" stands for."""
+    """Return the overload that a name such as "div.Tensor" or "sqrt.default" stands for."""
     match = re.fullmatch(r"(_?[a-z]\w*)\.([A-Za-z]\w*)", name, re.ASCII)
     packet = getattr(torch.ops.aten, match[1], None) if match else None
     if match and isinstance(packet, torch._ops.OpOverloadPacket) and match[2] in packet.overloads():
@@ -21,13 +21,14 @@ def find_aten(name: str) -> Operator | None:
 
 
 def writes(operator: Operator) -> bool:
+    """Return whether the schema declares a write to any argument."""
     return bool(operator._schema.is_mutable)
 
 
 def out_of_place(operator: Operator) -> Operator | None:
-    """The op that returns what `operator` writes into its first argument: div.Tensor for div_.Tensor."""
-    if not writes(operator):
-        return operator
+    """Return any op that returns what `operator` writes, as div.Tensor does for div_.Tensor."""
+    if operator.__name__ == "native_batch_norm.default":  # it writes statistics without declaring so
+        return find_aten("_native_batch_norm_legit_functional.default")
     base, _, overload = operator.__name__.partition(".")
     if not base.endswith("_"):
         return None
@@ -37,14 +38,10 @@ def out_of_place(operator: Operator) -> Operator | None:
 
 
 def enum_arguments(operator: Operator) -> list[str]:
-    """Those that take a dtype, a layout or a memory format. Torch takes any integer for one, unchecked."""
+    """Return the arguments that take a dtype, a layout or a memory format.
+
+    Torch accepts any integer for one of these, and does not check it.
+    """
     kinds = ("ScalarType", "Layout", "MemoryFormat")
     types = {each.name: str(getattr(each, "real_type", "")) for each in operator._schema.arguments}
     return [name for name, text in types.items() if any(kind in text for kind in kinds)]
-
-
-def named_arguments(operator: Operator, args: Any, kwargs: Any) -> dict[str, Any]:
-    """A call's arguments by their names in the schema, with its defaults filled in."""
-    parameters = operator._schema.arguments
-    named = {parameter.name: parameter.default_value for parameter in parameters}
-    return {**named, **dict(zip(named, args, strict=False)), **kwargs}

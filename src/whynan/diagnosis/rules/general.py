@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from whynan.diagnosis.failing_op import OPERANDS_LOST, Diagnosis, FailingOp
-from whynan.diagnosis.precision import MAX_ELEMENTS, widened
+from whynan.diagnosis.precision import MAX_ELEMENTS
 from whynan.diagnosis.wording import dtype_name, number
+from whynan.graph.transforms import widened
 from whynan.ops.spec import Family
 from whynan.values import floats
 

@@ -1,4 +1,4 @@
-"""The table of rewrites. Each looks at a scene and yields the repairs that suit it, usually none."""
+"""The table of rewrites. Each yields the candidate edits that suit a finding, usually none."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from whynan.repair.rewrites import (
     masks,
     missing_values,
     norms,
+    optimizer,
     precision,
     reductions,
     training,
@@ -26,8 +27,8 @@ REWRITES: tuple[Rewrite, ...] = (
     training.reset_gradients,
     training.reset_by_hand,
     training.lower_rate,
-    training.larger_adam_epsilon,
-    in_place.out_of_place,
+    optimizer.larger_adam_epsilon,
+    in_place.without_the_write,
     inputs.initialise,
     missing_values.mask_first,
     inputs.impute,

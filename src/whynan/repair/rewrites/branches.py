@@ -11,17 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan.graph.calls import is_float
 from whynan.ops.syntax import literal
 from whynan.repair import templates
 from whynan.repair.context import AstRef, Candidate, RewriteContext
-from whynan.repair.rewrites.boundaries import guarded
-from whynan.repair.safe_forms import DOMAINS, CriticalOperand, SafeForm, critical_operand, safe_forms
+from whynan.repair.rewrites.boundaries import with_safe_operand
+from whynan.repair.safe_operands import (
+    CriticalOperand,
+    SafeOperand,
+    clamp_arguments,
+    critical_operand,
+    safe_operands,
+)
 from whynan.repair.source import SourceFile
 from whynan.repair.usage import usage
 from whynan.repair.variables import Hoister, expanded, resolve
+from whynan.values import bad_mask
 
 ADVICE = "Give the discarded branch a safe input: masking its output does not mask its gradient."
-GROWING = ("exp", "expm1", "cosh", "sinh")
 COMPARISONS: dict[type[ast.AST], Callable[[Tensor, float], Tensor]] = {
     ast.Gt: torch.gt,
     ast.GtE: torch.ge,
@@ -34,7 +41,8 @@ LOOKS_FOR_BAD_VALUES = re.compile(
 
 
 def safe_input(context: RewriteContext) -> Iterator[Candidate]:
-    operand = critical_operand(context.origin, context.record.forward)
+    """Yield a safe operand for an op whose bad elements the program discards, wherever they lie."""
+    operand = critical_operand(context.origin, context.graph.forward)
     if operand is None:
         return
     selector = next(filter(None, context.related("hid-it")), None)
@@ -42,27 +50,32 @@ def safe_input(context: RewriteContext) -> Iterator[Candidate]:
         advice = "Give this branch a safe input: multiplying it by a mask of 0 does not remove a NaN."
         masked = _is_multiplied_by_its_mask(operand)
         candidate = (
-            guarded(context, operand, _caps(operand) or safe_forms(operand), advice) if masked else None
+            with_safe_operand(context, operand, _caps(operand) or safe_operands(operand), advice)
+            if masked
+            else None
         )
     elif _reads_the_bad_value(operand.ref, selector):
         candidate = _fill_in_advance(context, operand, selector) if selector else None
     else:
-        candidate = guarded(context, operand, _caps(operand) or safe_forms(operand), ADVICE)
+        candidate = with_safe_operand(context, operand, _caps(operand) or safe_operands(operand), ADVICE)
     if candidate:
         yield candidate
 
 
 def _is_multiplied_by_its_mask(operand: CriticalOperand) -> bool:
-    """As in `x ** 0.4 * (x > 0.01)`: a factor compares the operand, and is 0 wherever it is bad."""
+    """Return whether a factor compares the operand and is 0 where the op fails: `x ** 0.4 * (x > 0.01)`."""
     file, value = operand.ref.file, operand.value
-    bad = ~operand.step.run()[0].isfinite()
-    if not isinstance(value, Tensor) or value.shape != bad.shape:
+    result = operand.recorded.run()[0]
+    if not isinstance(value, Tensor) or not is_float(result) or value.shape != result.shape:
         return False
+    bad = bad_mask(result)
     for outer in file.ancestors(operand.ref.node):
         use = usage(file, outer)
         if use is None or use.name not in ("mul", "add", "sub", "div", "neg"):
             return False
-        for factor in use.operands if use.name == "mul" else ():
+        if use.name != "mul":
+            continue
+        for factor in use.operands:
             mask = _mask_on(file, factor, ast.dump(operand.node), value)
             if mask is not None and bad.any() and not mask[bad].any():
                 return True
@@ -70,7 +83,7 @@ def _is_multiplied_by_its_mask(operand: CriticalOperand) -> bool:
 
 
 def _mask_on(file: SourceFile, node: ast.expr, subject: str, value: Tensor) -> Tensor | None:
-    """The values of a mask that compares `subject` with a number, through casts and complements."""
+    """Return the values of a mask that compares `subject` with a number, through casts and complements."""
     node = resolve(file, node)
     use = usage(file, node)
     match node:
@@ -84,18 +97,21 @@ def _mask_on(file: SourceFile, node: ast.expr, subject: str, value: Tensor) -> T
     return _mask_on(file, use.subject, subject, value) if use and is_cast and use.subject else None
 
 
-def _caps(operand: CriticalOperand) -> list[SafeForm]:
-    """For exp and its like: bounds a little short of overflow."""
-    if operand.step.name not in GROWING:
+def _caps(operand: CriticalOperand) -> list[SafeOperand]:
+    """Return a clamp a little short of overflow for an op that grows exponentially, and none for another."""
+    toward = operand.spec.grows_toward
+    if not toward or not isinstance(operand.value, Tensor):
         return []
     most = math.floor(math.log(torch.finfo(operand.dtype).max))
-    bounds = "max={0}" if operand.step.name.startswith("exp") else "-{0}, {0}"
-    caveat = "An operand beyond {0} is taken as {0}; on this data those are all discarded."
-    return [SafeForm(f"{{x}}.clamp({bounds.format(most)})", caveat.format(most), operand.value.abs() > most)]
+    bounds = clamp_arguments(
+        f"-{most}" if -math.inf in toward else None, f"{most}" if math.inf in toward else None
+    )
+    caveat = f"An operand beyond {most} is taken as {most}; on this data those are all discarded."
+    return [SafeOperand(f"{{x}}.clamp({bounds})", caveat, operand.value.abs() > most)]
 
 
 def _reads_the_bad_value(origin: AstRef, selector: AstRef | None) -> bool:
-    """Whether the mask may be found from the result, so that a finite stand-in would slip past it."""
+    """Return whether the mask may be computed from the result, so that it would miss a finite stand-in."""
     if selector is None:
         scope = origin.file.scope(origin.node)
         return bool(LOOKS_FOR_BAD_VALUES.search(ast.unparse(scope)))
@@ -107,7 +123,7 @@ def _reads_the_bad_value(origin: AstRef, selector: AstRef | None) -> bool:
 
 
 def selection(selector: AstRef) -> tuple[ast.expr | None, ast.expr | None, ast.expr | None]:
-    """The condition of a selection, what it selects from, and what it fills in."""
+    """Return the condition of a selection, what it selects from, and what it fills in."""
     use, node = selector.usage, selector.node
     if isinstance(node, ast.Subscript):
         parent = selector.file.parents[node]
@@ -137,24 +153,21 @@ def _constant(selector: AstRef, node: ast.expr | None) -> float | None:
 
 
 def _fill_in_advance(context: RewriteContext, operand: CriticalOperand, selector: AstRef) -> Candidate | None:
-    """Compute on a safe operand, then put in the value that the mask would have."""
+    """Return an edit that computes on a safe operand, then writes the value that the mask would have."""
     file, node = operand.ref.file, operand.ref.node
     _, subject, filler = selection(selector)
-    fill, condition = _constant(selector, filler), _safe_condition(operand)
-    if subject is None or resolve(selector.file, subject) is not node or fill is None or condition is None:
+    fill, region = _constant(selector, filler), _safe_region(operand)
+    if subject is None or resolve(selector.file, subject) is not node or fill is None or region is None:
         return None
     assert isinstance(node, ast.expr)
-    inner, outer = f"{{x}}.where({condition}, {{safe}})", f"{{y}}.where({condition}, {fill})"
-    inner = inner.replace("{safe}", "0" if DOMAINS.get(operand.step.name) == (-1, 1) else "1")
-
-    def before(x: Any) -> Tensor:
-        return operand.step.run(**{operand.argument: x})[0]
+    condition, stand_in = region
+    inner, outer = f"{{x}}.where({condition}, {stand_in:g})", f"{{y}}.where({condition}, {fill})"
 
     def after(x: Any) -> Any:
-        return templates.evaluate(outer, x=x, y=before(templates.evaluate(inner, x=x)))
+        return templates.evaluate(outer, x=x, y=operand.result_for(templates.evaluate(inner, x=x)))
 
     hoister = Hoister(file)
-    result = context.trial.compare(before, after, [operand.value])
+    result = context.trial.compare(operand.result_for, after, [operand.value])
     if result is None or (x := hoister.text(operand.node, "operand")) is None:
         return None
     safe = file.replace(operand.node, str(templates.fill(inner, file, node, {"x": x})))
@@ -162,21 +175,24 @@ def _fill_in_advance(context: RewriteContext, operand: CriticalOperand, selector
     text = templates.fill(outer, file, node, {"x": x, "y": y})
     caveat = f"The elements that were masked are now {fill} from the start."
     return (
-        Candidate(ADVICE, hoister.completed([file.replace_expression(node, text)]), result.text, caveat)
+        Candidate(ADVICE, hoister.completed([file.replace_expression(node, text)]), result, caveat)
         if text
         else None
     )
 
 
-def _safe_condition(operand: CriticalOperand) -> str | None:
-    name, value = operand.step.name, operand.value
+def _safe_region(operand: CriticalOperand) -> tuple[str, float] | None:
+    """Return a template for the condition that an element is safe, and one value that is."""
+    domain, value = operand.spec.domain, operand.value
     if not isinstance(value, Tensor) or value.is_complex():
         return None
-    if name in ("div", "reciprocal"):
-        return "{x} != 0"
-    if DOMAINS.get(name) == (
-        0,
-        math.inf,
-    ):  # with no negative operand on record, a later one should still show
-        return "{x} > 0" if (value < 0).any() else "{x} != 0"
-    return "{x}.abs() < 1" if DOMAINS.get(name) == (-1, 1) else None
+    if operand.spec.divides:
+        return "{x} != 0", 1
+    if domain is None or math.isinf(domain.low):
+        return None
+    low, high = domain
+    if math.isinf(high):
+        # If no element is below the domain now, one that is later should still show.
+        return f"{{x}} {'>' if (value < low).any() else '!='} {low:g}", low + 1
+    inside = f"{{x}}.abs() < {high:g}" if low == -high else f"({{x}} > {low:g}) & ({{x}} < {high:g})"
+    return inside, (low + high) / 2

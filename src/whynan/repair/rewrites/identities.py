@@ -21,6 +21,8 @@ from whynan.repair.variables import Hoister, deletions, expanded, is_plain, read
 
 @dataclass(frozen=True)
 class Identity:
+    """Two templates for the same function, of which the second does not overflow or underflow."""
+
     name: str
     unstable: str
     stable: str
@@ -82,15 +84,14 @@ IDENTITIES = (
     Identity("slogdet", "{x}.det().log()", "{x}.slogdet().logabsdet", SIGN_IS_LOST),
     Identity("slogdet", "{x}.det().abs().log()", "{x}.slogdet().logabsdet"),
 )
-ATEN_NAMES = {"softmax": ("_softmax",), "det": ("_linalg_det",), "logdet": ("_linalg_slogdet",)}
-ATEN_NAMES |= {"sub": ("rsub",)}
-OUTERMOST = ("log", "log1p", "div", "logdet")
+OUTERMOST = {patterns.outermost_op(identity.unstable) for identity in IDENTITIES}
 
 Found = tuple[Identity, Match]
 
 
 def stable_form(context: RewriteContext) -> Iterator[Candidate]:
-    if context.origin is None or context.record.forward is None or context.finding.cause == "divergence":
+    """Yield the stable form of each formula in `IDENTITIES` that the failing op is part of."""
+    if context.origin is None or context.graph.forward is None or context.finding.cause == "divergence":
         return
     file, origin = context.origin.file, context.origin.node
     formulas = _formulas(file, origin)
@@ -98,46 +99,47 @@ def stable_form(context: RewriteContext) -> Iterator[Candidate]:
         if not any(node is origin for node, _ in match.ops):
             continue
         result = _try(context, identity, match, match)
-        # The same operand often has a twin formula, which would fail next: log(p) and log(1 - p).
+        # Other formulas on the very same operand get their stable form too, as log(1 - p) does beside
+        # log(p). It changes no mathematics, and they may share a variable that holds the bad value.
         inside = {node for _, each in formulas for node, _ in each.ops[1:]}
-        twins = [(i, m) for i, m in formulas if m is not match and m.operands == match.operands]
-        twins = [(i, m) for i, m in twins if m.root not in inside and match.root not in inside]
-        group = [(identity, match), *((i, m) for i, m in twins if result and _try(context, i, m, match))]
+        others = [(i, m) for i, m in formulas if m is not match and m.operands == match.operands]
+        others = [(i, m) for i, m in others if m.root not in inside and match.root not in inside]
+        group = [(identity, match), *((i, m) for i, m in others if result and _try(context, i, m, match))]
         if result and _leaves_no_reader(file, origin, group) and (changes := _changes(file, group)):
             reason = "with a margin" if identity.domain else "which never forms the value that fails"
-            yield Candidate(f"Use {identity.name}, {reason}.", changes, result.text, identity.caveat)
+            yield Candidate(f"Use {identity.name}, {reason}.", changes, result, identity.caveat)
 
 
 def _formulas(file: SourceFile, origin: ast.AST) -> list[Found]:
-    """The expressions in the origin's function that have a stable form, the longest first."""
+    """Return the expressions in the origin's function that have a stable form, the longest first."""
     scope, found = file.scope(origin), []
     for node in ast.walk(scope):
         if isinstance(node, ast.Call | ast.BinOp) and (use := usage(file, node)) and use.name in OUTERMOST:
-            matches = ((each, patterns.match(file, node, each.unstable)) for each in IDENTITIES)
+            matches = ((each, patterns.match_template(file, node, each.unstable)) for each in IDENTITIES)
             found += [(each, match) for each, match in matches if match and file.scope(node) is scope][:1]
     return sorted(found, key=lambda each: -len(each[1].ops))
 
 
 def _recorded(context: RewriteContext, match: Match) -> tuple[dict[str, Any], Any] | None:
-    """The values of a match's operands and of its `dim`, from the calls that read them."""
+    """Return the values of a match's operands and of its `dim`, from the calls that read them."""
     values = {name: value for name, node in match.operands.items() if (value := literal(node)) is not None}
     dim = literal(match.options.get("dim"))
     for node, use in match.ops:
-        if step := context.step_at(node, use.name, *ATEN_NAMES.get(use.name, ())):
-            dim = step.call.get("dim") if dim is None else dim
+        if reader := context.recorded_at(node, use):
+            dim = reader.get("dim") if dim is None else dim
             first = next((each for each in use.operands if literal(each) is None), None)
             for name, operand in match.operands.items():
-                if operand is first and isinstance(step.call.args[0], Tensor):
-                    values[name] = step.call.args[0]
+                if operand is first and isinstance(reader.call.args[0], Tensor):
+                    values[name] = reader.call.args[0]
     return (values, dim) if len(values) == len(match.operands) else None
 
 
-def _try(context: RewriteContext, identity: Identity, match: Match, witness: Match) -> TrialResult | None:
-    """Try a match on the operands that were recorded for `witness`."""
-    if (recorded := _recorded(context, witness)) is None:
+def _try(context: RewriteContext, identity: Identity, match: Match, failing: Match) -> TrialResult | None:
+    """Try a match on the operands that were recorded for the `failing` match, which may be the same."""
+    if (recorded := _recorded(context, failing)) is None:
         return None
     values, dim = recorded
-    dim = dim if match is witness else literal(match.options.get("dim"))
+    dim = dim if match is failing else literal(match.options.get("dim"))
     keepdim = literal(match.options["keepdim"]) if "keepdim" in match.options else False
     near = None
     if identity.domain:
@@ -152,17 +154,17 @@ def _try(context: RewriteContext, identity: Identity, match: Match, witness: Mat
             template, **dict(zip(values, tensors, strict=True)), dim=dim, keepdim=keepdim
         )
 
-    if match is witness and "dim" not in match.options and dim is not None:  # a Softmax module knows its own
+    if match is failing and "dim" not in match.options and dim is not None:  # a Softmax module knows its own
         match.options["dim"] = ast.Constant(dim)
     before, after = formula(identity.unstable), formula(identity.stable)
     operands = list(values.values())
     return context.trial.compare(
-        before, after, operands, may_move=near, in_float64=True, must_fail=match is witness
+        before, after, operands, may_move=near, in_float64=True, must_fail=match is failing
     )
 
 
 def _leaves_no_reader(file: SourceFile, origin: ast.AST, group: list[Found]) -> bool:
-    """Whether nothing else reads the bad value, where it has a variable of its own."""
+    """Return whether nothing else reads the bad value, where it has a variable of its own."""
     replaced = [variable for _, match in group for variable in match.variables]
     for variable in group[0][1].variables:
         if origin in expanded(file, variable):
@@ -185,7 +187,7 @@ def _changes(file: SourceFile, group: list[Found]) -> list[Change] | None:
 def _stable_text(file: SourceFile, identity: Identity, match: Match, hoister: Hoister) -> str | None:
     stable, parts = identity.stable, {}
     for name, node in match.operands.items():
-        once = templates.fields(stable).count(name) == 1
+        once = templates.placeholders(stable).count(name) == 1
         stays = once and match.root in file.ancestors(node)
         hint = "logits" if identity.name.endswith(("sigmoid", "softmax", "sumexp")) else "operand"
         if (text := file.text_of(node) if stays else hoister.text(node, hint, match.root)) is None:
@@ -204,14 +206,14 @@ def _stable_text(file: SourceFile, identity: Identity, match: Match, hoister: Ho
 
 
 def _is_negation(node: ast.expr) -> bool:
-    """Whether an expression's leading minus applies to all of it."""
+    """Return whether an expression's leading minus applies to all of it."""
     while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Div):
         node = node.left
     return isinstance(node, ast.UnaryOp)
 
 
 def _may_move(file: SourceFile, selection: ast.expr, inner: ast.expr, to: ast.expr, hoister: Hoister) -> bool:
-    """Whether a selection picks the same elements where the formula ends."""
+    """Return whether a selection picks the same elements where the formula ends."""
     if to in file.ancestors(selection):
         return True
     use = usage(file, selection)

@@ -19,7 +19,8 @@ ACTIVATIONS = ("ReLU", "ReLU6", "SELU", "SiLU", "Mish", "Hardswish", "Hardsigmoi
 """Modules whose first argument is `inplace`."""
 
 
-def out_of_place(context: RewriteContext) -> Iterator[Candidate]:
+def without_the_write(context: RewriteContext) -> Iterator[Candidate]:
+    """Yield the out-of-place form of the write at the origin, or a clone before it."""
     ref = context.origin
     if context.finding.cause != "inplace" or ref is None or _outside_autograd(ref):
         return
@@ -31,7 +32,7 @@ def out_of_place(context: RewriteContext) -> Iterator[Candidate]:
 
 
 def _outside_autograd(ref: AstRef) -> bool:
-    """Whether the write is meant to update a weight, which a new tensor would not do."""
+    """Return whether the write is meant to update a weight, which a new tensor would not do."""
     outers = list(ref.file.ancestors(ref.node))
     contexts = [item.context_expr for outer in outers if isinstance(outer, ast.With) for item in outer.items]
     contexts += [
@@ -41,7 +42,7 @@ def _outside_autograd(ref: AstRef) -> bool:
 
 
 def _may_rebind(file: SourceFile, target: ast.expr) -> bool:
-    """Whether assigning to `target` does what the write did. Not if the write is for the caller."""
+    """Return whether assigning to `target` does what the write did. Not if the write is for the caller."""
     if isinstance(target, ast.Attribute):
         return isinstance(target.value, ast.Name) and target.attr not in (
             "data",
@@ -61,7 +62,7 @@ def _may_rebind(file: SourceFile, target: ast.expr) -> bool:
 
 
 def _written_item(statement: ast.stmt) -> ast.expr | None:
-    """The `x` of `x[i] = v` or `x[i][j] += v`."""
+    """Return the `x` of `x[i] = v` or `x[i][j] += v`."""
     match statement:
         case ast.Assign([ast.Subscript() as item]) | ast.AugAssign(ast.Subscript() as item):
             target: ast.expr = item
@@ -77,7 +78,7 @@ def _item_assignment(ref: AstRef) -> list[Change]:
     if target is None or not _may_rebind(file, target):
         return []
     name, hoister, copies = file.text_of(target), Hoister(file), []
-    # Its neighbours that write to the same tensor would fail next.
+    # The block's other writes to the same tensor would fail next.
     for statement in block_of(file, first):
         other = _written_item(statement)
         if other is None or file.text_of(other) != name:
@@ -105,7 +106,7 @@ def _augmented_assignment(ref: AstRef) -> list[Change]:
 
 
 def _method(ref: AstRef) -> list[Change]:
-    """`x.add_(y)` and `torch.relu_(x)`, with the rest of a chain such as `x.mul_(a).add_(b)`."""
+    """Return changes for `x.add_(y)` or `torch.relu_(x)`, and for a chain like `x.mul_(a).add_(b)`."""
     file, use, node = ref.file, ref.usage, ref.node
     if use is None or not use.in_place or not isinstance(node, ast.Call):
         return []
@@ -125,7 +126,7 @@ def _method(ref: AstRef) -> list[Change]:
 
 
 def _copy_first(ref: AstRef) -> list[Change]:
-    """`x.fill_(0)` and others that have no out-of-place form write to a copy."""
+    """Return a clone before an op that has no out-of-place form, such as `x.fill_(0)`."""
     file, use = ref.file, ref.usage
     target = use.subject if use and use.in_place and isinstance(ref.node, ast.Call) else None
     if target is None or not ref.is_statement or not _may_rebind(file, target):
@@ -139,7 +140,7 @@ def _has_plain_form(name: str) -> bool:
 
 
 def _flag(ref: AstRef) -> list[Change]:
-    """`inplace=True`, in the call itself or where the module that it calls was made."""
+    """Return `inplace=False`, in the call itself or where the module that it calls was made."""
     file, node = ref.file, ref.node
     if not isinstance(node, ast.Call):
         return []

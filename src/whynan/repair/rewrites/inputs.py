@@ -11,7 +11,7 @@ from whynan.ops.syntax import OpSyntax, literal
 from whynan.repair import templates
 from whynan.repair.context import AstRef, Candidate, RewriteContext
 from whynan.repair.source import SIMPLE_STATEMENTS, SourceFile
-from whynan.repair.trial import count
+from whynan.repair.trial_text import counted
 from whynan.repair.usage import calls_named, imported, usage
 
 ZEROED = {
@@ -29,6 +29,7 @@ WEIGHTS = re.compile(r"state_dict|Parameter|register_buffer|from_pretrained|\.(w
 
 
 def initialise(context: RewriteContext) -> Iterator[Candidate]:
+    """Yield initial values for a tensor that was allocated and never written."""
     if context.finding.cause != "uninitialized":
         return
     places = (context.origin, *map(context.locate, context.finding.related))
@@ -61,7 +62,7 @@ def _allocation(ref: AstRef) -> bool:
 
 
 def _call_reset(ref: AstRef) -> Iterator[Candidate]:
-    """The class has a method that initialises the tensor, and nothing calls it."""
+    """Yield a call of the class's own method that initialises the tensor, if nothing calls it."""
     file, constructor = ref.file, ref.file.scope(ref.node)
     owner, target = file.parents.get(constructor), _attribute_made(ref)
     if not (isinstance(owner, ast.ClassDef) and isinstance(constructor, ast.FunctionDef) and target):
@@ -77,7 +78,7 @@ def _call_reset(ref: AstRef) -> Iterator[Candidate]:
 
 
 def _other_bare_parameters(ref: AstRef) -> Iterator[AstRef]:
-    """The constructor's other parameters that nothing in the file initialises: they would be read next."""
+    """Yield the constructor's other parameters that nothing in the file initialises."""
     file = ref.file
     for call in calls_named(file, *ZEROED, within=file.scope(ref.node)):
         other = AstRef(file, call)
@@ -87,7 +88,7 @@ def _other_bare_parameters(ref: AstRef) -> Iterator[AstRef]:
 
 
 def _attribute_made(ref: AstRef) -> str | None:
-    """The `weight` of `self.weight = nn.Parameter(...)`."""
+    """Return the `weight` of `self.weight = nn.Parameter(...)`."""
     match ref.file.statement(ref.node), usage(ref.file, ref.file.parents[ref.node]):
         case ast.Assign([ast.Attribute(ast.Name("self"), name)]), OpSyntax("Parameter"):
             return name
@@ -108,7 +109,10 @@ def _is_weight_matrix(ref: AstRef, call: ast.Call) -> bool:
 
 
 def impute(context: RewriteContext) -> Iterator[Candidate]:
-    """A few missing values in data, where it becomes a tensor. Never in weights, or past a mask for them."""
+    """Yield `nan_to_num` where data with a few missing values becomes a tensor.
+
+    Not for weights, and not if the program has a mask of its own for the missing values.
+    """
     finding, ref = context.finding, context.origin
     use, elements = ref and ref.usage, finding.elements
     if finding.cause != "bad-input" or not (ref and use and elements) or use.name not in CONVERSIONS:
@@ -123,13 +127,13 @@ def impute(context: RewriteContext) -> Iterator[Candidate]:
     for each in (call, *_other_parts(file, call)):
         text = templates.fill(IMPUTED, file, each, {"x": file.text_of(each)})
         changes.append(file.replace_expression(each, str(text)))
-    advice = "Mend or drop these records where they are made. If they are missing values, impute them."
-    caveat = f"It puts 0 for {count(elements.count, 'value')} here: right only if 0 is neutral for them."
+    advice = "Correct or drop these records where they are made. If they are missing values, impute them."
+    caveat = f"It puts 0 for {counted(elements.count, 'value')} here: right only if 0 is neutral for them."
     yield Candidate(advice, changes, caveat=caveat)
 
 
 def _other_parts(file: SourceFile, conversion: ast.expr) -> Iterator[ast.Call]:
-    """For `torch.tensor(table[:, :4])`, the function's conversions of other parts of the same table."""
+    """For `torch.tensor(table[:, :4])`, yield the function's conversions of the table's other parts."""
 
     def table(node: ast.expr) -> str | None:
         use = usage(file, node)

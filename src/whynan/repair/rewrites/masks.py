@@ -12,18 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan.graph.calls import is_float
+from whynan.graph.nodes import GraphNode
 from whynan.ops.syntax import is_explicit, literal
 from whynan.repair import templates
-from whynan.repair.context import ONLY_A_RUN, AstRef, Candidate, RewriteContext
-from whynan.repair.masking import Mask, finite, remade, selections
+from whynan.repair.context import AstRef, Candidate, RewriteContext
+from whynan.repair.masking import Mask, subsets_to_try, with_finite_masks, without_infinities
 from whynan.repair.source import SourceFile
-from whynan.repair.steps import Step
-from whynan.repair.trial import Trial, is_float, largest
+from whynan.repair.trial import Trial, TrialResult, largest_finite
 from whynan.repair.usage import imported
 from whynan.repair.variables import resolve
 
-IN_LOG_SPACE = ("logsumexp", "logaddexp", "logcumsumexp", "_log_softmax")
-"""Ops whose result rightly stays as low as the mask."""
 HALF_MASK = 1e4
 ALL_MASKED = (
     "A row that is all masked now gets a finite result that means nothing, so leave it out of the loss."
@@ -33,20 +32,27 @@ INFINITIES = {"math.inf": 1, "numpy.inf": 1, "numpy.Inf": 1, "torch.inf": 1, "nu
 
 
 def finite_mask(context: RewriteContext) -> Iterator[Candidate]:
-    step, dtype = context.record.forward, context.dtype
-    if context.finding.cause not in ("infinite-constant", "masked-branch") or step is None or dtype is None:
+    """Yield a large finite value for as few of the masks as cure the op, and then for all of them."""
+    forward, dtype = context.graph.forward, context.dtype
+    if (
+        context.finding.cause not in ("infinite-constant", "masked-branch")
+        or forward is None
+        or dtype is None
+    ):
         return
     writers = [_infinities(ref) if ref else [] for ref in context.related("wrote-the-mask")]
     if not writers or not all(writers):
         return
     size = HALF_MASK if dtype == torch.float16 else 1e9
     masks = [Mask.of(context, *each) for each in dict.fromkeys(itertools.chain(*writers))]
-    trial = _try_finite(context, step, size, lambda value: finite(value, size))
+    trial = _try_finite(
+        context, forward, size, lambda: forward.substituted(lambda _, x: without_infinities(x, size))
+    )
     if trial is None:
         return
 
-    def candidate(part: Sequence[Mask], tried: str) -> Candidate:
-        changes = [m.file.replace_expression(m.node, templates.number(m.sign * size)) for m in part]
+    def candidate(part: Sequence[Mask], tried: TrialResult | None) -> Candidate:
+        changes = [m.file.replace_expression(m.node, templates.number_text(m.sign * size)) for m in part]
         advice = "Mask with a large finite value."
         if any(mask.is_causal for mask in part):
             return Candidate(advice, changes, tried, f"{ALL_MASKED} {SEES_THE_FUTURE}")
@@ -54,69 +60,79 @@ def finite_mask(context: RewriteContext) -> Iterator[Candidate]:
             advice += " The causal mask stays infinite, so that no row sees later tokens."
         return Candidate(advice, changes, tried, ALL_MASKED)
 
-    for part in selections(masks):
-        if all(mask.steps for mask in part):
-            remake = functools.partial(remade, step, masks=part, size=size)
-            if tried := _try_finite(context, step, size, remake):
+    for part in subsets_to_try(masks):
+        if all(mask.readers for mask in part):
+            if tried := _try_finite(
+                context, forward, size, functools.partial(with_finite_masks, forward, part, size)
+            ):
                 yield candidate(part, tried)
                 break
         elif list(part) == [mask for mask in masks if not mask.is_causal]:
-            yield candidate(part, ONLY_A_RUN)  # a causal mask alone empties no row
+            yield candidate(part, None)  # a causal mask alone empties no row
             break
     yield candidate(masks, trial)
 
 
-def _try_finite(context: RewriteContext, step: Step, size: float, remake: Callable[[Any], Any]) -> str | None:
-    """The trial of the failing op, with the infinities of each operand as `remake` gives them."""
-    operands = [value for _, value in step.call.operands() if is_float(value) or isinstance(value, float)]
+def _try_finite(
+    context: RewriteContext, forward: GraphNode, size: float, edited: Callable[[], GraphNode]
+) -> TrialResult | None:
+    """Try the failing op with each infinity of its operands replaced by that element of the `edited` call."""
+    operands = _real_operands(forward)
 
     def before(*values: Tensor | float) -> Tensor:
-        return step.run_on(operands, values)
+        return forward.run_on(operands, values)
 
     def after(*values: Tensor | float) -> Tensor:
-        pairs = zip(values, map(remake, operands), strict=True)
+        pairs = zip(values, _real_operands(edited()), strict=True)
         return before(
             *(old.where(~old.isinf(), new) if isinstance(old, Tensor) else new for old, new in pairs)
         )
 
-    result = context.trial.compare(before, after, operands)
-    if result is None:
-        return None
+    tried_on = f"the recorded operands, with {templates.number_text(size)} for infinity"
+    result = context.trial.compare(before, after, operands, tried_on=tried_on)
+    if result is None or forward.spec.in_log_space:  # there the result rightly stays as low as the mask
+        return result
     undefined = before(*operands).isnan()
-    if step.name not in IN_LOG_SPACE and (
-        not undefined.any() or largest(result.value[undefined]) > size / 100
-    ):
+    if not undefined.any() or largest_finite(result.value[undefined]) > size / 100:
         return None  # the mask's own magnitude would flow on, which is no better than its infinity
-    return result.text.replace("operands:", f"operands, with {templates.number(size)} for infinity:")
+    return result
+
+
+def _real_operands(recorded: GraphNode) -> list[Any]:
+    return [value for _, value in recorded.call.operands() if is_float(value) or isinstance(value, float)]
 
 
 def fitting_mask(context: RewriteContext) -> Iterator[Candidate]:
-    """A mask value such as -1e9 is -inf in float16."""
-    ref, step = context.origin, context.record.forward
-    if context.finding.cause != "overflow" or ref is None or step is None or context.record.order:
+    """Yield -1e4 in place of a mask value such as -1e9, which is -inf in float16."""
+    ref, forward = context.origin, context.graph.forward
+    if context.finding.cause != "overflow" or ref is None or forward is None or context.graph.order:
         return
     file, half = ref.file, torch.finfo(torch.float16)
     parts = (node for node in ast.walk(ref.node) if isinstance(node, ast.Constant | ast.Name))
     sizes = {node: value for node in parts if (value := _large_number(file, node, half.max))}
-    result = step.run()[0]
+    result = forward.run()[0]
     if len(sizes) != 1 or result.dtype != torch.float16 or result.isposinf().any():
         return
-    ((node, value),), operands = sizes.items(), [each for _, each in step.call.operands()]
+    ((node, value),), operands = sizes.items(), [each for _, each in forward.call.operands()]
     if not any(torch.as_tensor(each).abs().eq(abs(value)).any() for each in operands):
         return
 
     def shrunk(each: Any) -> Any:
         if isinstance(each, Tensor):
-            return each.clamp(-HALF_MASK, HALF_MASK) if is_float(each) and largest(each) > half.max else each
+            return (
+                each.clamp(-HALF_MASK, HALF_MASK)
+                if is_float(each) and largest_finite(each) > half.max
+                else each
+            )
         return max(-HALF_MASK, min(each, HALF_MASK)) if abs(each) > half.max else each
 
     if trial := context.trial.compare(
-        lambda *values: step.run_on(operands, values),
-        lambda *values: step.run_on(operands, list(map(shrunk, values))),
+        lambda *values: forward.run_on(operands, values),
+        lambda *values: forward.run_on(operands, list(map(shrunk, values))),
         operands,
     ):
-        changes = [file.replace_expression(node, templates.number(math.copysign(HALF_MASK, value)))]
-        yield Candidate("Mask with a value that float16 can hold.", changes, trial.text, ALL_MASKED)
+        changes = [file.replace_expression(node, templates.number_text(math.copysign(HALF_MASK, value)))]
+        yield Candidate("Mask with a value that float16 can hold.", changes, trial, ALL_MASKED)
 
 
 def _large_number(file: SourceFile, node: ast.expr, limit: float) -> float:
@@ -125,7 +141,7 @@ def _large_number(file: SourceFile, node: ast.expr, limit: float) -> float:
 
 
 def _infinities(ref: AstRef) -> list[tuple[SourceFile, ast.expr, int]]:
-    """Each outermost expression of a statement that stands for an infinity, with its sign."""
+    """Return each outermost expression of a statement that stands for an infinity, with its sign."""
     found: list[tuple[SourceFile, ast.expr, int]] = []
     for node in ast.walk(ref.file.statement(ref.node)):
         inside = any(outer in ref.file.ancestors(node) for _, outer, _ in found)
@@ -158,20 +174,20 @@ def _sign_of_infinity(file: SourceFile, node: ast.expr, through_names: bool = Tr
 
 
 def tolerant_attention(context: RewriteContext) -> Iterator[Candidate]:
-    """Of the paths through nn.MultiheadAttention, only that through SDPA gives 0 for a row with no key."""
-    ref, step = context.origin, context.record.forward
-    if context.finding.cause not in ("infinite-constant", "masked-branch") or ref is None or step is None:
+    """Yield a switch to SDPA, the only path through nn.MultiheadAttention that allows a row with no key."""
+    ref, forward = context.origin, context.graph.forward
+    if context.finding.cause not in ("infinite-constant", "masked-branch") or ref is None or forward is None:
         return
     call = ref.node
-    if not isinstance(call, ast.Call) or step.call.site.direct:
+    if not isinstance(call, ast.Call) or forward.site.direct:
         return
     caveat = "A query with no key then gets an attention of 0."
     inputs = len(call.args) + sum(keyword.arg in ("query", "key", "value") for keyword in call.keywords)
-    if step.name == "_softmax" and is_explicit(call) and inputs == 3 and _drops_weights(ref):
-        if trial := _try_sdpa(step.call.get("self")):
+    if forward.name == "softmax" and is_explicit(call) and inputs == 3 and _drops_weights(ref):
+        if trial := _try_sdpa(forward.get("self")):
             advice = "Do not ask for the attention weights, which are unused: torch then handles empty rows."
             yield Candidate(advice, [ref.file.set_keyword(call, "need_weights", "False")], trial, caveat)
-    elif step.name == "_transformer_encoder_layer_fwd" and (mask := step.call.get("mask")) is not None:
+    elif forward.name == "_transformer_encoder_layer_fwd" and (mask := forward.get("mask")) is not None:
         scores = torch.zeros_like(mask, dtype=torch.float32).masked_fill(mask.bool(), -math.inf)
         switch = templates.fill("{torch}.backends.mha.set_fastpath_enabled(False)", ref.file, call, {})
         if switch and (trial := _try_sdpa(scores)):
@@ -189,14 +205,12 @@ def _drops_weights(ref: AstRef) -> bool:
     return False
 
 
-def _try_sdpa(scores: Tensor) -> str | None:
+def _try_sdpa(scores: Tensor) -> TrialResult | None:
     def through_sdpa(x: Tensor) -> Tensor:
         # With queries and keys of 0 and the identity as values, the output is the attention itself.
         queries, keys = x.new_zeros(*x.shape[:-1], 1), x.new_zeros(*x.shape[:-2], x.shape[-1], 1)
         values = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
         return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, attn_mask=x)
 
-    result = Trial().compare(lambda x: x.softmax(-1), through_sdpa, [scores])
-    return result and result.text.replace(
-        "the recorded operands", "the recorded mask, with SDPA for the softmax"
-    )
+    tried_on = "the recorded mask, with SDPA for the softmax"
+    return Trial().compare(lambda x: x.softmax(-1), through_sdpa, [scores], tried_on=tried_on)

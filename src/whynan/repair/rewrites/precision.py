@@ -9,78 +9,64 @@ import torch
 from torch import Tensor
 
 from whynan.diagnosis.wording import dtype_name
+from whynan.graph.calls import is_float
+from whynan.graph.graph import Graph
+from whynan.graph.nodes import GraphNode
 from whynan.repair import templates
 from whynan.repair.context import AstRef, Candidate, RewriteContext
 from whynan.repair.ranges import narrowings
 from whynan.repair.source import Change, SourceFile
-from whynan.repair.steps import Step, run_chain
-from whynan.repair.trial import TOLERANCES, Trial, is_float, largest
+from whynan.repair.trial import TOLERANCES, Trial, TrialResult, largest_finite
 from whynan.repair.usage import calls_named, imported, usage
 
 METHODS = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float", torch.float64: "double"}
 WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float64, torch.float32: torch.float64}
-WIDENED = (
-    "exp",
-    "prod",
-    "cumprod",
-    "pow",
-    "sum",
-    "mul",
-    "cosh",
-    "sinh",
-    "expm1",
-    "var",
-    "linalg_vector_norm",
-)
-SPELLED = {"linalg_vector_norm": ("norm",)}
 
 
 def widen_expression(context: RewriteContext) -> Iterator[Candidate]:
-    """Compute in a wider type from the op that leaves the range to the op that brings the value back."""
-    origin = context.record.forward
-    if origin is None or context.record.order or context.finding.cause not in ("overflow", "divide-by-zero"):
+    """Yield casts to a wider dtype, from the op that leaves the range to the one that restores it."""
+    origin = context.graph.forward
+    if origin is None or context.graph.order or context.finding.cause not in ("overflow", "divide-by-zero"):
         return
-    first = origin if context.finding.cause == "overflow" else _underflowed(context, origin)
+    first = origin if context.finding.cause == "overflow" else _underflowed(context)
     ref = first and context.locate_call(first)
     use = ref and ref.usage
-    if not (first and ref and use and use.subject) or use.in_place or first.name not in WIDENED:
+    if not (first and ref and use and use.subject) or use.in_place or use.name != first.name:
         return
-    value = first.call.get("self")
-    if (
-        use.name not in SPELLED.get(first.name, (first.name,))
-        or not is_float(value)
-        or value.dtype not in WIDER
-    ):
+    value = first.get("self")
+    if not first.spec.widens or not is_float(value) or value.dtype not in WIDER:
         return
-    wide, chain = WIDER[value.dtype], origin.since([first])
+    wide, chain = WIDER[value.dtype], Graph.between([first], origin)
     assert isinstance(ref.node, ast.expr)
-    ends = narrowings(ref.file, ref.node)
-
-    def before(x: Tensor) -> Tensor:
-        return run_chain(chain, lambda step: step.run(self=x))
-
+    if not (ends := narrowings(ref.file, ref.node)):
+        return
     # Only values are judged: the gradient of this intermediate one is not what reaches the operand.
-    result = ends and Trial(order=0).compare(before, lambda x: before(x.to(wide)), [value], in_float64=True)
-    is_cast_back = ends and context.origin and context.origin.node in ends
+    result = Trial(order=0).compare(
+        lambda x: chain.result_with(self=x),
+        lambda x: chain.result_with(self=x.to(wide)),
+        [value],
+        in_float64=True,
+        tried_on=f"the recorded operands in {dtype_name(wide)}",
+    )
+    is_cast_back = context.origin and context.origin.node in ends
     most = torch.finfo(value.dtype).max if is_cast_back else torch.finfo(wide).max ** 0.9
-    if not ends or not result or largest(result.value) > most:
+    if not result or largest_finite(result.value) > most:
         return
     changes = _casts(ref, use.subject, f".{METHODS[wide]}()", ends, f".{METHODS[value.dtype]}()")
     name, lines = dtype_name(wide), sorted({end.lineno for end in ends})
-    trial = result.text.replace("operands:", f"operands in {name}:")
     caveat = (
         f"It is cast back on line {' and '.join(map(str, lines))}, after the op that brings it into range."
     )
-    yield Candidate(f"Compute this part in {name}, which has the range for it.", changes, trial, caveat)
+    yield Candidate(f"Compute this part in {name}, which has the range for it.", changes, result, caveat)
 
 
-def _underflowed(context: RewriteContext, origin: Step) -> Step | None:
-    """The earliest recorded step among those that the finding says underflowed."""
+def _underflowed(context: RewriteContext) -> GraphNode | None:
+    """Return the earliest recorded call among those that the finding says underflowed."""
     refs = [
         context.locate(related) for related in context.finding.related if related.mechanism == "underflow"
     ]
     nodes = [ref.node for ref in refs if ref]
-    return next((s for s in origin.lineage() if (ref := context.locate_call(s)) and ref.node in nodes), None)
+    return next((s for s in context.lineage if (ref := context.locate_call(s)) and ref.node in nodes), None)
 
 
 def _casts(ref: AstRef, start: ast.expr, up: str, ends: list[ast.expr], down: str) -> list[Change]:
@@ -98,24 +84,23 @@ def _casts(ref: AstRef, start: ast.expr, up: str, ends: list[ast.expr], down: st
 
 
 def wider_format(context: RewriteContext) -> Iterator[Candidate]:
-    """Where float16 overflows, leave it everywhere: a value cast back to it would overflow again."""
-    step = context.record.culprit
-    if context.finding.cause != "overflow" or step is None:
+    """Yield another dtype for every use of float16, since a value cast back to it would overflow again."""
+    failing = context.graph.failing
+    if context.finding.cause != "overflow" or failing is None:
         return
-    operands = [value for value in step.call.inputs() if is_float(value)]
-    if torch.float16 not in (step.call.get("dtype"), *(value.dtype for value in operands)):
+    operands = [value for value in failing.call.inputs() if is_float(value)]
+    if torch.float16 not in (failing.get("dtype"), *(value.dtype for value in operands)):
         return
     autocast = any("autocast" in file.names for file in context.files)
-    for dtype in (torch.bfloat16, torch.float32):
-        # NumPy has no bfloat16, and autocast no float32.
-        if (
-            autocast
-            if dtype == torch.float32
-            else not autocast and any("numpy" in f.names for f in context.files)
-        ):
-            continue
+    if autocast:  # which has no float32
+        dtypes = [torch.bfloat16]
+    elif any("numpy" in file.names for file in context.files):  # which has no bfloat16
+        dtypes = [torch.float32]
+    else:
+        dtypes = [torch.bfloat16, torch.float32]
+    for dtype in dtypes:
         changes = [change for file in context.files for change in _respell(file, dtype)]
-        if changes and (trial := _try_format(step, operands, dtype)):
+        if changes and (trial := _try_format(failing, operands, dtype)):
             cost = (
                 "It keeps about 2 digits where float16 keeps 3."
                 if dtype == torch.bfloat16
@@ -129,22 +114,25 @@ def wider_format(context: RewriteContext) -> Iterator[Candidate]:
             )
 
 
-def _try_format(step: Step, operands: list[Tensor], dtype: torch.dtype) -> str | None:
+def _try_format(failing: GraphNode, operands: list[Tensor], dtype: torch.dtype) -> TrialResult | None:
     def after(*values: Tensor) -> Tensor:
         cast = tuple(value.to(dtype) if value.dtype == torch.float16 else value for value in values)
-        return step.run_on(
-            operands, cast, **({"dtype": dtype} if step.call.get("dtype") == torch.float16 else {})
+        return failing.run_on(
+            operands, cast, **({"dtype": dtype} if failing.get("dtype") == torch.float16 else {})
         )
 
     tolerance = 2 * TOLERANCES.get(dtype, TOLERANCES[torch.float16])
-    result = Trial(order=0).compare(
-        lambda *values: step.run_on(operands, values), after, operands, tolerance=tolerance
+    return Trial(order=0).compare(
+        lambda *values: failing.run_on(operands, values),
+        after,
+        operands,
+        tolerance=tolerance,
+        tried_on=f"the recorded operands of this one op in {dtype_name(dtype)}",
     )
-    return result and result.text.replace("operands:", f"operands of this one op in {dtype_name(dtype)}:")
 
 
 def _respell(file: SourceFile, dtype: torch.dtype) -> Iterator[Change]:
-    """Every choice of float16 in a file. A comparison with it is no choice."""
+    """Yield a change to `dtype` wherever the file asks for float16, but not where it compares with it."""
     for node in ast.walk(file.tree):
         if isinstance(node, ast.Attribute) and imported(file, node) in ("torch.float16", "torch.half"):
             if not any(isinstance(outer, ast.Compare) for outer in file.ancestors(node)):

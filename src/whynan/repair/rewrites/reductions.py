@@ -9,80 +9,79 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan.graph.nodes import GraphNode
+from whynan.ops.spec import Family
 from whynan.ops.syntax import FUNCTIONAL, is_explicit
 from whynan.repair import templates
 from whynan.repair.context import AstRef, Candidate, RewriteContext
 from whynan.repair.source import Change, SourceFile
-from whynan.repair.steps import Step
 from whynan.repair.usage import calls_named, imported, usage
 from whynan.repair.variables import Hoister, readers
 
 SUM = 2
 """reduction="sum", as aten spells it."""
-CLASS_LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
-ELEMENT_LOSSES = (
-    "mse_loss",
-    "smooth_l1_loss",
-    "huber_loss",
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-)
+LOSSES = (Family.CLASS_LOSS, Family.ELEMENT_LOSS)
 ADVICE = "Let a mean over nothing count as 0."
 CAVEAT = "A batch with nothing to average then adds 0 to the loss and to the gradient."
 
 
 def empty_mean(context: RewriteContext) -> Iterator[Candidate]:
-    ref, step = context.origin, context.record.forward
-    if context.finding.cause != "empty-reduction" or ref is None or step is None:
+    """Yield a mean or a loss that is 0 when there is nothing to average."""
+    ref, forward = context.origin, context.graph.forward
+    if context.finding.cause != "empty-reduction" or ref is None or forward is None:
         return
     if not isinstance(ref.node, ast.Call) or not is_explicit(ref.node):
         return
-    if step.name == "mean" and ref.usage and ref.usage.name == "mean":
-        candidate = _plain_mean(context, ref, ref.node, step)
-    elif step.name in (*CLASS_LOSSES, *ELEMENT_LOSSES, "mean") and len(ref.node.args) >= 2:
-        candidate = _mean_loss(context, ref, ref.node, step)
+    if forward.name == "mean" and ref.usage and ref.usage.name == "mean":
+        candidate = _plain_mean(context, ref, ref.node, forward)
+    elif (forward.spec.family in LOSSES or forward.name == "mean") and len(ref.node.args) >= 2:
+        candidate = _mean_loss(context, ref, ref.node, forward)
     else:
         return
     if candidate:
         yield candidate
 
 
-def _plain_mean(context: RewriteContext, ref: AstRef, call: ast.Call, step: Step) -> Candidate | None:
-    use, hoister, dims = ref.usage, Hoister(ref.file), step.call.get("dim")
+def _plain_mean(context: RewriteContext, ref: AstRef, call: ast.Call, forward: GraphNode) -> Candidate | None:
+    use, hoister, dims = ref.usage, Hoister(ref.file), forward.get("dim")
     if use is None or use.subject is None or (dims and len(dims) > 1):
         return None
-    options = (f"{dims[0]}" + ", keepdim=True" * step.call.get("keepdim")) if dims else ""
+    options = f"{dims[0]}" if dims else ""
+    if dims and forward.get("keepdim"):
+        options += ", keepdim=True"
     template = f"{{x}}.sum({options}) / max({{x}}.{f'shape[{dims[0]}]' if dims else 'numel()'}, 1)"
     result = context.trial.compare(
-        lambda x: step.run(self=x)[0], lambda x: templates.evaluate(template, x=x), [step.call.get("self")]
+        lambda x: forward.run(self=x)[0], lambda x: templates.evaluate(template, x=x), [forward.get("self")]
     )
     x = result and hoister.text(use.subject, "terms")
     if result and x and (text := templates.fill(template, ref.file, call, {"x": x})):
-        return Candidate(
-            ADVICE, hoister.completed([ref.file.replace_expression(call, text)]), result.text, CAVEAT
-        )
+        return Candidate(ADVICE, hoister.completed([ref.file.replace_expression(call, text)]), result, CAVEAT)
     return None
 
 
-def _mean_loss(context: RewriteContext, ref: AstRef, call: ast.Call, step: Step) -> Candidate | None:
-    """A loss function sums and divides by a count of at least 1. A loss module has its reduction fixed."""
+def _mean_loss(context: RewriteContext, ref: AstRef, call: ast.Call, forward: GraphNode) -> Candidate | None:
+    """Return a sum over a count of at least 1. A loss module's reduction is fixed, so it gets a condition."""
     file, hoister = ref.file, Hoister(ref.file)
-    classes, values = step.name in CLASS_LOSSES, step.call.get("self")
-    target = step.call.get("target", values)
-    count = f"({{t}} != {step.call.get('ignore_index')}).sum()" if classes else "{t}.numel()"
+    classes, values = forward.spec.family is Family.CLASS_LOSS, forward.get("self")
+    target = forward.get("target", values)
+    count = f"({{t}} != {forward.get('ignore_index')}).sum()" if classes else "{t}.numel()"
     is_function = (imported(file, call.func) or "").startswith(FUNCTIONAL)
-    sums = is_function and step.call.get("weight") is None and len(call.args) == 2
+    sums = is_function and forward.get("weight") is None and len(call.args) == 2
     if sums:
         template = f"{{loss}} / {count}.clamp(min=1)" if classes else f"{{loss}} / max({count}, 1)"
     else:
         template = f"{{loss}} if {count} else {{x}}.sum() * 0"
 
     def before(x: Tensor) -> Tensor:
-        return step.run(self=x)[0]
+        return forward.run(self=x)[0]
 
     def after(x: Tensor) -> Any:
         loss = (
-            before(x) if not sums else x.sum() if step.name == "mean" else step.run(self=x, reduction=SUM)[0]
+            before(x)
+            if not sums
+            else x.sum()
+            if forward.name == "mean"
+            else forward.run(self=x, reduction=SUM)[0]
         )
         return templates.evaluate(template, loss=loss, x=x, t=target)
 
@@ -91,33 +90,30 @@ def _mean_loss(context: RewriteContext, ref: AstRef, call: ast.Call, step: Step)
         return None
     parts, inner = {}, [file.set_keyword(call, "reduction", '"sum"')] if sums else []
     for name, node, hint in (("x", call.args[0], "prediction"), ("t", call.args[1], "target")):
-        if name in templates.fields(template):
+        if name in templates.placeholders(template):
             if (text := hoister.text(node, hint)) is None:
                 return None
             parts[name] = text
             inner.append(file.replace(node, text))
     text = templates.fill(template, file, call, {**parts, "loss": file.text_with(call, inner)})
     return (
-        Candidate(ADVICE, hoister.completed([file.replace_expression(call, text)]), result.text, CAVEAT)
+        Candidate(ADVICE, hoister.completed([file.replace_expression(call, text)]), result, CAVEAT)
         if text
         else None
     )
 
 
 def population_deviation(context: RewriteContext) -> Iterator[Candidate]:
-    ref, step = context.origin, context.record.forward
+    """Yield `correction=0` for the variance of one element, and an epsilon wherever that is divided by."""
+    ref, forward = context.origin, context.graph.forward
     use = ref and ref.usage
-    if context.finding.cause != "empty-reduction" or ref is None or step is None or use is None:
+    if context.finding.cause != "empty-reduction" or ref is None or forward is None or use is None:
         return
-    if (
-        use.name != step.name
-        or use.name not in ("std", "var", "std_mean", "var_mean")
-        or len(use.operands) > 2
-    ):
+    if use.name != forward.name or forward.spec.family is not Family.DEVIATION or len(use.operands) > 2:
         return
-    values = [step.call.get("self")]
+    values = [forward.get("self")]
     result = context.trial.compare(
-        lambda x: step.run(self=x)[0], lambda x: step.run(self=x, correction=0)[0], values
+        lambda x: forward.run(self=x)[0], lambda x: forward.run(self=x, correction=0)[0], values
     )
     if result and isinstance(ref.node, ast.Call):
         keyword = ("unbiased", "False") if "unbiased" in use.keywords else ("correction", "0")
@@ -130,38 +126,42 @@ def population_deviation(context: RewriteContext) -> Iterator[Candidate]:
         for node in denominators:
             inner = [changes.pop(0)] if node is ref.node else []
             changes.append(ref.file.replace_expression(node, f"{ref.file.text_with(node, inner)} + {margin}"))
-        caveat += f" Dividing by it needs the {margin}." * bool(denominators)
-        yield Candidate(advice, changes, result.text, caveat)
+        if denominators:
+            caveat += f" Dividing by it needs the {margin}."
+        yield Candidate(advice, changes, result, caveat)
 
 
 def _bare_denominators(file: SourceFile, value: ast.expr) -> list[ast.expr] | None:
-    """Where a value that can now be 0 is divided by. None if it goes straight into a root or a log."""
+    """Return where a value that can now be 0 is divided by, or None if it goes into a root or a log."""
     found: list[ast.expr] = []
     uses: Sequence[ast.expr] = readers(file, value) or ()
     for node in uses or [value]:
         outer = file.parents[node]
         use = usage(file, file.parents[outer] if isinstance(outer, ast.Attribute) else outer)
-        if use and use.name in ("sqrt", "rsqrt", "log", "reciprocal"):
-            return None
-        if use and use.name == "div" and node is use.argument(1):
+        if use is None or node is not use.critical:
+            continue
+        if use.spec.divides:
             found.append(node)
+        elif 0 in (*use.spec.poles, *use.spec.singular_at) and use.spec.family is not Family.POWER:
+            return None
     return found
 
 
 def zero_infinity(context: RewriteContext) -> Iterator[Candidate]:
-    ref, step = context.origin, context.record.forward
-    if ref is None or step is None or step.name != "_ctc_loss" or context.finding.cause != "infeasible":
+    """Yield `zero_infinity=True` for a CTC loss whose target cannot be aligned."""
+    ref, forward = context.origin, context.graph.forward
+    if ref is None or forward is None or forward.name != "ctc_loss" or context.finding.cause != "infeasible":
         return
 
     def after(log_probs: Tensor) -> Tensor:
-        losses = step.run(log_probs=log_probs, zero_infinity=True)[0]
+        losses = forward.run(log_probs=log_probs, zero_infinity=True)[0]
         return losses.masked_fill(losses.isposinf(), 0)  # as F.ctc_loss does
 
-    result = context.trial.compare(lambda x: step.run(log_probs=x)[0], after, [step.call.get("log_probs")])
+    result = context.trial.compare(lambda x: forward.run(log_probs=x)[0], after, [forward.get("log_probs")])
     if result and (change := _set_zero_infinity(context, ref)):
         advice = "Let CTC skip a target that cannot be aligned, or filter such samples from the data."
         yield Candidate(
-            advice, [change], result.text, "Such a sample then adds no loss and no gradient, silently."
+            advice, [change], result, "Such a sample then adds no loss and no gradient, silently."
         )
 
 

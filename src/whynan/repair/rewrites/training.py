@@ -1,4 +1,4 @@
-"""Edits to the training loop and to the optimizer's settings."""
+"""Edits to the training loop: the missing reset of gradients, and a lower learning rate."""
 
 from __future__ import annotations
 
@@ -6,25 +6,20 @@ import ast
 import itertools
 from collections.abc import Iterator
 
-import torch
-from torch import Tensor
-
-from whynan.ops.syntax import is_explicit, literal
+from whynan.ops.syntax import literal
 from whynan.repair import argparse_defaults, learning_rates, templates
 from whynan.repair.context import AstRef, Candidate, RewriteContext
+from whynan.repair.learning_rates import optimizer_constructors, optimizer_records
 from whynan.repair.source import Change
-from whynan.repair.templates import number
-from whynan.repair.trial import Trial
-from whynan.repair.usage import calls_named, imported
+from whynan.repair.templates import number_text
+from whynan.repair.usage import calls_named
 from whynan.repair.variables import block_of, is_plain
-from whynan.results.history import OptimizerRecord
-
-ADAPTIVE = ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad")
 
 
 def reset_gradients(context: RewriteContext) -> Iterator[Candidate]:
+    """Yield a call of `zero_grad` for each optimizer whose gradients were never reset."""
     backward = next(filter(None, context.related("never-reset")), None)
-    for record in _optimizers(context):
+    for record in optimizer_records(context):
         stepped = context.locate(record.stepped)
         if (
             not (backward and stepped and record.never_reset)
@@ -42,7 +37,8 @@ def reset_gradients(context: RewriteContext) -> Iterator[Candidate]:
 
 
 def reset_by_hand(context: RewriteContext) -> Iterator[Candidate]:
-    if not any(record.by_hand and record.never_reset for record in _optimizers(context)):
+    """Yield `w.grad = None` after each update that the program makes without an optimizer."""
+    if not any(record.by_hand and record.never_reset for record in optimizer_records(context)):
         return
     changes = [
         file.insert_after(file.statement(gradient), f"{file.text_of(gradient)} = None")
@@ -54,7 +50,7 @@ def reset_by_hand(context: RewriteContext) -> Iterator[Candidate]:
 
 
 def _stepped_optimizer(ref: AstRef) -> ast.expr | None:
-    """The `optimizer` of `optimizer.step()` or of `scaler.step(optimizer)`."""
+    """Return the `optimizer` of `optimizer.step()` or of `scaler.step(optimizer)`."""
     match ref.node:
         case ast.Call(ast.Attribute(owner, "step"), []):
             return owner if is_plain(owner) else None
@@ -64,39 +60,41 @@ def _stepped_optimizer(ref: AstRef) -> ast.expr | None:
 
 
 def lower_rate(context: RewriteContext) -> Iterator[Candidate]:
-    divergence = context.finding.divergence
-    if context.finding.cause != "divergence" or divergence is None or divergence.layer is None:
+    """Yield the learning rate divided by the diagnosed factor, then by larger and by smaller ones."""
+    finding, divergence = context.finding, context.finding.divergence
+    if finding.cause != "divergence" or divergence is None or divergence.layer is None:
         return
-    diagnosed = context.finding.fix.text if context.finding.fix else ""
-    blamed = "learning rate" in diagnosed
-    found, flag = argparse_defaults.at_their_defaults(context, _rates(context))
+    rates, flag = argparse_defaults.at_their_defaults(context, _rates(context))
+    if not rates:
+        return
     caveat = f"This also divides any {flag} that you pass: a lower {flag} needs no edit." if flag else ""
-    first = int(divergence.lr_divisor)
-    milder = [first // less for less in (10, 100, 1000) if first > less]
-    for factor in (first, first * 10, first * 100, *milder) if found else ():
+    diagnosed = int(divergence.lr_divisor)
+    milder = [diagnosed // less for less in (10, 100, 1000) if diagnosed > less]
+    for factor in (diagnosed, diagnosed * 10, diagnosed * 100, *milder):
+        advice = f"Lower the learning rate by a factor of {factor:,}."
+        if finding.fix and divergence.lr_is_suspect and factor == diagnosed:
+            advice = finding.fix.text
         yield Candidate(
-            diagnosed
-            if blamed and factor == first
-            else f"Lower the learning rate by a factor of {factor:,}.",
-            [_divided(rate, factor) for rate in found],
+            advice,
+            [_divided(rate, factor) for rate in rates],
             caveat=caveat or "Tune it from there.",
-            needs_a_run=not blamed or factor < first,
+            needs_a_run=not divergence.lr_is_suspect or factor < diagnosed,
             lr_divisor=float(factor),
         )
 
 
 def _rates(context: RewriteContext) -> list[AstRef]:
-    """Every expression that the learning rate is proportional to, or none if one cannot be found."""
-    if any(record.by_hand for record in _optimizers(context)):
+    """Return every expression that the learning rate is proportional to, or none if one cannot be found."""
+    if any(record.by_hand for record in optimizer_records(context)):
         found = [
             AstRef(file, rate) for file in context.files for rate, _ in learning_rates.updates_by_hand(file)
         ]
     else:
-        given = [learning_rates.of_optimizer(ref) for ref in _constructors(context)]
+        given = [learning_rates.of_optimizer(ref) for ref in optimizer_constructors(context)]
         files = dict.fromkeys([*context.files, *(ref.file for refs in given for ref in refs)])
         scheduled = [ref for file in files for ref in learning_rates.of_schedules(file)]
         found = [*itertools.chain(*given), *scheduled] if all(given) else scheduled
-    if not found and len(records := _optimizers(context)) == 1:
+    if not found and len(records := optimizer_records(context)) == 1:
         named = [
             ref
             for file in context.files
@@ -107,7 +105,7 @@ def _rates(context: RewriteContext) -> list[AstRef]:
 
 
 def _at_their_definitions(refs: list[AstRef]) -> list[AstRef]:
-    """With a variable's one assignment in the place of its uses, where those are all among `spots`."""
+    """Return `refs` with a variable's constant in the place of its uses, if those are all among `refs`."""
     nodes = {ref.node for ref in refs}
     moved: dict[ast.AST, AstRef] = {}
     for ref in refs:
@@ -124,62 +122,9 @@ def _at_their_definitions(refs: list[AstRef]) -> list[AstRef]:
 def _divided(rate: AstRef, factor: int) -> Change:
     file, node = rate.file, rate.node
     if isinstance(value := literal(node), int | float):
-        return file.replace(node, number(value / factor))
+        return file.replace(node, number_text(value / factor))
     if isinstance(node, ast.List | ast.Tuple):  # one for each group
         return file.replace(
             node, file.text_with(node, [_divided(AstRef(file, e), factor) for e in node.elts])
         )
     return file.replace(node, str(templates.fill(f"{{x}} / {factor}", file, node, {"x": file.text_of(node)})))
-
-
-def larger_adam_epsilon(context: RewriteContext) -> Iterator[Candidate]:
-    """In float16 the default epsilon of 1e-8 is 0, and so is the square of a small gradient."""
-    step = context.record.culprit
-    if (
-        context.finding.phase != "optimizer"
-        or step is None
-        or step.name != "addcdiv"
-        or context.dtype != torch.float16
-    ):
-        return
-    made = [ref for ref in _constructors(context) if ref.usage and ref.usage.name in ADAPTIVE]
-    numerators, denominators = (_joined(step.call.get(name)) for name in ("tensor1", "tensor2"))
-    epsilon = 1e-4
-    result = Trial(order=0).compare(
-        torch.div,
-        lambda top, bottom: top / (bottom + epsilon),
-        [numerators, denominators],
-        may_move=denominators < 100 * epsilon,
-    )
-    if made and result:
-        changes = [
-            s.file.set_keyword(s.node, "eps", number(epsilon)) for s in made if isinstance(s.node, ast.Call)
-        ]
-        caveat = (
-            "Weights with small gradients then move more slowly. Float32 weights under autocast avoid that."
-        )
-        yield Candidate("Give the optimizer an epsilon that float16 can hold.", changes, result.text, caveat)
-
-
-def _joined(tensors: Tensor | list[Tensor]) -> Tensor:
-    return tensors if isinstance(tensors, Tensor) else torch.cat([each.flatten() for each in tensors])
-
-
-def _optimizers(context: RewriteContext) -> tuple[OptimizerRecord, ...]:
-    return context.history.optimizers if context.history else ()
-
-
-def _constructors(context: RewriteContext) -> list[AstRef]:
-    """Where the optimizers were made: as recorded, or else the only such call in the user's files."""
-    refs = [ref for record in _optimizers(context) if (ref := context.locate(record.created))]
-    if not refs:
-        refs = [
-            AstRef(file, node)
-            for file in context.files
-            for node in ast.walk(file.tree)
-            if isinstance(node, ast.Call)
-            and (imported(file, node.func) or "").rpartition(".")[0] == "torch.optim"
-        ]
-        refs = refs if len(refs) == 1 else []
-    unique = {ref.node: ref for ref in refs if isinstance(ref.node, ast.Call) and is_explicit(ref.node)}
-    return list(unique.values())

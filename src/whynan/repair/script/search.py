@@ -58,7 +58,7 @@ class Search:
         return furthest
 
     def _mildest(self, so_far: SearchState, finding: Finding, cure: SearchState) -> SearchState:
-        """The cure with the least reduction of the rate that is stable and learns as well."""
+        """Return the cure with the least reduction of the rate that is stable and learns as well."""
         for fix in _milder(finding)[: self.runs_left] if cure.fixes[-1] == _first_rate(finding) else ():
             state = self._try(so_far, finding, fix, LONGER_IF_MILDER)
             if state is None or state.remaining:
@@ -106,13 +106,13 @@ def _first_rate(finding: Finding) -> Fix | None:
 
 
 def _milder(finding: Finding) -> list[Fix]:
-    """The reductions of the rate that are less than the diagnosed one, the mildest last."""
+    """Return the reductions of the rate that are less than the diagnosed one, mildest last."""
     diagnosed = finding.divergence.lr_divisor if finding.divergence else 0
     return [fix for fix in _offered(finding) if fix.lr_divisor and fix.lr_divisor < diagnosed]
 
 
 def _learns_less(losses: Sequence[float], others: Sequence[float]) -> bool:
-    """Whether it gives up over a tenth of the other run's progress, as a rate that kills units does."""
+    """Return whether a run loses over a tenth of the other's progress, as when a rate kills units."""
     if not losses or not others:
         return False
     end, other_end = statistics.median(losses[-5:]), statistics.median(others[-5:])
@@ -120,7 +120,7 @@ def _learns_less(losses: Sequence[float], others: Sequence[float]) -> bool:
 
 
 def last_step_for(finding: Finding) -> int:
-    """The step to run to. A lower rate may only slow a divergence, so that gets longer."""
+    """Return the step to run to. A lower rate may only slow a divergence, so that gets longer."""
     step = finding.step or 0
     return step + max(MIN_EXTRA_STEPS, step * (3 if finding.cause == "divergence" else 1))
 

@@ -1,0 +1,63 @@
+"""The transforms that widen a rerun to float64 and that differentiate it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whynan.graph.calls import Call, is_float
+from whynan.graph.nodes import GraphNode
+from whynan.torch_internals.clean_thread import derivatives
+from whynan.values import CHECKED
+
+
+def widest(dtype: torch.dtype) -> torch.dtype:
+    """Return complex128 for a complex dtype, and float64 for any other."""
+    return torch.complex128 if dtype.is_complex else torch.float64
+
+
+def widened(call: Call) -> Call:
+    """Return `call` with the `widest` dtype for its floating-point operands and its `dtype` arguments."""
+    wide = call.substituted(lambda _, value: value.to(widest(value.dtype)) if is_float(value) else value)
+
+    def retyped(value: Any) -> Any:
+        return widest(value) if isinstance(value, torch.dtype) and value in CHECKED else value
+
+    return wide._replace(
+        args=tuple(map(retyped, wide.args)), kwargs={k: retyped(v) for k, v in wide.kwargs.items()}
+    )
+
+
+def in_float64(node: GraphNode) -> GraphNode | None:
+    """Return the node `widened`. Masks and indices are left as recorded, so that every shape stays."""
+    if node.lost or not any(output.dtype in CHECKED for output in node.outputs):
+        return None
+    return replace(node, call=widened(node.call), edges={})
+
+
+class Differentiation:
+    """The tensors that a rerun is differentiated by. Autograd then follows the rerun like any other code."""
+
+    def __init__(self) -> None:
+        self._variables: dict[int, tuple[Tensor, Tensor]] = {}
+        """By `id` of a tensor: that tensor, which keeps the `id` taken, and its variable."""
+
+    def variable(self, tensor: Tensor) -> Tensor:
+        """Return a leaf with the values of `tensor` that requires a gradient, the same one each time."""
+        if id(tensor) not in self._variables:
+            # A tensor from inference mode cannot require a gradient, but its clone can.
+            values = tensor.clone() if tensor.is_inference() else tensor.detach()
+            self._variables[id(tensor)] = (tensor, values.requires_grad_())
+        return self._variables[id(tensor)][1]
+
+    def track(self, node: GraphNode, chosen: Callable[[Tensor], bool]) -> GraphNode:
+        """Return the node with a `variable` for each floating-point operand that is `chosen`."""
+        return node.substituted(lambda _, x: self.variable(x) if is_float(x) and chosen(x) else x)
+
+    def gradients(self, result: Tensor, incoming: Tensor | None = None, order: int = 1) -> list[Tensor]:
+        """Return the derivatives of `result` up to `order`, by each variable that it depends on."""
+        return derivatives(result, [variable for _, variable in self._variables.values()], incoming, order)
