@@ -461,6 +461,12 @@ def test_an_edit_that_leaves_the_step_broken_is_kept_for_a_run(tmp_path):
     assert "x / (x + 1e-8)" in fix.alternatives[0].edits[0].text
 
 
+def test_an_op_inside_the_edited_operand_is_not_taken_for_safe(tmp_path):
+    body = "x = leaf(0.0, 1.0); (x / (x.sqrt() + x)).sum().backward()"
+    fix = findings_of(write_script(tmp_path, body))[0].fix
+    assert not fix.edits and "still gives a NaN" in fix.text
+
+
 def test_an_edit_that_no_operands_can_test_says_so(tmp_path):
     fix = findings_of(write_script(tmp_path, CURED["a rate that is too high"][0]))[0].fix
     assert fix.trial.startswith("Not tried") and "whynan fix" in fix.trial

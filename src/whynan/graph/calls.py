@@ -141,9 +141,13 @@ class Call(NamedTuple):
         result = without_warnings(lambda: self.func(*self.args, **self.kwargs))  # the real call gave them
         return self._replace(result=result)
 
+    def run(self) -> list[Tensor]:
+        """Run the op on these very arguments, and return its outputs."""
+        return self.executed().outputs()
+
     def rerun(self, substitute: Substitute) -> list[Tensor]:
         """Return the outputs of the op on substituted operands, without writing to any of them."""
-        return self.on_copies(substitute).executed().outputs()
+        return self.on_copies(substitute).run()
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,10 +68,10 @@ class Graph:
             interpreter.run(node)
         return interpreter
 
-    def result_with(self, /, **arguments: Any) -> Tensor:
-        """Return the first result of the last node, rerun with these arguments for the first node."""
-        first = self.nodes[0].site
-        rerun = self.rerun(lambda node: node.with_arguments(**arguments) if node.site is first else node)
+    def result_with(self, arguments: Mapping[GraphNode, Mapping[str, Any]]) -> Tensor:
+        """Return the first result of the last node, from a rerun in which some nodes get other arguments."""
+        by_clock = {node.site.clock: replaced for node, replaced in arguments.items()}
+        rerun = self.rerun(lambda node: node.with_arguments(**by_clock.get(node.site.clock, {})))
         return rerun.results[self.nodes[-1]][0]
 
 

@@ -106,6 +106,8 @@ class GraphNode:
 
     def with_arguments(self, /, **arguments: Any) -> GraphNode:
         """Return this node with some arguments replaced, by their names in the aten schema."""
+        if not arguments:
+            return self
         call = Call(self.site, (), {**self.call.named(), **arguments}, None)
         remaining = set(map(id, leaves(list(call.kwargs.values()))))
         edges = {key: edge for key, edge in self.edges.items() if key in remaining}
@@ -113,8 +115,7 @@ class GraphNode:
 
     def run(self, /, **arguments: Any) -> list[Tensor]:
         """Run this one call, with any of its arguments replaced, and return its `results`."""
-        node = self.with_arguments(**arguments) if arguments else self
-        return results(node.call.on_copies(lambda _, value: value).executed())
+        return results(self.with_arguments(**arguments).call.on_copies(lambda _, value: value).executed())
 
     def run_on(self, recorded: Sequence[Any], given: Sequence[Any], /, **arguments: Any) -> Tensor:
         """Return the first result with `given[i]` in the place of the operand `recorded[i]`."""

@@ -84,7 +84,7 @@ def _destination(call: ast.Call) -> str:
 
 
 def _was_given(flag: str) -> bool:
-    """Return whether the run was given a flag. argparse also takes `--flag=1`, `-f1` and any start of a long flag."""
+    """Return whether the run was given a flag, also as `--flag=1`, `-f1` or any start of a long flag."""
     words = [word.partition("=")[0] for word in sys.argv[1:]]
     if not flag.startswith("--"):
         return any(word.startswith(flag) for word in words)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, final
 
@@ -59,10 +60,9 @@ class CriticalOperand:
         dtypes = [each.dtype for each in (self.value, *self.recorded.call.inputs()) if is_float(each)]
         return dtypes[0] if dtypes else torch.float32
 
-    def result_for(self, value: Any, last: GraphNode | None = None) -> Tensor:
-        """Return the result of the op with `value` for this operand, or that of the later call `last`."""
-        graph = Graph([self.recorded]) if last is None else Graph.between([self.recorded], last)
-        return graph.result_with(**{self.spec.critical.name: value})
+    def result_for(self, value: Any) -> Tensor:
+        """Return the result of the op with `value` for this operand."""
+        return self.recorded.run(**{self.spec.critical.name: value})[0]
 
 
 @dataclass(frozen=True)
@@ -171,15 +171,20 @@ def _safe_denominators(operand: CriticalOperand) -> list[SafeOperand]:
 
 
 def try_safe_operand(
-    operand: CriticalOperand, safe: SafeOperand, trial: Trial, last: GraphNode | None = None
+    operands: Sequence[CriticalOperand], safe: SafeOperand, trial: Trial, last: GraphNode | None = None
 ) -> TrialResult | None:
-    """Try a template on the operand's own op, or on the calls from there to `last`."""
-    return trial.compare(
-        lambda x: operand.result_for(x, last),
-        lambda x: operand.result_for(evaluate(safe.template, x=x), last),
-        [operand.value],
-        may_move=safe.may_move,
-    )
+    """Try a template on each of the operands at once, judged at the later call `last` or at their own op."""
+    calls = [operand.recorded for operand in operands]
+    graph = Graph(calls) if last is None else Graph.between(calls, last)
+
+    def before(*values: Any) -> Tensor:
+        pairs = zip(operands, values, strict=True)
+        return graph.result_with({each.recorded: {each.spec.critical.name: x} for each, x in pairs})
+
+    def after(*values: Any) -> Tensor:
+        return before(*(evaluate(safe.template, x=x) for x in values))
+
+    return trial.compare(before, after, [operand.value for operand in operands], may_move=safe.may_move)
 
 
 def is_within_rounding(operand: CriticalOperand) -> bool:

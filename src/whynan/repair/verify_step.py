@@ -180,7 +180,9 @@ class _Protector:
         node, is_edited = operand.node, self._is_edited(operand)
         protected = self.edited if is_edited else self.next_failures
         # A finite stand-in would slip past the program's own test for bad values.
-        is_allowed = is_edited or (self._may_protect(node) and not is_tested)
+        is_allowed = is_edited or (
+            self._may_protect(node) and not is_tested and not self._is_replaced(operand)
+        )
         if node not in protected and is_allowed and (safe := _first_that_passes(operand, is_edited)):
             protected[node] = (operand, safe)
         if node in protected or all_finite(recorded.run()[:1]):
@@ -189,11 +191,17 @@ class _Protector:
             return {}
         return {operand.spec.critical.name: templates.evaluate(protected[node][1].template, x=operand.value)}
 
-    def _is_edited(self, operand: CriticalOperand) -> bool:
+    def _is_replaced(self, operand: CriticalOperand) -> bool:
+        """Return whether the operand lies in text that the edit replaces, where no other change can go."""
         file = operand.ref.file
         start, end = file.span(operand.node)
-        rewritten = any(each.file is file and each.start <= start and end <= each.end for each in self._edit)
-        return rewritten or operand.ref.node in self._origins
+        return any(each.file is file and each.start <= start and end <= each.end for each in self._edit)
+
+    def _is_edited(self, operand: CriticalOperand) -> bool:
+        """Return whether the edit makes this op safe. It does not if it only copies the op's source."""
+        source = operand.ref.file.text_of(operand.ref.node)
+        is_copied = any(source in change.text for change in self._edit)
+        return operand.ref.node in self._origins or (self._is_replaced(operand) and not is_copied)
 
 
 def _first_that_passes(operand: CriticalOperand, is_edited: bool) -> SafeOperand | None:
@@ -206,7 +214,7 @@ def _first_that_passes(operand: CriticalOperand, is_edited: bool) -> SafeOperand
         return None
     needs_gradient = isinstance(operand.value, Tensor) and operand.value.requires_grad
     for safe in safe_operands(operand):
-        result = try_safe_operand(operand, safe, Trial(order=1 if needs_gradient else 0))
+        result = try_safe_operand([operand], safe, Trial(order=1 if needs_gradient else 0))
         if result and is_edited:
             return safe
         if result and templates.placeholders(safe.template) == ["x"]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -39,7 +40,7 @@ ADVICE_BY_FORM: dict[SafeForm | None, str] = {
 
 
 def stay_inside(context: RewriteContext) -> Iterator[Candidate]:
-    """Yield a clamp or an epsilon for the failing op's operand, or for a root of 0 inside that operand."""
+    """Yield a clamp or an epsilon for the failing op's operand, or for the roots of 0 inside it."""
     cause = context.finding.cause
     operand = critical_operand(context.origin, context.graph.forward, even_if_written=True)
     if cause not in CAUSES or operand is None or (cause == "overflow" and not context.graph.order):
@@ -47,9 +48,9 @@ def stay_inside(context: RewriteContext) -> Iterator[Candidate]:
     if not is_within_rounding(operand):
         return
     # In `x / y.sqrt()`, an epsilon outside the root would leave the derivative of sqrt(0).
-    for each in (*_roots_of_zero(context, operand), operand):
-        advice = ADVICE_BY_FORM.get(each.spec.safe_form, "")
-        if candidate := with_safe_operand(context, each, safe_operands(each), advice):
+    for operands in filter(None, (_roots_of_zero(context, operand), [operand])):
+        advice = ADVICE_BY_FORM.get(operands[0].spec.safe_form, "")
+        if candidate := with_safe_operand(context, operands, safe_operands(operands[0]), advice):
             yield candidate
             return
 
@@ -81,13 +82,13 @@ def _is_root(recorded: GraphNode) -> bool:
 
 
 def with_safe_operand(
-    context: RewriteContext, operand: CriticalOperand, choices: list[SafeOperand], advice: str
+    context: RewriteContext, operands: list[CriticalOperand], choices: list[SafeOperand], advice: str
 ) -> Candidate | None:
     """Return the candidate for the first of `choices` that passes a trial up to the origin's result."""
     for safe in choices:
-        if result := try_safe_operand(operand, safe, context.trial, context.graph.forward):
-            changes = _in_place(operand, safe) if writes_its_operand(operand.ref) else _wrapped(operand, safe)
-            if not changes or _mostly_underflowed(context.finding, result):
+        if result := try_safe_operand(operands, safe, context.trial, context.graph.forward):
+            parts = [_changes(operand, safe) for operand in operands]
+            if not all(parts) or _mostly_underflowed(context.finding, result):
                 return None
             # Where the loss was finite, something has already absorbed or discarded the infinite values.
             symptom = context.finding.symptom
@@ -95,8 +96,8 @@ def with_safe_operand(
             caveat = safe.caveat
             if is_huge:
                 caveat += f" The bad elements become as large as {result.largest_replacement:.3g}."
-            needs_a_run = is_huge and operand.numerator is not None
-            return Candidate(advice, changes, result, caveat, needs_a_run=needs_a_run)
+            needs_a_run = is_huge and operands[0].numerator is not None
+            return Candidate(advice, list(itertools.chain(*parts)), result, caveat, needs_a_run=needs_a_run)
     return None
 
 
@@ -109,8 +110,10 @@ def _mostly_underflowed(finding: Finding, result: TrialResult) -> bool:
     return underflowed and total > 1 and failed > total / 2
 
 
-def _wrapped(operand: CriticalOperand, safe: SafeOperand) -> list[Change]:
+def _changes(operand: CriticalOperand, safe: SafeOperand) -> list[Change]:
     """Return the changes that put the template around the operand."""
+    if writes_its_operand(operand.ref):
+        return _in_place(operand, safe)
     if tightened := _tightened(operand, safe):
         return tightened
     file, node, hoister = operand.ref.file, operand.node, Hoister(operand.ref.file)

@@ -50,14 +50,14 @@ def safe_input(context: RewriteContext) -> Iterator[Candidate]:
         advice = "Give this branch a safe input: multiplying it by a mask of 0 does not remove a NaN."
         masked = _is_multiplied_by_its_mask(operand)
         candidate = (
-            with_safe_operand(context, operand, _caps(operand) or safe_operands(operand), advice)
+            with_safe_operand(context, [operand], _caps(operand) or safe_operands(operand), advice)
             if masked
             else None
         )
     elif _reads_the_bad_value(operand.ref, selector):
         candidate = _fill_in_advance(context, operand, selector) if selector else None
     else:
-        candidate = with_safe_operand(context, operand, _caps(operand) or safe_operands(operand), ADVICE)
+        candidate = with_safe_operand(context, [operand], _caps(operand) or safe_operands(operand), ADVICE)
     if candidate:
         yield candidate
 

@@ -42,8 +42,8 @@ def widen_expression(context: RewriteContext) -> Iterator[Candidate]:
         return
     # Only values are judged: the gradient of this intermediate one is not what reaches the operand.
     result = Trial(order=0).compare(
-        lambda x: chain.result_with(self=x),
-        lambda x: chain.result_with(self=x.to(wide)),
+        lambda x: chain.result_with({first: {"self": x}}),
+        lambda x: chain.result_with({first: {"self": x.to(wide)}}),
         [value],
         in_float64=True,
         tried_on=f"the recorded operands in {dtype_name(wide)}",
