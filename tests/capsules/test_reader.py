@@ -172,6 +172,13 @@ def test_parameters_that_do_not_match_the_channels_are_refused(sample):
     assert_refused(sample.with_ops(("_weight_norm_interface.default", args)), "for each channel")
 
 
+def test_an_argument_that_is_surplus_or_given_twice_is_refused(sample):
+    assert_refused(sample.with_ops(("log.default", [{"tensor": "x_1"}] * 2)), "rejects its arguments")
+    manifest = sample.manifest()
+    manifest["slice"]["ops"][-1]["kwargs"] = {"self": {"tensor": "x_1"}}
+    assert_refused(sample.with_manifest(manifest), "rejects its arguments")
+
+
 def test_a_constant_can_only_be_a_dtype_or_its_like(sample):
     assert_refused(sample.with_ops(("log.default", [{"constant": "load"}])), "is not a dtype")
 

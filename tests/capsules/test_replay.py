@@ -123,7 +123,7 @@ def test_the_users_text_stays_a_comment_in_the_script(tmp_path, capsys):
     assert "ran" not in capsys.readouterr().out
 
 
-def test_only_the_guilty_rows_are_kept(tmp_path):
+def test_only_the_failing_rows_are_kept(tmp_path):
     capsule = capsule_of(
         tmp_path, "x = torch.rand(500, 8)\nx[[7, 311], 2] = -1\n(x.log() * leaf(1.0)).sum().backward()"
     )

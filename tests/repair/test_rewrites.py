@@ -4,6 +4,8 @@ import pytest
 import torch
 from repair_scripts import findings_of, write_script
 
+from whynan.ops import table, traits
+from whynan.ops.spec import Interval, OpSpec, SafeForm
 from whynan.repair.script import patched_files
 
 TRAIN = """
@@ -390,7 +392,7 @@ LEFT_ALONE = {
     "a small product of the wrong sign": "(leaf(-1e-9, 1.0) * 2).sqrt().sum().backward()",
     "an exponential that really is that large": "leaf(300.0).exp().sum().backward()",
     "a number over zero in the loss": "(leaf(1.0, 2.0) / torch.tensor([0.0, 1.0])).sum().backward()",
-    "a variance of 0, whose log a clamp would mend but not the quotient by it": (
+    "a variance of 0, whose log a clamp would fix but not the quotient by it": (
         "var = leaf(-1.0, 2.0).relu(); (var.log() + torch.ones(2) / var).sum().backward()"
     ),
     "a quotient too large to be cast back": "(torch.ones(2) / leaf(1e-30, 1.0) ** 2).sum().backward()",
@@ -427,6 +429,18 @@ def test_no_edit_hides_a_real_error(name, tmp_path):
     assert finding.origin is not None
     assert finding.fix.text and not finding.fix.edits, finding
     assert not any("failed" in note for note in finding.notes)
+
+
+def test_a_new_row_of_the_op_table_is_all_that_an_edit_needs(tmp_path, monkeypatch):
+    row = OpSpec("modified_bessel_k0", domain=Interval(0), poles=(0,), safe_form=SafeForm.CLAMP)
+    for name in (row.name, f"special_{row.name}"):
+        monkeypatch.setitem(table.BY_NAME, name, row)
+    operator = torch.ops.aten.special_modified_bessel_k0.default
+    monkeypatch.setitem(traits.BY_ID, id(operator), traits.Op(operator, traits.schema_of(operator)))
+    body = "x = torch.tensor([0.0, 1.0]); (torch.special.modified_bessel_k0(x) * leaf(1.0)).sum().backward()"
+    path = write_script(tmp_path, body)
+    patched_files.write(patched_files.with_edits({}, findings_of(path)[0].fix.edits))
+    assert "k0(x.clamp(min=1e-12))" in path.read_text() and findings_of(path) == []
 
 
 def test_the_report_says_what_was_tried_and_what_changes(tmp_path):

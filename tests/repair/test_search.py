@@ -1,13 +1,12 @@
-"""What `whynan fix` accepts as a cure. Each attempt runs in this process, to spare importing torch."""
+"""What `whynan fix` accepts as a cure. Each run of the script is a fork, to spare importing torch."""
+
+import subprocess
 
 import pytest
-import torch
+from forked_processes import ForkedPopen
 from repair_scripts import write_script
 
-from whynan.cli import FOUND, MISUSED, fix, main
-from whynan.repair.script.import_overlay import ImportOverlay
-from whynan.repair.script.process import ScriptRun
-from whynan.results import report
+from whynan.cli import FOUND, MISUSED, main
 
 BY_HAND = """
 w, x, rate = leaf(0.0, 0.0), 3 * torch.randn(16, 2), 0.5
@@ -28,74 +27,81 @@ for step in range(40):
 
 
 @pytest.fixture
-def mend(tmp_path, monkeypatch, capfd):
-    def script_run(child, arguments, seed, patched, last_step, on_step):
-        patches = ImportOverlay(
-            {str(path): patched_file.content for path, patched_file in patched.items()}
-        ).install()
-        torch.manual_seed(seed)
-        try:
-            status = main(["run", "--json", "report.json", *arguments])
-        finally:
-            patches.undo()
-        return ScriptRun(report.load(tmp_path / "report.json"), status, "")
-
-    def mend(body, *options, arguments=()):
+def run_fix(tmp_path, monkeypatch, capfd):
+    def run_fix(body, *options, arguments=()):
         script = write_script(tmp_path, body)
         status = main(["fix", *options, script.name, *arguments])
         output = capfd.readouterr()
         return status, output.out, " ".join(output.err.split())
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(fix, "rerun_script", script_run)
-    return mend
+    monkeypatch.setattr(subprocess, "Popen", ForkedPopen)
+    return run_fix
 
 
-def test_without_apply_the_diff_is_printed_and_no_file_is_edited(mend, tmp_path):
-    status, diff, told = mend(ROOT_AT_STEP_3.format(rate=0.1, then=""))
+def test_without_apply_the_diff_is_printed_and_no_file_is_edited(run_fix, tmp_path):
+    status, diff, told = run_fix(ROOT_AT_STEP_3.format(rate=0.1, then=""))
     assert status == 0 and "it recurs, at step 3" in told and "cured: with this diff it ran for 40" in told
     assert ".abs().clamp(min=1e-12).sqrt()" in diff
     assert "clamp" not in (tmp_path / "train.py").read_text()
 
 
-def test_a_run_that_stays_finite_but_diverges_is_no_cure(mend):
-    status, diff, told = mend(ROOT_AT_STEP_3.format(rate=1.3, then=""))
+def test_an_edited_run_stops_at_the_step_that_was_asked_for(run_fix):
+    body = ROOT_AT_STEP_3.format(rate=0.1, then="assert step < 20")
+    status, _, told = run_fix(body, "--steps", "10")
+    assert status == 0 and "cured" in told
+
+
+def test_a_root_that_fails_only_on_later_data_is_found_by_the_next_run(run_fix):
+    body = """
+        for p, n in ((0.0, 1.0), (1.0, 0.0)):
+            a = leaf(0.0, 0.0)
+            near = (a - p).square().sum().sqrt()
+            far = (a - n).square().sum().sqrt()
+            (near - far).backward()
+    """
+    status, diff, told = run_fix(body)
+    assert status == 0 and diff.count("clamp(min=1e-12)") == 2, told
+
+
+def test_a_run_that_stays_finite_but_diverges_is_no_cure(run_fix):
+    status, diff, told = run_fix(ROOT_AT_STEP_3.format(rate=1.3, then=""))
     assert (status, diff) == (FOUND, "") and "it stays finite but diverges" in told
 
 
-def test_a_script_that_then_ends_in_an_error_is_not_cured(mend):
-    status, _, told = mend(ROOT_AT_STEP_3.format(rate=0.1, then="assert step < 20"))
-    assert status == FOUND and "no cure: the script ended with status 1" in told
+def test_a_script_that_then_ends_in_an_error_is_not_cured(run_fix):
+    status, _, told = run_fix(ROOT_AT_STEP_3.format(rate=0.1, then="assert step < 20"))
+    assert status == FOUND and "no cure: the script ended with status 1: AssertionError" in told
 
 
-def test_a_second_fault_with_no_edit_is_shown_and_nothing_is_written(mend, tmp_path):
+def test_a_second_fault_with_no_edit_is_shown_and_nothing_is_written(run_fix, tmp_path):
     body = ROOT_AT_STEP_3.format(rate=0.1, then="leaf(10.5 - step).log().backward()")
-    status, diff, told = mend(body, "--apply")
+    status, diff, told = run_fix(body, "--apply")
     assert status == FOUND and "clamp" in diff and "the one above remains" in told
     assert "clamp" not in (tmp_path / "train.py").read_text()
 
 
-def test_a_missing_reset_and_then_too_high_a_rate_are_both_mended(mend):
-    status, diff, told = mend(BY_HAND)
+def test_a_missing_reset_and_then_too_high_a_rate_are_both_fixed(run_fix):
+    status, diff, told = run_fix(BY_HAND)
     assert status == 0, told
     assert "+        w.grad = None" in diff and "w -= rate / 10 * w.grad" in diff
 
 
-def test_a_file_that_changes_meanwhile_is_not_written(mend, tmp_path):
+def test_a_file_that_changes_meanwhile_is_not_written(run_fix, tmp_path):
     touch = "if step == 30: print('# mine', file=open('train.py', 'a'), flush=True)"
-    status, _, told = mend(ROOT_AT_STEP_3.format(rate=0.1, then=touch), "--apply")
+    status, _, told = run_fix(ROOT_AT_STEP_3.format(rate=0.1, then=touch), "--apply")
     assert status == MISUSED and "has changed since it was read" in told
     source = (tmp_path / "train.py").read_text()
     assert source.endswith("# mine\n") and "clamp" not in source
 
 
-def test_a_healthy_script_is_run_once(mend):
-    status, diff, told = mend("leaf(1.0).sqrt().backward()")
+def test_a_healthy_script_is_run_once(run_fix):
+    status, diff, told = run_fix("leaf(1.0).sqrt().backward()")
     assert (status, diff) == (0, "") and "it did not fail" in told and "recurs" not in told
 
 
-def test_too_few_steps_to_pass_the_failure_are_refused(mend):
-    status, _, told = mend(ROOT_AT_STEP_3.format(rate=0.1, then=""), "--steps", "3")
+def test_too_few_steps_to_pass_the_failure_are_refused(run_fix):
+    status, _, told = run_fix(ROOT_AT_STEP_3.format(rate=0.1, then=""), "--steps", "3")
     assert status == MISUSED and "would stop before the failure" in told
 
 
@@ -118,14 +124,14 @@ for step in range(60):
 @pytest.mark.parametrize(
     ("default", "given", "edited"), [("3.0", "", "default=0.3)"), ("lr", "lr=3.0", "+args = parse(lr=0.3)")]
 )
-def test_a_flags_default_is_lowered_and_no_further_than_cures(default, given, edited, mend):
-    status, diff, told = mend(WITH_A_FLAG.format(default=default, given=given))
+def test_a_flags_default_is_lowered_and_no_further_than_cures(default, given, edited, run_fix):
+    status, diff, told = run_fix(WITH_A_FLAG.format(default=default, given=given))
     assert status == 0 and edited in diff and "learning_rate /" not in diff, told
     assert told.count("trying") > 1
 
 
 @pytest.mark.parametrize("flag", ["--learning-rate=3", "--learn=3", "-r3"])
-def test_a_default_that_was_overridden_is_left_and_the_flag_is_named(flag, mend):
-    status, diff, told = mend(WITH_A_FLAG.format(default="3.0", given=""), arguments=[flag])
+def test_a_default_that_was_overridden_is_left_and_the_flag_is_named(flag, run_fix):
+    status, diff, told = run_fix(WITH_A_FLAG.format(default="3.0", given=""), arguments=[flag])
     assert status == 0 and "lr=args.learning_rate / 10)" in diff
     assert "also divides any --learning-rate that you pass" in told

@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     words = options.program[1:] if options.program[:1] == ["--"] else options.program
     if not words:
-        raise UsageError("name a script to mend, as in: whynan fix train.py")
+        raise UsageError("name a script to fix, as in: whynan fix train.py")
     if not options.is_module and not Path(words[0]).exists():
         raise UsageError(f"cannot open {words[0]}: no such file or directory")
     if not 0 <= options.seed < 2**32:

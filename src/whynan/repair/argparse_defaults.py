@@ -92,7 +92,7 @@ def _was_given(flag: str) -> bool:
 
 
 def _default(context: RewriteContext, file: SourceFile, call: ast.Call) -> AstRef | None:
-    """Return the default if an optimizer did get that rate. A configuration may override it."""
+    """Return the option's default if an optimizer did get that rate. A config file may override it."""
     if (default := _keyword(call, "default")) is None:
         return None
     value, function = resolve(file, default), file.scope(call)

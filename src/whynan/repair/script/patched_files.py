@@ -39,7 +39,7 @@ PatchedFiles = dict[Path, PatchedFile]
 
 
 def with_edits(patched: PatchedFiles, edits: Iterable[Edit]) -> PatchedFiles:
-    """New drafts with the edits made, whose line numbers count in `drafts` as they stand."""
+    """Return the files with these edits made too. Their line numbers refer to the files as patched."""
     result = dict(patched)
     for edit in sorted(edits, key=lambda edit: -edit.line):
         path = Path(edit.file).resolve()
@@ -72,7 +72,7 @@ def _read(path: Path) -> bytes:
 
 
 def _decode(content: bytes) -> tuple[list[str], str]:
-    """A file's lines with their own ends, and its encoding (utf-8-sig where it has a BOM)."""
+    """Return a file's lines with their own ends, and its encoding (utf-8-sig where it has a BOM)."""
     encoding, _ = tokenize.detect_encoding(iter(content.splitlines(keepends=True)).__next__)
     return io.StringIO(content.decode(encoding), newline="").readlines(), encoding
 

@@ -27,15 +27,17 @@ class RerunPlan:
     """What the child process is to do."""
 
     arguments: tuple[str, ...]
-    """Those of `whynan run`."""
+    """The arguments for `whynan run`."""
     patched: dict[str, str]
-    """For each edited file, the file that holds its draft."""
+    """For each edited file, the file that holds its new content."""
     seed: int
     last_step: int | None
 
 
 @dataclass(frozen=True)
 class ScriptRun:
+    """How one run of the script ended."""
+
     report: Report | None
     status: int
     last_error: str
@@ -58,10 +60,10 @@ def rerun_script(
     last_step: int | None,
     on_step: Callable[[int], None],
 ) -> ScriptRun:
-    """Run the module `child` on a folder that holds the plan. The script's own output is not shown."""
+    """Run the script in the module `child`, which is given a folder with the plan. Its output is hidden."""
     with tempfile.TemporaryDirectory(prefix="whynan-") as name:
         folder = Path(name)
-        copies = {str(path): str(folder / f"draft-{index}") for index, path in enumerate(patched)}
+        copies = {str(path): str(folder / f"patched-{index}") for index, path in enumerate(patched)}
         for path, patched_file in patched.items():
             Path(copies[str(path)]).write_bytes(patched_file.content)
         plan = RerunPlan(arguments=tuple(arguments), patched=copies, seed=seed, last_step=last_step)

@@ -16,7 +16,7 @@ from whynan.results.history import History
 MAX_RUNS = 12
 MIN_EXTRA_STEPS = 50
 LONGER_IF_MILDER = 4
-"""A milder rate that still diverges does so later."""
+"""How many times longer a milder rate is run for, since it would diverge later."""
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,17 @@ class SearchState:
 
 @dataclass
 class Search:
+    """A depth-first search over the offered edits, with one run of the script for each that it tries."""
+
     run: Callable[[PatchedFiles, int], ScriptRun]
-    """Runs the script with these drafts, up to so many optimizer steps."""
+    """Runs the script with these patched files, for at most so many optimizer steps."""
     tell: Callable[[str], None]
+    """Prints a line of progress."""
     last_step: int | None = None
     runs_left: int = MAX_RUNS
 
     def find_cure(self, so_far: SearchState) -> SearchState:
-        """A cure for the remaining fault and any behind it, or else the furthest that the search got."""
+        """Return a cure for the remaining fault and any behind it, or else the most faults removed."""
         finding, furthest = so_far.remaining, so_far
         assert finding is not None
         for fix in fixes_to_try(finding):
@@ -59,7 +62,9 @@ class Search:
 
     def _mildest(self, so_far: SearchState, finding: Finding, cure: SearchState) -> SearchState:
         """Return the cure with the least reduction of the rate that is stable and learns as well."""
-        for fix in _milder(finding)[: self.runs_left] if cure.fixes[-1] == _first_rate(finding) else ():
+        if cure.fixes[-1] != _first_rate(finding):
+            return cure
+        for fix in _milder(finding)[: self.runs_left]:
             state = self._try(so_far, finding, fix, LONGER_IF_MILDER)
             if state is None or state.remaining:
                 break
@@ -94,6 +99,7 @@ class Search:
 
 
 def fixes_to_try(finding: Finding) -> list[Fix]:
+    """Return the finding's fixes that have edits. Milder learning rates wait until a lower one cures."""
     return [fix for fix in _offered(finding) if fix not in _milder(finding)]
 
 
@@ -126,12 +132,14 @@ def last_step_for(finding: Finding) -> int:
 
 
 def one_line(finding: Finding) -> str:
+    """Return the headline with the place and the step."""
     where = [f"{short_path(finding.origin.file)}:{finding.origin.line}"] if finding.origin else []
     where += [] if finding.step is None else [f"step {finding.step}"]
     return f"{finding.headline} ({', '.join(where)})" if where else finding.headline
 
 
 def _objection(finding: Finding, fix: Fix, script_run: ScriptRun, after: Finding | None) -> str | None:
+    """Return why a run does not show that `fix` removed the fault, or None if it does."""
     if after is not None:
         if (after.step or 0) < (finding.step or 0) and not finding.cause == after.cause == "divergence":
             return f"it fails sooner: {one_line(after)}"
@@ -145,6 +153,7 @@ def _objection(finding: Finding, fix: Fix, script_run: ScriptRun, after: Finding
 
 
 def _is_same_fault(before: Finding, fix: Fix, after: Finding) -> bool:
+    """Return whether two origins are the same expression, allowing for the lines that `fix` moved."""
     old, new = before.origin, after.origin
     if before.cause == after.cause == "divergence":  # with its gradients reset, a rate may still be too high
         return not _is_never_reset(before) or _is_never_reset(after)
@@ -156,25 +165,26 @@ def _is_same_fault(before: Finding, fix: Fix, after: Finding) -> bool:
         if new.line < first:
             break
         if new.line < first + length:  # only an expression that the edit left as it was can be another fault
-            return _marked(new) == _marked(old) or _marked(new) not in edit.before
+            return _expression(new) == _expression(old) or _expression(new) not in edit.before
         added += length - (edit.end_line - edit.line + 1)
-    return (new.file, new.line - added, _marked(new)) == (old.file, old.line, _marked(old))
+    return (new.file, new.line - added, _expression(new)) == (old.file, old.line, _expression(old))
 
 
 def _is_never_reset(finding: Finding) -> bool:
     return any(related.role == "never-reset" for related in finding.related)
 
 
-def _marked(place: Place) -> str:
+def _expression(place: Place) -> str:
+    """Return the source of the expression at a place."""
     after = len(place.source.rpartition("\n")[2]) - (place.end_column or 0) if place.end_column else 0
     return place.source[place.column or 0 : len(place.source) - after]
 
 
-def _still_diverges(history: History, most_growth: float) -> str | None:
+def _still_diverges(history: History, max_growth: float) -> str | None:
     for series in history.series:
         if series.layer is not None or series.quantity not in ("loss", "weight") or len(series.values) < 4:
             continue
         start, end = max(map(abs, series.values[:3])), statistics.median(series.values[-5:])
-        if find_growth(series) or (series.quantity == "loss" and not end <= most_growth * max(start, 1)):
+        if find_growth(series) or (series.quantity == "loss" and not end <= max_growth * max(start, 1)):
             return f"it stays finite but diverges: {series.name} went from {start:.3g} to {end:.3g}"
     return None
