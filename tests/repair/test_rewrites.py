@@ -143,7 +143,7 @@ CURED = {
         "x = torch.tensor([[0.0, 0.0], [1.0, 3.0]]); x /= x.sum(1, True); (x * leaf(1.0)).sum().backward()",
         "x /= x.sum(1, True) + 1e-8",
     ),
-    "a quotient by a root is guarded inside the root": (
+    "a quotient by a root is clamped inside the root": (
         "x = leaf([0.0, 0.0], [1.0, 3.0]); (x / x.square().sum(1, True).sqrt()).sum().backward()",
         ".sum(1, True).clamp(min=1e-12).sqrt()",
     ),
@@ -345,7 +345,7 @@ CURED = {
         """,
         "(precision + recall + 1e-8)",
     ),
-    "a guard around another, through a view and dropout": (
+    "a clamp around an epsilon, through a view and dropout": (
         """
         x = torch.zeros(2, 2)
         x[:, 0] = F.dropout(leaf(0.0, 1.0), 0.01)

@@ -1,1 +1,1 @@
-"""Capsules: a failure saved so that it can be reproduced without the user's code or data set."""
+"""Capsules: a failure saved so that it can be reproduced without the user's code or dataset."""

@@ -137,7 +137,7 @@ def write_folder(directory: Path, label: str, contents: Mapping[str, bytes]) -> 
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def find(path: Path) -> list[Path]:
+def find_capsules(path: Path) -> list[Path]:
     """Return the folder of the capsule at `path`, or those of the capsules directly inside it."""
     try:
         if path.name == MANIFEST and path.is_file():

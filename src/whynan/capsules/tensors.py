@@ -27,7 +27,7 @@ def dump(tensors: Mapping[str, Tensor]) -> bytes:
     return safetensors.torch.save(real)
 
 
-def load(folder: Path, piece: Slice) -> dict[str, Tensor]:
+def load_tensors(folder: Path, piece: Slice) -> dict[str, Tensor]:
     """Return a capsule's tensors. Raise a FormatError if the file is too large or damaged."""
     path = member(folder, TENSORS)
     try:

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    found = {folder: capsules.read(folder) for folder in capsules.find(options.capsule)}
+    found = {folder: capsules.read(folder) for folder in capsules.find_capsules(options.capsule)}
     recurred = [_replay(folder, capsule) for folder, capsule in found.items()]
     return FOUND if any(recurred) else NOT_REPRODUCED
 
@@ -35,7 +35,7 @@ def _replay(folder: Path, capsule: capsules.Capsule) -> bool:
 
     from whynan.capsules import replay, tensors
 
-    saved = tensors.load(folder, piece)
+    saved = tensors.load_tensors(folder, piece)
     try:
         result = replay.replay_slice(piece, saved)
     except FormatError as error:

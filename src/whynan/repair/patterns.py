@@ -10,7 +10,7 @@ from whynan.ops.syntax import OpSyntax, literal
 from whynan.repair import templates
 from whynan.repair.source import SourceFile
 from whynan.repair.usage import usage
-from whynan.repair.variables import Hoister, definition, is_plain, resolve
+from whynan.repair.variables import Hoister, calls_nothing, definition, resolve
 
 
 @dataclass
@@ -57,7 +57,7 @@ def _match(file: SourceFile, node: ast.expr, patterns: SourceFile, pattern: ast.
         return bool(literal(node) == pattern.value)
     if isinstance(pattern, ast.Name):
         bound = match.operands.setdefault(pattern.id, node)
-        return bound is node or (is_plain(node) and _same_value(file, bound, node))
+        return bound is node or (calls_nothing(node) and _same_value(file, bound, node))
     wanted, value = usage(patterns, pattern), _follow(file, node, match)
     found = usage(file, value)
     if wanted is None or found is None or found.in_place or found.name != wanted.name:

@@ -116,7 +116,7 @@ def deletions(file: SourceFile, removed: list[ast.Name]) -> list[Change]:
     return changes
 
 
-def is_plain(node: ast.expr) -> bool:
+def calls_nothing(node: ast.expr) -> bool:
     """Return whether an expression calls nothing, so that evaluating it again gives the same value."""
     return all(isinstance(part, _PLAIN) for part in ast.walk(node) if isinstance(part, ast.expr))
 
@@ -136,7 +136,7 @@ class Hoister:
         text = self._file.text_of(node)
         operations = sum(isinstance(part, ast.BinOp) for part in ast.walk(node))
         if (
-            is_plain(node)
+            calls_nothing(node)
             and len(text) <= LONGEST_REPEATED
             and operations <= 1
             and self.holds(node, at or node)

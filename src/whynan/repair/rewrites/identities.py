@@ -16,7 +16,7 @@ from whynan.repair.patterns import Match
 from whynan.repair.source import Change, SourceFile
 from whynan.repair.trial import TrialResult
 from whynan.repair.usage import usage
-from whynan.repair.variables import Hoister, deletions, expanded, is_plain, readers, resolve
+from whynan.repair.variables import Hoister, calls_nothing, deletions, expanded, readers, resolve
 
 
 @dataclass(frozen=True)
@@ -224,4 +224,4 @@ def _may_move(file: SourceFile, selection: ast.expr, inner: ast.expr, to: ast.ex
         if use
         else []
     )
-    return all(is_plain(part) and hoister.holds(part, to) for part in parts if part is not inner)
+    return all(calls_nothing(part) and hoister.holds(part, to) for part in parts if part is not inner)

@@ -15,7 +15,7 @@ from whynan.repair.rewrites.branches import selection
 from whynan.repair.source import SourceFile
 from whynan.repair.trial import TrialResult
 from whynan.repair.usage import usage
-from whynan.repair.variables import expanded, is_plain
+from whynan.repair.variables import calls_nothing, expanded
 
 ADVICE = "Take the missing values out before the arithmetic: masking afterwards leaves 0 * NaN."
 
@@ -41,7 +41,9 @@ def _zero_where_missing(context: RewriteContext, ref: AstRef, mask: ast.expr) ->
     """Yield the edit if `mask` is made by testing some `y` for NaN, and `ref` computes with the same `y`."""
     file = ref.file
     tests = list(expanded(file, mask))
-    tested = {ast.dump(subject) for test in tests if (subject := _tested(file, test)) and is_plain(subject)}
+    tested = {
+        ast.dump(subject) for test in tests if (subject := _tested(file, test)) and calls_nothing(subject)
+    }
     if not isinstance(ref.node, ast.expr) or ref.node in tests:
         return
     parts = [part for part in expanded(file, ref.node) if isinstance(part, ast.expr) and part not in tests]

@@ -13,7 +13,7 @@ from whynan.repair.learning_rates import optimizer_constructors, optimizer_recor
 from whynan.repair.source import Change
 from whynan.repair.templates import number_text
 from whynan.repair.usage import calls_named
-from whynan.repair.variables import block_of, is_plain
+from whynan.repair.variables import block_of, calls_nothing
 
 
 def reset_gradients(context: RewriteContext) -> Iterator[Candidate]:
@@ -53,9 +53,9 @@ def _stepped_optimizer(ref: AstRef) -> ast.expr | None:
     """Return the `optimizer` of `optimizer.step()` or of `scaler.step(optimizer)`."""
     match ref.node:
         case ast.Call(ast.Attribute(owner, "step"), []):
-            return owner if is_plain(owner) else None
+            return owner if calls_nothing(owner) else None
         case ast.Call(ast.Attribute(owner, "step"), [optimizer]) if "scaler" in ast.unparse(owner).lower():
-            return optimizer if is_plain(optimizer) else None
+            return optimizer if calls_nothing(optimizer) else None
     return None
 
 
