@@ -18,7 +18,7 @@ from torch.optim import LBFGS, Optimizer
 from whynan.frames import UserCode, place_at
 from whynan.recording.activations import Activations, sample_activations
 from whynan.recording.batched_read import BatchedRead, rescale_inf_norms
-from whynan.recording.forecast import headroom
+from whynan.recording.headroom import headroom
 from whynan.recording.layers import LayerNames, parameters_of
 from whynan.recording.log import Key, Row
 from whynan.recording.passes import Passes

@@ -17,7 +17,8 @@ from torch.optim import Optimizer
 
 from whynan.recording.activations import Activations
 from whynan.recording.batched_read import BatchedRead, rescale_inf_norms
-from whynan.recording.forecast import HALF_MAX, Forecaster
+from whynan.recording.divergence import Forecaster
+from whynan.recording.headroom import HALF_MAX
 from whynan.recording.log import Key, Log, Row
 from whynan.results.history import MAX_LAYERS, OptimizerRecord, Quantity, Series
 from whynan.torch_internals.measuring import local_values, norms

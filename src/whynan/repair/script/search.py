@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from whynan.recording.growth import find_growth
+from whynan.recording.divergence import find_growth
 from whynan.repair.script.patched_files import EditError, PatchedFiles, with_edits
 from whynan.repair.script.process import ScriptRun
 from whynan.reports.paths import short_path
