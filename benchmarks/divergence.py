@@ -1,6 +1,6 @@
 """How often whynan diagnoses a divergence and warns of it, and how often it is wrong to.
 
-    python benchmarks/divergence.py [--tuned-on] [--seeds N] [--first-seed S]
+    python benchmarks/divergence.py [--runs held-out|tuning-a|tuning-b] [--seeds N] [--first-seed S]
 
 Each run is trained under `whynan.watch`, and has one of these fates:
 
@@ -22,12 +22,14 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import divergence_held_out
-import divergence_runs
 import torch
+from divergence_runs import held_out, tuning_a, tuning_b
+from divergence_runs.training import Training
 from torch import Tensor
 
 import whynan
+
+SUITES = {"held-out": held_out, "tuning-a": tuning_a, "tuning-b": tuning_b}
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def overflowing(loss: Tensor) -> Tensor:
     return (loss.abs() + 1) * 1e30 * 1e30
 
 
-def train(build: Callable[[], divergence_runs.Training], seed: int, fates: tuple[str, str]) -> Outcome:
+def train(build: Callable[[], Training], seed: int, fates: tuple[str, str]) -> Outcome:
     """Train one run. `fates` has its fate if it fails, and its fate if it stays finite."""
     torch.manual_seed(seed)
     training = build()
@@ -79,12 +81,12 @@ def summarise(outcomes: list[Outcome]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--tuned-on", action="store_true", help="train the runs used in development instead")
+    parser.add_argument("--runs", choices=SUITES, default="held-out")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--first-seed", type=int, default=0)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    suite = divergence_runs if options.tuned_on else divergence_held_out
+    suite = SUITES[options.runs]
     groups = {
         ("diverging", "still finite"): suite.DIVERGING,
         ("diverging", "healthy"): suite.HEALTHY,

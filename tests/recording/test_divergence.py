@@ -38,10 +38,10 @@ def scripted(losses, weights):
         ([1, 1, 90], True, "overflow", None),
         ([1, 1, 1e30], True, "divergence", None),
         ([1, 1, 1e30], False, "overflow", None),
-        ([1, 1, 37, 37**2], False, "overflow", None),  # 1,369 / sqrt(2) is 968
-        ([1, 1, 37, 37**2], True, "divergence", None),
-        ([1, 1, 38, 38**2], False, "divergence", None),  # 1,444 / sqrt(2) is 1,021
-        ([1, 1, 38, 38**2], True, "divergence", 3),
+        ([1, 1, 26, 26**2], False, "overflow", None),  # 676 / sqrt(2) is 478
+        ([1, 1, 26, 26**2], True, "divergence", None),
+        ([1, 1, 27, 27**2], False, "divergence", None),  # 729 / sqrt(2) is 515
+        ([1, 1, 27, 27**2], True, "divergence", 3),
         ([1, 1, 1e2, 10, 1e4], True, "divergence", 4),
         ([1e-12, 1e-9, 1e-6, 1e-3, 1], True, "overflow", None),
         ([1, 1, 1e2, 1e4, 1, 1, 1], False, "overflow", None),

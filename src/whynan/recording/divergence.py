@@ -36,7 +36,7 @@ WINDOW = 3
 """The steps over which the level is a maximum. A diverging loss often oscillates."""
 LEAP = 100.0
 """The most that one step can multiply the growth score by."""
-SUSTAINED = 1000.0
+SUSTAINED = 500.0
 """The score from which growth counts as sustained. It exceeds `LEAP`, so no single step reaches it."""
 WEIGHT_GROWTH = 1.2
 """The factor by which some layer's weight norm must grow for the weights to have taken part."""

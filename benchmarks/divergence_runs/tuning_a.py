@@ -1,4 +1,4 @@
-"""The runs that the divergence statistic was tuned on. divergence.py trains them."""
+"""The runs on which the form of the growth score was chosen."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from divergence_runs.training import Training
 
 Task = tuple[nn.Module, Callable[[float], Tensor]]
 """A model, and its loss on a fresh batch whose inputs are multiplied by the argument."""
@@ -131,15 +133,6 @@ TASKS: dict[str, Callable[[], Task]] = {
     "gaussian": gaussian,
     "critic": critic,
 }
-
-
-@dataclass(frozen=True)
-class Training:
-    model: nn.Module
-    optimizers: list[torch.optim.Optimizer]
-    train_step: Callable[[int, Callable[[Tensor], Tensor]], None]
-    """Takes the step's number, and a function to apply to the main loss before its backward pass."""
-    steps: int
 
 
 @dataclass(frozen=True)

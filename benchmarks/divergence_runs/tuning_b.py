@@ -1,8 +1,4 @@
-"""Runs that played no part in choosing the divergence statistic or its constants. divergence.py trains them.
-
-Their rates were set by training them without whynan. Once the statistic is tuned on their results,
-they belong in divergence_runs.py, and new ones belong here.
-"""
+"""Runs that were held out at first, and then used to set the score that counts as sustained."""
 
 from __future__ import annotations
 
@@ -12,22 +8,11 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from divergence_runs import Training
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import SGD, Adagrad, Adam, AdamW, NAdam, RMSprop
 
-Task = tuple[nn.Module, Callable[[int], Tensor]]
-"""A model, and its loss on the batch of the given step."""
-Momentum = partial(SGD, momentum=0.9)
-Nesterov = partial(SGD, momentum=0.95, nesterov=True)
-
-
-def stack(*widths: int, activation: Callable[[], nn.Module] = nn.SiLU) -> nn.Sequential:
-    layers = [
-        layer for i in range(len(widths) - 1) for layer in (nn.Linear(*widths[i : i + 2]), activation())
-    ]
-    return nn.Sequential(*layers[:-1])
+from divergence_runs.training import Momentum, Nesterov, Task, Training, fit, stack
 
 
 def vae(size: float = 1.0) -> Task:
@@ -180,30 +165,6 @@ def restarts(step: int) -> float:
 
 def one_cycle(step: int) -> float:
     return max(1 - abs(step - 120) / 120, 0.01)
-
-
-def fit(
-    task: Callable[[], Task],
-    kind: Callable[..., torch.optim.Optimizer],
-    lr: float,
-    steps: int = 300,
-    schedule: Callable[[int], float] = lambda step: 1.0,
-    reset_every: int = 1,
-) -> Callable[[], Training]:
-    def build() -> Training:
-        model, loss = task()
-        optimizer = kind(model.parameters(), lr=lr)
-
-        def train_step(step: int, weigh: Callable[[Tensor], Tensor]) -> None:
-            optimizer.param_groups[0]["lr"] = lr * schedule(step)
-            if step % reset_every == 0:
-                optimizer.zero_grad()
-            weigh(loss(step)).backward()
-            optimizer.step()
-
-        return Training(model, [optimizer], train_step, steps)
-
-    return build
 
 
 def gan(kind: Callable[..., torch.optim.Optimizer], lr: float, wasserstein: bool) -> Callable[[], Training]:

@@ -1,0 +1,1 @@
+"""The models and training settings of benchmarks/divergence.py."""
