@@ -5,9 +5,12 @@ import os
 import runpy
 import subprocess
 import sys
+import types
+
+import pytest
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "whynan.repair.choose_fix"])
+CONTEXT.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "whynan.repair.choose_fix"])
 
 
 class ForkedPopen:
@@ -17,7 +20,11 @@ class ForkedPopen:
         python, flag, module, *arguments = command
         assert (python, flag, stdout) == (sys.executable, "-m", subprocess.DEVNULL)
         self._process = CONTEXT.Process(target=_run_module, args=(module, arguments, stderr.name, env))
-        self._process.start()
+        # The fork inherits __main__ and sys.path, which an earlier test's `whynan run` may have changed.
+        with pytest.MonkeyPatch.context() as patches:
+            patches.setitem(sys.modules, "__main__", types.ModuleType("__main__"))
+            patches.syspath_prepend(os.path.dirname(__file__))
+            self._process.start()
         self.kill = self._process.kill
 
     @property
