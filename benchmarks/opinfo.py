@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import io
 import itertools
+import os
 import random
 import sys
 import warnings
@@ -24,6 +25,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import whynan
+from whynan import faults
+
+os.environ[faults.STRICT] = "1"
 
 DTYPES = (torch.float32, torch.float16, torch.complex64)
 WAYS = ("forward", "backward", "inference")
@@ -77,10 +81,8 @@ def judge(op: Any, draw: Any, way: str) -> str:
     try:
         with contextlib.redirect_stderr(io.StringIO()), session:
             traced = results(op, sample, way)
-    except Exception as error:
+    except (Exception, faults.InternalFault) as error:
         return f"FAILED: it raised {error!r:.150}"
-    if faults := [note for note in session.notes if "could not" in note]:
-        return f"FAILED: {faults[0]}"
     if session.findings and all(tensor.to(torch.complex128).isfinite().all() for tensor in plain):
         return f"FAILED: finite, but {session.findings[0].headline}"
     if op.name.startswith(UNDEFINED) or same(plain, traced):

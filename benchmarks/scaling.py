@@ -22,7 +22,7 @@ from torch import nn
 from workloads import WORKLOADS, Workload
 
 import whynan
-from whynan.session.settings import DEFAULT_EVIDENCE_BUDGET
+from whynan.session.options import DEFAULT_EVIDENCE_BUDGET
 
 BUDGET_MIB = DEFAULT_EVIDENCE_BUDGET / 2**20
 

@@ -163,7 +163,7 @@ def test_a_learning_rate_that_is_nan():
         optimizer.param_groups[0]["lr"], weight.grad = math.nan, torch.ones(1)
         optimizer.step()  # origin
 
-    assert diagnose(program).headline == "a setting of the optimizer is NaN"
+    assert diagnose(program).headline == "SGD made NaN from its learning rate"
 
 
 def test_an_op_without_a_rule_gets_its_line_and_no_invented_cause():

@@ -44,7 +44,7 @@ def test_the_rank_that_made_the_value_is_named_once(case, outcomes):
     assert (finding["rank"], finding["step"], finding["phase"]) == (rank, 2, PHASES.get(fault, fault))
     assert outcome.reports_printed == 1
     assert outcome.status == 3
-    assert "Connection" not in outcome.stderr and "could not" not in outcome.stderr
+    assert "Connection" not in outcome.stderr and "InternalFault" not in outcome.stderr
 
 
 def test_a_maker_with_no_symptom_of_its_own_is_named_by_the_rank_that_has_one(outcomes):

@@ -8,7 +8,8 @@ from torch import nn
 from watched_runs import line_of
 
 import whynan
-from whynan.session.settings import Settings
+from whynan.session.options import Options
+from whynan.session.session import Session
 from whynan.session.traces import Trace
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -24,7 +25,7 @@ def seeded():
 def finding_of(work, whole_program=False):
     with (
         pytest.raises(whynan.NonFiniteError) as raised,
-        Trace("raise", Settings(whole_program=whole_program)),
+        Trace(Session(Options(whole_program=whole_program))),
     ):
         work()
     return raised.value.finding

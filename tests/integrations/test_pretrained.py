@@ -7,7 +7,8 @@ from watched_runs import line_of
 
 import whynan
 from whynan.integrations.attaching import Attachment
-from whynan.session.settings import Settings
+from whynan.session.options import Options
+from whynan.session.session import Session
 
 pytestmark = [
     pytest.mark.download,
@@ -16,7 +17,7 @@ pytestmark = [
 ]
 either = pytest.mark.parametrize(
     "session",
-    [whynan.trace, lambda: Attachment("raise", Settings(), others_train=lambda: False)],
+    [whynan.trace, lambda: Attachment(Session(Options()), others_train=lambda: False)],
     ids=["trace", "watch"],
 )
 

@@ -1,5 +1,6 @@
 """`whynan run --watch`, on programs that never mention whynan."""
 
+import contextlib
 import itertools
 import json
 import subprocess
@@ -15,13 +16,17 @@ from watched_runs import assert_identical, line_of, make, state_of
 import whynan
 from whynan.cli import main
 from whynan.integrations.attaching import Attachment
-from whynan.session.settings import Settings
+from whynan.session.options import Options
+from whynan.session.session import Session
 
 pytestmark = [pytest.mark.usefixtures("left_as_it_was"), pytest.mark.filterwarnings("ignore")]
 
 
+@contextlib.contextmanager
 def attached(on_failure="raise"):
-    return Attachment(on_failure, Settings(), others_train=lambda: False)
+    session = Session(Options(on_failure=on_failure, from_command_line=True))
+    with Attachment(session, others_train=lambda: False):
+        yield session
 
 
 def update(model, optimizer, *batches):

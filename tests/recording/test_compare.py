@@ -29,8 +29,8 @@ def command(tmp_path, capsys):
 
 
 def test_it_names_the_step_and_the_layer(command):
-    steady, _ = recorded_run(lr=0.001, steps=80)
-    wild, _ = recorded_run(lr=0.001, steps=80, schedule=lambda step: 0.001 if step < 32 else 0.3)
+    steady = recorded_run(lr=0.001, steps=80)
+    wild = recorded_run(lr=0.001, steps=80, schedule=lambda step: 0.001 if step < 32 else 0.3)
     status, text = command(steady, wild)
     assert status == 0
     assert text.startswith("whynan: the runs part ways at step 32, in the learning rate\n")
@@ -38,7 +38,7 @@ def test_it_names_the_step_and_the_layer(command):
 
 
 def test_equal_runs_agree_however_long_each_is(command):
-    short, long = (recorded_run(lr=0.001, steps=steps)[0] for steps in (300, 700))
+    short, long = (recorded_run(lr=0.001, steps=steps) for steps in (300, 700))
     assert "agree at every step" in command(short, long)[1]
 
 

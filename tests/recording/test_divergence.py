@@ -10,7 +10,7 @@ from regression_runs import TwoLayers, regression, watched
 from torch.nn import functional as F
 
 import whynan
-from whynan.torch_internals.measuring import CAN_READ_SAVED
+from whynan.torch_internals.autograd import CAN_READ_SAVED
 
 
 def only_finding(loop):

@@ -1,4 +1,5 @@
 import copy
+import functools
 import gc
 import itertools
 import json
@@ -9,22 +10,23 @@ import weakref
 
 import pytest
 import torch
-from recorded_runs import HAS_ACTIVATIONS, Regressor, recorded_run, recorded_step
+from recorded_runs import HAS_ACTIVATIONS, Regressor, recorded_run, update
 from torch import nn
-from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from whynan.recording.recorder import Recorder
+import whynan
 from whynan.results import codec
 from whynan.results.history import MAX_LAYERS, MAX_OPTIMIZERS, MAX_POINTS, History
 
 with_activations = pytest.mark.skipif(not HAS_ACTIVATIONS, reason="this torch hides saved tensors' hooks")
 
 
-def set_up(model=None, **options):
+def set_up(model=None):
+    """A model, its optimizer, and a guarded function that makes one update from a loss."""
     torch.manual_seed(0)
     model = Regressor() if model is None else model
-    return model, torch.optim.SGD(model.parameters(), lr=0.01), Recorder([model], **options)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    return model, optimizer, whynan.guard(model, optimizer)(functools.partial(update, optimizer))
 
 
 def first(history, quantity, layer):
@@ -36,13 +38,13 @@ def norm(tensors):
 
 
 def test_magnitudes_are_those_of_the_step():
-    model, optimizer, recorder = set_up()
+    model, _, step = set_up()
     before = copy.deepcopy(model)
     loss = model(torch.randn(4, 8)).square().mean()
-    recorded_step(recorder, optimizer, loss)
+    step(loss)
     gradient = norm(p.grad for p in model.last.parameters())
-    recorded_step(recorder, optimizer, model(torch.randn(4, 8)).mean())
-    history = recorder.history()
+    step(model(torch.randn(4, 8)).mean())
+    history = step.history
     assert history.whole("loss").values[0] == pytest.approx(loss.item(), rel=1e-5)
     assert history.whole("lr").values == (0.01, 0.01)
     assert first(history, "gradient", "last") == pytest.approx(gradient, rel=1e-5)
@@ -52,21 +54,21 @@ def test_magnitudes_are_those_of_the_step():
 
 
 def test_a_large_update_is_estimated_from_a_few_elements():
-    model, optimizer, recorder = set_up(nn.Sequential(nn.Linear(256, 256, bias=False)))
+    model, optimizer, step = set_up(nn.Sequential(nn.Linear(256, 256, bias=False)))
     for _ in range(2):
         optimizer.zero_grad()
-        recorded_step(recorder, optimizer, model(torch.randn(64, 256)).square().mean())
-    history = recorder.history()
+        step(model(torch.randn(64, 256)).square().mean())
+    history = step.history
     assert first(history, "update", "0") == pytest.approx(0.01 * first(history, "gradient", "0"), rel=0.25)
 
 
 @with_activations
 def test_activations_and_the_input_are_read_from_the_graph():
-    model, optimizer, recorder = set_up(nn.Sequential(nn.Conv1d(2, 3, 3), nn.ReLU(True), nn.Linear(3, 2)))
+    model, _, step = set_up(nn.Sequential(nn.Conv1d(2, 3, 3), nn.ReLU(True), nn.Linear(3, 2)))
     x = torch.randn(4, 2, 5)
     hidden, output = model[:2](x).abs().max().item(), model(x).abs().max().item()
-    recorded_step(recorder, optimizer, model(x).square().mean())
-    history = recorder.history()
+    step(model(x).square().mean())
+    history = step.history
     assert first(history, "activation", "0") == pytest.approx(hidden, rel=1e-5)
     assert first(history, "activation", "2") == pytest.approx(output, rel=1e-5)
     assert history.whole("input").values[0] == pytest.approx(x.abs().max().item(), rel=1e-5)
@@ -74,21 +76,21 @@ def test_activations_and_the_input_are_read_from_the_graph():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_is_not_rerun_for_the_recorder(reentrant):
-    model, optimizer, recorder = set_up(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()))
+    model, _, step = set_up(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()))
     x = torch.randn(4, 8, requires_grad=True)
-    recorded_step(recorder, optimizer, checkpoint(model, x, use_reentrant=reentrant).square().mean())
+    step(checkpoint(model, x, use_reentrant=reentrant).square().mean())
     assert model[1].num_batches_tracked == 2
 
 
 def test_results_and_random_state_are_those_of_a_plain_run():
     def train(recorded):
         torch.manual_seed(0)
-        model, optimizer, recorder = set_up(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True))
+        model, optimizer, step = set_up(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True))
         for _ in range(10):
             optimizer.zero_grad()
             loss = model.train()(torch.randn(2, 3, 8)).square().mean()
             if recorded:
-                recorded_step(recorder, optimizer, loss)
+                step(loss)
             else:
                 loss.backward()
                 optimizer.step()
@@ -102,14 +104,14 @@ def test_results_and_random_state_are_those_of_a_plain_run():
 def test_compiled_code_is_compiled_once_and_keeps_its_names():
     compilations = []
     compiled = torch.compile(Regressor(), backend=lambda graph, _: compilations.append(1) or graph)
-    model, optimizer, recorder = set_up(compiled)
+    model, _, step = set_up(compiled)
     model(torch.randn(4, 8))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for _ in range(20):
-            recorded_step(recorder, optimizer, model(torch.randn(4, 8)).square().mean())
+            step(model(torch.randn(4, 8)).square().mean())
     assert compilations == [1]
-    assert [series.layer for series in recorder.history().by_layer("gradient")] == ["body", "last"]
+    assert [series.layer for series in step.history.by_layer("gradient")] == ["body", "last"]
 
 
 def test_a_step_reads_from_the_device_once():
@@ -120,26 +122,28 @@ def test_a_step_reads_from_the_device_once():
             self.count += function.__name__ in ("item", "tolist", "__bool__", "__float__", "cpu", "numpy")
             return function(*args, **(kwargs or {}))
 
-    model, optimizer, recorder = set_up()
+    model, _, step = set_up()
+    step(model(torch.randn(4, 8)).square().mean())  # The first step scans the weights too.
     with Reads() as reads:
         for _ in range(20):
-            recorded_step(recorder, optimizer, model(torch.randn(4, 8)).square().mean())
+            step(model(torch.randn(4, 8)).square().mean())
     assert reads.count == 20
 
 
-def test_nothing_is_kept_alive():
-    model, optimizer, recorder = set_up()
-    x = torch.randn(4, 8)
-    recorded_step(recorder, optimizer, model(x).square().mean())
+def test_the_history_keeps_nothing_alive():
+    model, x = Regressor(), torch.randn(4, 8)
+    optimizer = torch.optim.SGD(model.parameters())
+    with whynan.trace() as trace:
+        update(optimizer, model(x).square().mean())
     held = [weakref.ref(each) for each in (model, optimizer, model.body.weight, x.untyped_storage())]
     del model, optimizer, x
     gc.collect()
     assert [each() for each in held] == [None] * 4
-    assert recorder.history().steps == 1
+    assert trace.history.steps == 1
 
 
 def test_a_long_run_keeps_its_start_its_end_and_a_bounded_middle():
-    history, _ = recorded_run(lr=0.001, steps=1500)
+    history = recorded_run(lr=0.001, steps=1500)
     steps = history.whole("loss").steps
     assert history.steps == 1500
     assert len(steps) <= MAX_POINTS
@@ -149,7 +153,7 @@ def test_a_long_run_keeps_its_start_its_end_and_a_bounded_middle():
 
 
 def test_sampling_is_sparse_in_health_and_dense_in_growth():
-    history, _ = recorded_run(lr=0.001, steps=200, schedule=lambda step: 0.001 if step < 100 else 2.0)
+    history = recorded_run(lr=0.001, steps=200, schedule=lambda step: 0.001 if step < 100 else 2.0)
     sampled = history.whole("weight").steps
     assert sum(step < 100 for step in sampled) < 20
     assert set(range(103, history.steps)) <= set(sampled)
@@ -169,36 +173,45 @@ def test_sampling_is_sparse_in_health_and_dense_in_growth():
         (torch.tensor([1.0, math.nan], dtype=torch.bfloat16), False),
     ],
 )
-def test_the_reading_tells_large_from_not_finite(gradient, finite, capsys):
+def test_a_large_gradient_is_told_from_one_that_is_not_finite(gradient, finite):
     parameter = nn.Parameter(torch.zeros(gradient.shape, dtype=gradient.dtype))
-    parameter.grad = gradient
-    recorder = Recorder()
-    reading = recorder.read(torch.optim.SGD([parameter], lr=0.1), also=[torch.tensor(True), torch.ones(1)])
-    recorder.keep()
-    assert (reading.gradients_finite, reading.loss, reading.also) == (finite, None, (1.0, 1.0))
-    assert capsys.readouterr().err == ""
+    optimizer = torch.optim.SGD([parameter], lr=0)
+
+    @whynan.guard(None, optimizer, on_failure="skip")
+    def step():
+        parameter.grad = gradient
+        optimizer.step()
+
+    step()
+    assert (step.history.steps, step.skipped) == ((1, 0) if finite else (0, 1))
 
 
 def test_the_loss_is_the_mean_over_passes_without_the_scale():
-    _, optimizer, recorder = set_up()
-    for value in (2.0, 4.0):
-        loss = torch.tensor(1024 * value)
-        recorder.before_backward([loss], scale=torch.tensor([1024.0]))
-        loss += 1
-    assert recorder.read(optimizer).loss == 3.0
-    for value in [math.nan] + [1.0] * 600:
-        recorder.before_backward([torch.tensor(value)])
-    assert math.isnan(recorder.read(optimizer).loss)
+    weight, scaler = nn.Parameter(torch.ones(())), torch.amp.GradScaler("cpu", init_scale=1024.0)
+    optimizer = torch.optim.SGD([weight], lr=0)
+
+    @whynan.guard(None, optimizer)
+    def step(values):
+        for value in values:
+            scaler.scale(loss := weight * value).backward()
+            loss += 1
+        scaler.step(optimizer)
+        scaler.update()
+
+    step([2.0, 4.0])
+    step([5.0] * 600)
+    assert step.history.whole("loss").values == pytest.approx((3.0, 5.0))
+    with pytest.raises(whynan.NonFiniteError) as caught:
+        step([math.nan] + [1.0] * 600)
+    assert caught.value.finding.symptom.kind == "loss"
 
 
-def test_a_forgotten_step_leaves_no_trace():
-    model, optimizer, recorder = set_up()
-    assert not recorded_step(recorder, optimizer, model(torch.full((1, 8), math.nan)).sum())
-    optimizer.zero_grad()
-    assert recorded_step(recorder, optimizer, model(torch.ones(1, 8)).sum())
-    history = recorder.history()
-    assert history.steps == 1
-    assert all(math.isfinite(value) for series in history.series for value in series.values)
+def test_a_skipped_step_leaves_no_mark():
+    model, optimizer, _ = set_up()
+    for x in (watched := whynan.watch([math.nan, 1.0], model, optimizer, on_failure="skip")):
+        update(optimizer, model(torch.full((1, 8), x)).sum())
+    assert watched.history.steps == 1
+    assert all(math.isfinite(value) for series in watched.history.series for value in series.values)
 
 
 def by_data(model, optimizer):
@@ -219,28 +232,25 @@ def by_data(model, optimizer):
     ],
 )
 def test_gradients_never_reset_are_told_from_accumulation(reset, stale, passes):
-    model, optimizer, recorder = set_up()
-    for _ in range(5):
+    model, optimizer, _ = set_up()
+    for _ in (watched := whynan.watch(range(5), model, optimizer)):
         reset(model, optimizer)
-        for _ in range(passes - 1):
-            loss = model(torch.randn(4, 8)).square().mean()
-            recorder.before_backward([loss])
-            loss.backward()
-        recorded_step(recorder, optimizer, model(torch.randn(4, 8)).square().mean())
-    (record,) = recorder.history().optimizers
+        for _ in range(passes):
+            model(torch.randn(4, 8)).square().mean().backward()
+        optimizer.step()
+    (record,) = watched.history.optimizers
     assert (record.never_reset, record.resets_checked) == (stale, 4)
-    assert "before_backward" in record.backward.source
+    assert ".backward()" in record.backward.source
 
 
 def test_an_adversary_whose_gradients_linger_through_the_other_pass_is_reset():
     maker, critic = nn.Linear(2, 8), Regressor()
     optimizers = [torch.optim.Adam(model.parameters()) for model in (maker, critic)]
-    recorder = Recorder([maker, critic])
-    for _ in range(40):
+    for _ in (watched := whynan.watch(range(40), [maker, critic], optimizers)):
         for sign, optimizer in zip((1, -1), optimizers, strict=True):
             optimizer.zero_grad()
-            recorded_step(recorder, optimizer, sign * critic(maker(torch.randn(4, 2))).tanh().mean())
-    history = recorder.history()
+            update(optimizer, sign * critic(maker(torch.randn(4, 2))).tanh().mean())
+    history = watched.history
     assert [record.never_reset for record in history.optimizers] == [(), ()]
     assert history.whole("loss", 1).steps == tuple(range(1, 80, 2))
     assert [series.layer for series in history.by_layer("weight", 1)] == ["body", "last"]
@@ -249,11 +259,11 @@ def test_an_adversary_whose_gradients_linger_through_the_other_pass_is_reset():
 def test_layers_are_named_without_being_given():
     encoder, decoder, temperature = Regressor(), nn.Linear(2, 2), nn.Parameter(torch.ones(()))
     optimizer = torch.optim.SGD([*encoder.parameters(), *decoder.parameters()], lr=0.1)
-    recorder = Recorder()
-    recorded_step(recorder, optimizer, decoder(encoder(torch.ones(1, 8))).sum())
-    optimizer.add_param_group({"params": [temperature]})
-    recorded_step(recorder, optimizer, temperature * decoder(encoder(torch.ones(1, 8))).sum())
-    names = [series.layer for series in recorder.history().by_layer("gradient")]
+    with whynan.trace() as trace:
+        update(optimizer, decoder(encoder(torch.ones(1, 8))).sum())
+        optimizer.add_param_group({"params": [temperature]})
+        update(optimizer, temperature * decoder(encoder(torch.ones(1, 8))).sum())
+    names = [series.layer for series in trace.history.by_layer("gradient")]
     assert names == ["Regressor.body", "Regressor.last", "Linear", "parameter 6"]
 
 
@@ -268,20 +278,21 @@ def test_layers_are_named_without_being_given():
     ],
 )
 def test_many_layers_are_grouped(build, name):
-    model, optimizer, recorder = set_up(build())
-    recorded_step(recorder, optimizer, model(torch.ones(1, 2)).sum())
-    names = [series.layer for series in recorder.history().by_layer("weight")]
+    model, _, step = set_up(build())
+    step(model(torch.ones(1, 2)).sum())
+    names = [series.layer for series in step.history.by_layer("weight")]
     assert 8 < len(names) <= MAX_LAYERS
     assert names[0] == name
 
 
 def test_short_lived_optimizers_do_not_push_out_the_main_one():
-    model, optimizer, recorder = set_up()
-    for _ in range(12):
-        noise = torch.zeros(1, 8, requires_grad=True)
-        recorded_step(recorder, torch.optim.Adam([noise]), model(noise).sum())
-        recorded_step(recorder, optimizer, model(torch.ones(1, 8)).sum())
-    history = recorder.history()
+    model, optimizer, _ = set_up()
+    with whynan.trace() as trace:
+        for lr in range(1, 13):
+            noise = torch.zeros(1, 8, requires_grad=True)
+            update(torch.optim.Adam([noise], lr=lr), model(noise).sum())
+            update(optimizer, model(torch.ones(1, 8)).sum())
+    history = trace.history
     kinds = [record.kind for record in history.optimizers]
     assert len(kinds) == MAX_OPTIMIZERS
     assert len(history.whole("loss", kinds.index("SGD")).steps) == 12
@@ -293,7 +304,7 @@ def test_the_history_goes_to_tensorboard(tmp_path):
     from torch.utils.tensorboard import SummaryWriter
 
     with SummaryWriter(tmp_path) as writer:
-        history, _ = recorded_run(lr=0.001, steps=20, sink=writer)
+        history = recorded_run(lr=0.001, steps=20, writer=writer)
     events = EventAccumulator(str(tmp_path)).Reload()
     (_, update) = history.by_layer("update")
     sent = events.Scalars("whynan/update/last")
@@ -302,24 +313,19 @@ def test_the_history_goes_to_tensorboard(tmp_path):
     assert events.Scalars("whynan/loss")[-1].step == 16
 
 
-def test_a_sink_that_fails_is_dropped(capsys):
+def test_a_writer_that_fails_is_dropped(capsys):
     def full_disk(scalars, step):
         raise OSError("no space left")
 
-    history, _ = recorded_run(lr=0.001, steps=5, sink=full_disk)
+    history = recorded_run(lr=0.001, steps=5, writer=full_disk)
     assert len(history.whole("loss").steps) == 5
     assert capsys.readouterr().err.count("no space left") == 1
-    with pytest.raises(TypeError, match="writer or a function, not str"):
-        Recorder(sink="runs/")
 
 
-def test_a_fault_ends_the_history_but_not_the_readings(capsys):
-    class Odd(nn.Linear):
-        def named_modules(self, *args, **kwargs):
-            raise RuntimeError("not today")
-
-    model = Odd(2, 2)
-    optimizer, recorder = torch.optim.SGD([model.weight], lr=0.1), Recorder([model])
-    assert recorded_step(recorder, optimizer, model(torch.ones(2)).sum())
-    assert not recorded_step(recorder, optimizer, F.relu(model(torch.ones(2)) * math.nan).sum())
-    assert capsys.readouterr().err.count("not today") == 1
+def test_a_fault_ends_the_history_but_not_the_checks(capsys, monkeypatch, faults_become_notes):
+    monkeypatch.setattr("whynan.recording.tracks.layer_names", lambda *_: 1 / 0)
+    model, optimizer, _ = set_up()
+    for x in (watched := whynan.watch([1.0, math.nan, 1.0], model, optimizer, on_failure="skip")):
+        update(optimizer, model(torch.full((1, 8), x)).sum())
+    assert (watched.skipped, watched.history.steps, watched.history.series) == (1, 2, ())
+    assert capsys.readouterr().err.count("ZeroDivisionError") == 1

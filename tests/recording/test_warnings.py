@@ -5,7 +5,7 @@ import torch
 from regression_runs import TwoLayers, regression, watched
 from torch.nn import functional as F
 
-from whynan.torch_internals.measuring import CAN_READ_SAVED
+from whynan.torch_internals.autograd import CAN_READ_SAVED
 
 
 @pytest.mark.parametrize(("lr", "reset"), [(0.3, True), (5.0, True), (0.01, False)])

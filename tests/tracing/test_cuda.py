@@ -46,11 +46,13 @@ def test_training_with_a_mask_is_bit_identical():
 
 
 def test_a_clean_op_costs_at_most_one_sync():
-    x = torch.ones(8, device="cuda")
+    x, count = torch.ones(8, device="cuda"), torch.ones((), dtype=torch.int64, device="cuda")
     with whynan.trace(), warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
         try:
             torch.var_mean(x * 2)
+            count.item()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert 1 <= sum("called a synchronizing" in str(warning.message) for warning in caught) <= 2
+    # The explicit `item` shows that syncs are being counted. Each of the two ops may add one.
+    assert 1 <= sum("called a synchronizing" in str(warning.message) for warning in caught) <= 3

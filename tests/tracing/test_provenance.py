@@ -140,14 +140,27 @@ def test_a_value_that_goes_through_python_keeps_its_origin():
     assert diagnose(program).cause == "divide-by-zero"
 
 
-def test_a_logged_nan_is_not_taken_for_bad_data_that_comes_in_later():
-    array = np.full((4, 3), np.nan, dtype="float32")
+GUESSES_WRONGLY = pytest.mark.xfail(
+    strict=True, reason="a round trip is guessed from shapes; see docs/limits.md"
+)
+
+
+@pytest.mark.parametrize(
+    ("log", "shape"),
+    [
+        (lambda metric: print(metric.item()), (4, 3)),
+        (lambda metric: print(metric.item()), (4,)),
+        (lambda metric: metric.item(), (4, 3)),
+        pytest.param(lambda metric: metric.item(), (4,), marks=GUESSES_WRONGLY),
+    ],
+)
+def test_a_logged_nan_is_not_taken_for_bad_data_that_comes_in_later(log, shape):
+    array = np.full(shape, np.nan, dtype="float32")
 
     def program():
-        scores = [(torch.zeros(()) / 0).item()]
-        print((torch.zeros(4) / 0).tolist(), scores)
+        log(torch.zeros(()) / 0)
         batch = torch.from_numpy(array)  # origin
-        nn.Linear(3, 1)(batch).sum().backward()
+        (leaf(1.0) * batch).sum().backward()
 
     assert diagnose(program).cause == "bad-input"
 

@@ -14,6 +14,7 @@ from torch import nn
 from traced_runs import diagnose, failure, leaf, mark, remarks
 
 import whynan
+from whynan.faults import InternalFault
 
 
 def fail():
@@ -117,7 +118,7 @@ def broken(*_):
     raise ZeroDivisionError("a bug in whynan")
 
 
-def test_a_fault_while_tracing_does_not_break_the_run(monkeypatch):
+def test_a_fault_while_tracing_does_not_break_the_run(monkeypatch, faults_become_notes):
     monkeypatch.setattr("whynan.tracing.propagation.follow", broken)
     with whynan.trace() as session:
         result = torch.zeros(2).log().exp()
@@ -125,18 +126,24 @@ def test_a_fault_while_tracing_does_not_break_the_run(monkeypatch):
     assert "could not follow log (ZeroDivisionError" in session.notes[0]
 
 
-def test_a_fault_in_a_rule_still_leaves_the_line(monkeypatch):
-    monkeypatch.setattr("whynan.session.inquiry.account_for", broken)
+def test_a_fault_in_a_rule_still_leaves_the_line(monkeypatch, faults_become_notes):
+    monkeypatch.setattr("whynan.session.explainer.explain_origin", broken)
     with pytest.raises(whynan.NonFiniteError) as caught, whynan.trace() as session:
         fail()
     assert (mark(caught.value.finding.origin), caught.value.finding.cause) == ("origin", None)
     assert "could not work out the cause" in session.notes[0]
 
 
-def test_a_fault_does_not_hide_the_users_exception(monkeypatch):
-    monkeypatch.setattr("whynan.session.inquiry.alarm_behind", broken)
+def test_a_fault_does_not_hide_the_users_exception(monkeypatch, faults_become_notes):
+    monkeypatch.setattr("whynan.symptoms.exceptions.symptom_behind", broken)
     with pytest.raises(KeyError, match="mine"), whynan.trace():
         raise KeyError("mine")
+
+
+def test_in_strict_mode_a_fault_is_raised(monkeypatch):
+    monkeypatch.setattr("whynan.tracing.propagation.follow", broken)
+    with pytest.raises(InternalFault, match="a bug in whynan"), whynan.trace():
+        torch.zeros(2).log()
 
 
 def state_of_torch():

@@ -232,7 +232,7 @@ def test_a_failure_that_does_not_recur_is_reported_as_that(run):
     model.body[3].bias.register_hook(lambda gradient: gradient * torch.nan if next(calls) == 2 else gradient)
     finding = failure_of(run, step_of(model, optimizer), batches(4), model, optimizer)
     assert (finding.origin, finding.cause, finding.step) == (None, None, 2)
-    assert finding.symptom.text == "the gradient of body.3.bias holds NaN"
+    assert finding.symptom.text.startswith("the gradient of body.3.bias is NaN")
     assert all(word in finding.explanation for word in ("snapshot", "nondeterministic", "hardware"))
     assert_identical(state_of(model, optimizer), plain(2))
 
@@ -370,8 +370,8 @@ def test_nothing_keeps_the_model_alive(run):
     assert [reference() for reference in references] == [None] * 3
 
 
-def test_a_fault_in_whynan_does_not_break_the_run(run, monkeypatch, capfd):
-    monkeypatch.setattr("whynan.watching.snapshot.Buffers.save", lambda *_: 1 / 0)
+def test_a_fault_in_whynan_does_not_break_the_run(run, monkeypatch, capfd, faults_become_notes):
+    monkeypatch.setattr("whynan.watching.snapshot.BufferCopies.save", lambda *_: 1 / 0)
     expected = plain(3)
     model, optimizer = make()
     run(step_of(model, optimizer), batches(3), model, optimizer)

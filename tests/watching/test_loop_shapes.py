@@ -214,7 +214,7 @@ def test_a_collapsing_scale_is_explained(run):
     model, optimizer = make()
     scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
     step = scaled(model, optimizer, scaler, lambda model, batch: (model(*batch) * 0).sqrt().sum())
-    with pytest.raises(whynan.NonFiniteError, match="scale has collapsed") as caught:
+    with pytest.raises(whynan.NonFiniteError, match="scale collapsed") as caught:
         run(step, batches(20), model, optimizer, on_failure="skip")
     assert caught.value.finding.origin.op == "sqrt"
 

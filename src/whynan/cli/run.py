@@ -12,7 +12,7 @@ from pathlib import Path
 
 from whynan.capsules.format import usable_directory
 from whynan.cli import FOUND, UsageError, add_program_arguments
-from whynan.cli.supervision import Supervision
+from whynan.cli.supervision import SupervisedProcess
 from whynan.reports import html
 from whynan.reports.text import say
 from whynan.results import files, report
@@ -71,7 +71,7 @@ def execute(options: argparse.Namespace) -> int:
         _check(options)
     program = Program(options.program[0], options.program[1:], options.is_module)
     destination, process = _Destination(options.json, options.html), os.getpid()
-    supervision = Supervision(options, parent)
+    supervision = SupervisedProcess(options, parent)
     try:
         prepare(program)
         supervision.run(lambda: run_program(program))
@@ -140,7 +140,7 @@ class _Destination:
         return [path.stat().st_mtime_ns if os.path.isfile(path) else None for path, _ in self.files]
 
 
-def _finish(supervision: Supervision, destination: _Destination) -> bool:
+def _finish(supervision: SupervisedProcess, destination: _Destination) -> bool:
     """Have the report written, by one rank if there are several, and say whether to exit with a finding."""
     whole = supervision.report()
     if supervision.session is None:

@@ -10,9 +10,10 @@ import platform
 import shlex
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from whynan import __version__
+from whynan import __version__, faults
 from whynan.cli import FOUND
 from whynan.errors import NonFiniteError
 from whynan.reports.text import say
@@ -20,36 +21,38 @@ from whynan.results.report import Report
 from whynan.runner import ProgramError, exit_status
 from whynan.runner.child_reports import ChildReports
 from whynan.runner.children import Supervisor, supervised
-from whynan.runner.waiting import once_torch_is_imported
+from whynan.runner.import_hook import after_torch_is_imported
 
 if TYPE_CHECKING:
-    from whynan.integrations.attaching import Attachment
-    from whynan.session.traces import Trace
+    from whynan.session.session import Session
 
 
-def new_session(options: argparse.Namespace, others_train: Callable[[], bool]) -> Trace | Attachment:
-    from whynan.session.settings import DEFAULT_EVIDENCE_BUDGET, Settings
-    from whynan.session.traces import Trace
+def _new_session(arguments: argparse.Namespace) -> Session:
+    from whynan.session.options import DEFAULT_EVIDENCE_BUDGET, Options
+    from whynan.session.session import Session
 
-    own = [options.program[0].partition(".")[0]] if options.is_module else []
-    budget = DEFAULT_EVIDENCE_BUDGET if options.evidence_budget is None else options.evidence_budget << 20
-    settings = Settings(
-        [*options.user_code, *own], budget, options.capsule, whole_program=options.whole_program
+    own_package = [arguments.program[0].partition(".")[0]] if arguments.is_module else []
+    mebibytes = arguments.evidence_budget
+    options = Options(
+        on_failure=arguments.on_failure,
+        user_code=(*arguments.user_code, *own_package),
+        evidence_budget=DEFAULT_EVIDENCE_BUDGET if mebibytes is None else mebibytes << 20,
+        capsule=arguments.capsule and Path(arguments.capsule),
+        whole_program=arguments.whole_program and not arguments.watch,
+        from_command_line=True,
     )
-    if options.watch:
-        from whynan.integrations.attaching import Attachment
-
-        return Attachment(options.on_failure, settings, others_train)
-    return Trace(options.on_failure, settings)
+    return Session(options)
 
 
-class Supervision:
-    def __init__(self, options: argparse.Namespace, parent: ChildReports | None = None) -> None:
-        self.session: Trace | Attachment | None = None
+class SupervisedProcess:
+    """Runs one process's main function, and starts its session once it imports torch."""
+
+    def __init__(self, arguments: argparse.Namespace, parent: ChildReports | None = None) -> None:
+        self.session: Session | None = None
         """Until the program imports torch, there is none."""
         self.ending: BaseException | None = None
         """The exception that ended the program."""
-        self._options = options
+        self._arguments = arguments
         self._parent = parent
         self._children: ChildReports | None = None
         self._notes: list[str] = []
@@ -58,7 +61,7 @@ class Supervision:
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(supervised(self))
-                with once_torch_is_imported(lambda: self._begin(stack)):
+                with after_torch_is_imported(lambda: self._begin(stack)):
                     main()
         except ProgramError:
             raise
@@ -69,16 +72,23 @@ class Supervision:
 
     def _begin(self, stack: contextlib.ExitStack) -> None:
         try:
-            session = new_session(self._options, self._others_train)
+            session = _new_session(self._arguments)
             if self._parent:
                 session.may_print = self._parent.claim_printing
-            stack.enter_context(session)
+            if self._arguments.watch:
+                from whynan.integrations.attaching import Attachment
+
+                stack.enter_context(Attachment(session, self._others_train))
+            else:
+                from whynan.session.traces import Trace
+
+                stack.enter_context(Trace(session))
             self.session = session
         except Exception as error:
-            self._note(f"could not start ({error!r}), so the program runs untraced")
+            self._note(f"could not start ({faults.describe(error)}), so the program runs untraced")
 
     def _others_train(self) -> bool:
-        """Whether the training may be the business of another of the program's processes."""
+        """Return whether the training may be the business of another of the program's processes."""
         if self._children is None:
             return self._parent is not None
         left = self._children.add_to(Report(findings=()))
@@ -90,7 +100,7 @@ class Supervision:
             say(message)
 
     def conclude(self) -> int:
-        """Print the program's own exception, then the findings not yet shown. Returns the exit status."""
+        """Print the program's own exception, then the findings not yet shown. Return the exit status."""
         ending, session = self.ending, self.session
         if self._children and getattr(ending, "exit_code", None) == FOUND and self.report().findings:
             return FOUND  # torch.multiprocessing.spawn has seen a child stop, which has said why
@@ -116,8 +126,8 @@ class Supervision:
         versions = {"whynan": __version__, "torch": getattr(sys.modules.get("torch"), "__version__", "")}
         own = Report(
             findings=(*(finding for finding in stopping if finding.key not in known), *findings),
-            notes=(*self._notes, *(session.notes if session else ())),
-            command=shlex.join(self._options.program),
+            notes=(*self._notes, *(session.all_notes if session else ())),
+            command=shlex.join(self._arguments.program),
             versions={**{k: str(v) for k, v in versions.items() if v}, "python": platform.python_version()},
             history=session.history if session else None,
         )
@@ -147,12 +157,12 @@ class Supervision:
                 return None
         elif "TORCHELASTIC_RUN_ID" in os.environ:
             return None
-        handover = self._handover()
-        return functools.partial(_supervise_child, handover, vars(self._options)) if handover else None
+        reports = self._reports_folder()
+        return functools.partial(_supervise_child, reports, vars(self._arguments)) if reports else None
 
     def command(self) -> list[str]:
-        handover = self._handover()
-        return ["-m", "whynan", "run", "--child-of", str(handover.folder)] if handover else []
+        reports = self._reports_folder()
+        return ["-m", "whynan", "run", "--child-of", str(reports.folder)] if reports else []
 
     def note_untraced(self, command: str) -> None:
         self._note(
@@ -160,19 +170,22 @@ class Supervision:
             "Put whynan inside the launcher, as in: torchrun --nproc-per-node 2 -m whynan run train.py"
         )
 
-    def _handover(self) -> ChildReports | None:
+    def _reports_folder(self) -> ChildReports | None:
         if self._parent is None and self._children is None:
             try:
-                self._children = ChildReports.create(vars(self._options))
+                self._children = ChildReports.create(vars(self._arguments))
             except OSError as error:
                 self._note(f"cannot trace the processes that the program starts: {error}")
         return self._parent or self._children
 
 
 def _supervise_child(parent: ChildReports, options: dict[str, object], main: Callable[[], object]) -> None:
-    """Ends as the child would have, unless it is stopped: a failing status has its siblings killed."""
+    """Run a child's main function.
+
+    It ends as it would have, since a failing status has its siblings killed.
+    """
     # It has its parent's tensors, or has imported the script anew.
-    child = Supervision(argparse.Namespace(**{**options, "whole_program": False}), parent)
+    child = SupervisedProcess(argparse.Namespace(**{**options, "whole_program": False}), parent)
     child.run(main)
     is_stopped = isinstance(child.ending, NonFiniteError)
     if is_stopped:

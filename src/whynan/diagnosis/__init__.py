@@ -1,1 +1,1 @@
-"""Evidence to a finding: `accounts` explains a source by itself, and `findings` joins it to a symptom."""
+"""From evidence to a finding: `explain_origin` says what made a value, and `link_symptom` how it did harm."""

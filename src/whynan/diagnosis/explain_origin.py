@@ -1,50 +1,66 @@
-"""The account of an origin by itself: what made it, and why. It does not depend on the symptom."""
+"""Explaining an origin by itself: what made the bad value, and why. The symptom has no part in it."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from whynan.diagnosis import derivatives
 from whynan.diagnosis.failing_op import FailingOp
 from whynan.diagnosis.rules import diagnose
 from whynan.diagnosis.upstream import precursors
-from whynan.diagnosis.wording import dtype_name, number, op_name, op_phrase, origin_at
+from whynan.diagnosis.wording import called_spec, dtype_name, number, op_name, op_phrase, origin_at
 from whynan.graph.evidence import Evidence
 from whynan.graph.sites import Site, module_path, place_of, running_modules
 from whynan.models import plain_path, unwrapped
 from whynan.ops.spec import Family
-from whynan.results.finding import Elements, Finding, Fix, Layer, Operand, Related, Role
-from whynan.tracing.batches import guilty_samples
+from whynan.reports.terminal import describe_subject
+from whynan.results.finding import Elements, Finding, Fix, Layer, Operand, Related, Role, Subject
+from whynan.tracing.elements import BadElements
 from whynan.tracing.origins import Flow, Origin, OriginKind
-from whynan.values import first_index
+from whynan.values import Index
 
-GRID_ROWS, GRID_COLUMNS = 16, 48
 MAX_LAYERS = 40
 MAX_MASK_LINES = 3
 
 
-def account_for(origin: Origin) -> Finding:
-    site, evidence = origin.site, origin.evidence
+def explain_origin(origin: Origin) -> Finding:
+    """Return a finding with everything but the symptom, the spread and the edits."""
+    site, evidence, bad = origin.site, origin.evidence, origin.elements
+    if origin.exported:
+        return replace(origin.exported.finding, step=site.step)
+    if bad is None and evidence is not None:
+        bad = BadElements.of(evidence.bad, evidence.result, origin.batch)
     finding = Finding(
         headline="",
         phase=origin.phase,
         order=max(site.order, 1),
         step=site.step,
         origin=origin_at(site),
-        elements=_elements(evidence) if evidence else None,
-        samples=guilty_samples(evidence.bad, origin.batch) if evidence and _has_rows(origin) else None,
         layers=_layers(site) if origin.kind is OriginKind.COMPUTED else (),
     )
-    if origin.kind is OriginKind.COMPUTED:
-        return _computed(finding, origin, evidence) if evidence else _defined(finding, origin)
+    if origin.is_defined_nan:
+        return _defined_by_torch(finding, origin)
+    if bad is not None:
+        finding = replace(finding, elements=elements_of(bad), samples=bad.samples)
+    if bad is not None and evidence is not None:
+        # A pointwise call that was cut down has only the one element.
+        return _computed(
+            finding, origin, evidence, bad.index if evidence.call.outputs()[evidence.output].dim() else ()
+        )
     if origin.kind is OriginKind.UNWRITTEN:
         return _uninitialized(finding, site)
     if origin.kind in (OriginKind.RECEIVED, OriginKind.UNSEEN):
         return _unknown(finding, origin)
     return _given(finding, origin)
+
+
+def elements_of(bad: BadElements) -> Elements:
+    dtype, result = dtype_name(bad.dtype), number(bad.first)
+    return Elements(
+        count=bad.count, shape=bad.shape, dtype=dtype, index=bad.index, result=result, grid=bad.grid
+    )
 
 
 def related_at(site: Site, role: Role, text: str = "") -> tuple[Related, ...]:
@@ -53,10 +69,11 @@ def related_at(site: Site, role: Role, text: str = "") -> tuple[Related, ...]:
 
 
 def masks_written(masks: tuple[Flow, ...]) -> tuple[Related, ...]:
+    """Return the lines that wrote these deliberate infinities."""
     related: list[Related] = []
     for origin in (flow.origin for flow in masks):
-        if origin.account and origin.account.origin:
-            related.append(Related(**origin.account.origin.span(), role="wrote-the-mask"))
+        if origin.exported and origin.exported.finding.origin:
+            related.append(Related(**origin.exported.finding.origin.span(), role="wrote-the-mask"))
         else:
             is_visible = origin.site.direct and not origin.site.library
             text = "" if is_visible else f"{op_phrase(origin.site)} wrote {origin.value}"
@@ -64,10 +81,10 @@ def masks_written(masks: tuple[Flow, ...]) -> tuple[Related, ...]:
     return tuple({(place.file, place.line): place for place in related}.values())
 
 
-def _computed(finding: Finding, origin: Origin, evidence: Evidence) -> Finding:
+def _computed(finding: Finding, origin: Origin, evidence: Evidence, index: Index) -> Finding:
     assert finding.elements is not None
     site = origin.site
-    failing = FailingOp(origin, evidence, evidence.call, finding.elements.index)
+    failing = FailingOp(origin, evidence, evidence.call, index)
     in_formula = site.node is not None and site.code is None and site.library is None
     diagnosis = derivatives.diagnose_derivative(failing) if in_formula else diagnose(failing)
     visible = derivatives.forward_op(failing) if in_formula else failing
@@ -87,8 +104,10 @@ def _computed(finding: Finding, origin: Origin, evidence: Evidence) -> Finding:
         if (selection := derivatives.zeroed_by(failing)) is not None:
             text = f"{op_phrase(selection)} masks it out afterwards, which does not help: 0 * inf is NaN"
             related += related_at(selection, "hid-it", text)
+    if origin.elements is not None and not (in_formula and evidence.forward is None):
+        notes.append("Its operands had left the evidence budget; a larger one would show what made them.")
     if origin.subject:
-        notes.append(f"The optimizer was updating {origin.subject}.")
+        notes.append(f"The optimizer was updating {origin.subject.name}.")
     if in_formula and evidence.forward is None and site.home.clock and site.home.op.func:
         notes.append(
             "The forward operands had left the evidence budget; a larger one would show what made them."
@@ -97,7 +116,7 @@ def _computed(finding: Finding, origin: Origin, evidence: Evidence) -> Finding:
     if diagnosis.cause in ("domain", "divide-by-zero", "singular-gradient", "overflow"):
         avoids = failing.float64_avoids
         if avoids and not (behind.lost_precision or diagnosis.cause in ("overflow", "singular-gradient")):
-            avoids = None  # other rounding may have moved the operand off the exact point by chance
+            avoids = None  # Other rounding may have moved the operand off the exact point by chance.
     return replace(
         finding,
         cause=diagnosis.cause,
@@ -112,7 +131,7 @@ def _computed(finding: Finding, origin: Origin, evidence: Evidence) -> Finding:
 
 
 def _boolean_masks(evidence: Evidence, origin: Site) -> tuple[Related, ...]:
-    """Where torch wrote the infinities itself, the user's part is the boolean mask that it was given."""
+    """Return the lines that made a boolean mask, for infinities that torch itself wrote from it."""
     lines: dict[tuple[str, int], Related] = {}
     for call in evidence.ancestors:
         if any(output.dtype == torch.bool for output in call.outputs()):
@@ -133,8 +152,8 @@ def _operands(failing: FailingOp | None) -> list[Operand]:
     return list(dict.fromkeys(shown))
 
 
-def _defined(finding: Finding, origin: Origin) -> Finding:
-    """Torch wrote the NaN itself, as its way of saying that there is no answer."""
+def _defined_by_torch(finding: Finding, origin: Origin) -> Finding:
+    """Explain a NaN that torch wrote itself, as its way of saying that there is no answer."""
     op = op_name(origin.site)
     if origin.site.node is not None:
         headline, explanation = (
@@ -142,14 +161,9 @@ def _defined(finding: Finding, origin: Origin) -> Finding:
             "Torch defines its gradient as NaN at this point.",
         )
         return replace(finding, cause="singular-gradient", headline=headline, explanation=explanation)
-    if op == "logdet":
-        return replace(
-            finding,
-            cause="domain",
-            headline="logdet was given a matrix with a negative determinant",
-            explanation="A negative number has no real logarithm.",
-            fix=Fix("If log |det| is meant, as in a flow, use torch.linalg.slogdet(...).logabsdet."),
-        )
+    if (known := called_spec(origin.site).known_failure) and known.value is origin.value:
+        headline, fix = f"{op} was given {known.given}", Fix(known.advice)
+        return replace(finding, cause=known.cause, headline=headline, explanation=known.explanation, fix=fix)
     explanation = f"Torch defines {op} as NaN for these operands."
     return replace(finding, cause="infeasible", headline=f"{op} has no answer here", explanation=explanation)
 
@@ -169,6 +183,7 @@ def _uninitialized(finding: Finding, allocation: Site) -> Finding:
 
 
 def _given(finding: Finding, origin: Origin) -> Finding:
+    """Explain a value that the program wrote or brought in, and that no op computed."""
     if origin.kind is OriginKind.MASK:
         return replace(
             finding, cause="infinite-constant", headline=f"a deliberate {origin.value} was written"
@@ -186,7 +201,7 @@ def _given(finding: Finding, origin: Origin) -> Finding:
             advice = "Check the learning rate and its schedule, then the optimizer's other settings."
     else:
         headline = f"{origin.value} came in from outside torch" + (
-            f", in {origin.subject}" if origin.subject else ""
+            f", in {origin.subject.name}" if origin.subject else ""
         )
         explanation = "No torch op made it: it was already in the data that this line brings in."
         advice = "Find it with np.isfinite where the data is made, and drop or impute it there."
@@ -194,13 +209,15 @@ def _given(finding: Finding, origin: Origin) -> Finding:
 
 
 def _unknown(finding: Finding, origin: Origin) -> Finding:
+    """Say what was seen of a value whose making was not traced. No line is blamed."""
     if origin.kind is OriginKind.RECEIVED:
         headline = f"{origin.value} arrived from another rank"
         explanation = f"The collective {origin.site.op.name} delivered it; no op on this rank made it."
         related = related_at(origin.site, "entered")
         finding = replace(finding, unexplained="received")
     else:
-        headline = f"{origin.subject or 'a tensor'} already held {origin.value}"
+        finding = replace(finding, subject=(subject := origin.subject or Subject("tensor")))
+        headline = f"{describe_subject(subject)} already held {origin.value}"
         explanation = (
             "No traced op put it there, so whynan blames no line. It was there before tracing began, "
             "or was written behind torch's back: through NumPy, by assigning to .data, or by a custom kernel."
@@ -209,34 +226,8 @@ def _unknown(finding: Finding, origin: Origin) -> Finding:
     return replace(finding, origin=None, headline=headline, explanation=explanation, related=related)
 
 
-def _has_rows(origin: Origin) -> bool:
-    """Whether the first dimension can be the batch's. A weight's may merely have the same size."""
-    if origin.phase in ("data", "optimizer"):
-        return False
-    return origin.site.node is None or origin.site.home.op.pointwise
-
-
-def _elements(evidence: Evidence) -> Elements:
-    bad = evidence.bad
-    return Elements(
-        count=int(bad.count_nonzero()),
-        shape=tuple(bad.shape),
-        dtype=dtype_name(evidence.result.dtype),
-        index=first_index(bad),
-        result=number(evidence.result.item()),
-        grid=_grid(bad),
-    )
-
-
-def _grid(bad: Tensor) -> tuple[str, ...]:
-    table = bad.reshape(len(bad) if bad.dim() > 1 else 1, -1)
-    bands = (band.any(0) for band in table.tensor_split(min(GRID_ROWS, len(table))))
-    cells = min(GRID_COLUMNS, table.shape[1])
-    return tuple("".join(".#"[bool(cell.any())] for cell in band.tensor_split(cells)) for band in bands)
-
-
 def _layers(site: Site) -> tuple[Layer, ...]:
-    """The modules on the way to the origin, with their siblings."""
+    """Return the modules on the way to the origin, with their siblings."""
     modules, path = running_modules(site), module_path(site)
     if not modules or path is None:
         return ()

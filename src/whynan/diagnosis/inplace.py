@@ -5,12 +5,12 @@ from __future__ import annotations
 from whynan.diagnosis.explain_origin import related_at
 from whynan.diagnosis.wording import is_optimizer_step, op_name, origin_at
 from whynan.results.finding import Finding, Fix
-from whynan.tracing.alarms import Overwrite
+from whynan.symptoms.traced import Overwrite
 
 
 def explain_overwrite(overwrite: Overwrite) -> Finding:
     saved, written = overwrite.saved_by, overwrite.written_by
-    tensor = overwrite.subject or "a tensor"
+    tensor = overwrite.name or "a tensor"
     saver = op_name(saved) if saved else "an earlier op"
     by_optimizer = written is not None and is_optimizer_step(written)
     if written is None:

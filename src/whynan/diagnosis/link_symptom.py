@@ -1,4 +1,8 @@
-"""Joining the account of an origin to the symptom that it caused."""
+"""Joining the explanation of an origin to the symptom that it caused.
+
+The path between them can change the cause. A value that a selection hid from the loss, and that came back
+in the gradient, is a masked branch. A mask is to blame only at the op where it did harm.
+"""
 
 from __future__ import annotations
 
@@ -7,31 +11,24 @@ from dataclasses import replace
 from whynan.diagnosis.explain_origin import masks_written, related_at
 from whynan.diagnosis.spread import spread_of
 from whynan.diagnosis.wording import op_phrase, origin_at
-from whynan.graph.sites import Site, place_of
-from whynan.ops.traits import SELECTS, SLICES
-from whynan.results.finding import BadValue, Finding, Fix, Related, Symptom
-from whynan.tracing.alarms import Alarm
+from whynan.graph.sites import Site
+from whynan.results.finding import BadValue, Finding, Fix, Related
+from whynan.symptoms.traced import TracedSymptom
 from whynan.tracing.origins import Flow, Origin, OriginKind
 
-_DISCARDS = SELECTS | SLICES | {"nan_to_num", "nansum", "nanmedian", "fill", "zero", "copy"}
 
-
-def symptom_of(alarm: Alarm) -> Symptom:
-    return Symptom(alarm.kind, alarm.text, place_of(alarm.site))
-
-
-def finding_for(alarm: Alarm, flow: Flow, account: Finding) -> Finding:
+def link_symptom(explained: Finding, traced: TracedSymptom, flow: Flow) -> Finding:
     origin, hops = flow.origin, flow.hops()
-    finding = replace(account, symptom=symptom_of(alarm), samples=flow.samples or account.samples)
-    if not alarm.stops and alarm.kind != "gradient":
+    finding = replace(explained, symptom=traced.symptom, samples=flow.samples or explained.samples)
+    if not traced.is_fatal and traced.seen.kind != "gradient":
         finding = finding.noted("whynan lets the run go on, since your program may be handling this value.")
     into_backward = next((at for at, hop in enumerate(hops) if hop.phase == "backward"), 0)
     if origin.kind is OriginKind.MASK:
-        return _mask_did_harm(finding, flow, hops, alarm.site)
+        return _mask_did_harm(finding, flow, hops, traced.site)
     if origin.kind is OriginKind.UNWRITTEN and len(hops) > 1:
         finding = replace(finding, related=related_at(hops[1].site, "read-it"))
     if into_backward and origin.absorbers and origin.kind is not OriginKind.UNWRITTEN:
-        selection = next((site for site in _slices_last(origin.absorbers) if site.op.name in _DISCARDS), None)
+        selection = _selection_among(origin.absorbers)
         if selection is None:
             finding = _absorbed(finding, origin.absorbers[0], origin.value)
         elif origin.kind is OriginKind.COMPUTED:
@@ -42,9 +39,13 @@ def finding_for(alarm: Alarm, flow: Flow, account: Finding) -> Finding:
     return replace(finding, spread=spread_of(hops, finding.origin))
 
 
-def _slices_last(sites: list[Site]) -> list[Site]:
-    """A slice of a tensor is often just one of several parts, so it counts only if nothing else does."""
-    return [site for site in sites if site.op.name not in SLICES] or sites
+def _selection_among(absorbers: list[Site]) -> Site | None:
+    """Return the first op that discarded the value, as opposed to computing something finite from it.
+
+    A slice is often just one of several parts of a tensor, so it counts only if there are no other absorbers.
+    """
+    sites = [site for site in absorbers if not site.op.spec.slices] or absorbers
+    return next((s for s in sites if s.op.spec.selects or s.op.spec.slices or s.op.spec.discards), None)
 
 
 def _absorbed(finding: Finding, absorber: Site, value: BadValue) -> Finding:
@@ -64,7 +65,7 @@ def _masked_branch(finding: Finding, selection: Site, origin: Origin) -> Finding
         phase="backward",
         headline=f"{op_phrase(selection)} hides {value} from the loss, but not from the gradient",
         explanation=f"Here {finding.headline}. {detail}That element is discarded, but the backward pass "
-        f"still goes through it with a gradient of 0, and 0 * {value.lstrip('-')} is NaN.",
+        f"still goes through it with a gradient of 0, and 0 * {_unsigned(value)} is NaN.",
         related=related_at(selection, "hid-it") + finding.related,
         fix=finding.fix if origin.masks else Fix(advice),
         float64_avoids=finding.float64_avoids or None,
@@ -72,7 +73,7 @@ def _masked_branch(finding: Finding, selection: Site, origin: Origin) -> Finding
 
 
 def _masked_too_late(finding: Finding, selection: Site, derivative: Flow, value: BadValue) -> Finding:
-    """Missing data is no fault. The op that computes with it before it is masked out is."""
+    """Blame the op that computed with missing data before it was masked out. The data itself is no fault."""
     entered = () if finding.origin is None else (Related(**finding.origin.span(), role="entered"),)
     return replace(
         finding,
@@ -84,14 +85,17 @@ def _masked_too_late(finding: Finding, selection: Site, derivative: Flow, value:
         elements=None,
         headline=f"{op_phrase(derivative.site)} computes with {value} that is masked out only afterwards",
         explanation=f"The {value} is in the data. The loss leaves it out, but this op's derivative is still "
-        f"computed from it and multiplied by a gradient of 0, and 0 * {value.lstrip('-')} is NaN.",
+        f"computed from it and multiplied by a gradient of 0, and 0 * {_unsigned(value)} is NaN.",
         related=related_at(selection, "hid-it") + entered,
         fix=Fix("Select the valid entries, or replace the others by 0, before this op."),
     )
 
 
 def _mask_did_harm(finding: Finding, flow: Flow, hops: list[Flow], noticed: Site) -> Finding:
-    """An infinity that stayed one does harm where it is picked out, or summed, on its way to the symptom."""
+    """Blame the op at which a mask that is still infinite got into the symptom.
+
+    That is the first of the last run of ops that each made the tensor smaller, by picking or by summing.
+    """
     at = len(hops) - 1
     for position in range(len(hops) - 1, 0, -1):
         if hops[position].shrank:
@@ -114,3 +118,7 @@ def _mask_did_harm(finding: Finding, flow: Flow, hops: list[Flow], noticed: Site
         spread=spread_of(hops[at:], origin_at(site)),
         fix=Fix("Check that the mask never covers a target, or leave masked entries out of this op."),
     )
+
+
+def _unsigned(value: BadValue) -> BadValue:
+    return BadValue.INF if value == BadValue.NEG_INF else value

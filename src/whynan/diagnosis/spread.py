@@ -1,4 +1,4 @@
-"""The path from an origin to its symptom, folded to a few stops."""
+"""The path from an origin to its symptom, folded to a few hops."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from whynan.graph.sites import place_of
 from whynan.results.finding import BadValue, Hop, Place
 from whynan.tracing.origins import Flow
 
-MAX_STOPS = 5
+MAX_HOPS = 5
 MIN_REPEATS = 3
 """Fewer passes than this are more likely steps of one expression than a loop."""
 
 
 def spread_of(hops: list[Flow], origin: Place | None) -> tuple[Hop, ...]:
-    """One stop per line, keeping the ends and those where the pass changes or an Inf becomes NaN."""
-    stops: list[Hop] = []
+    """Return one hop per line, keeping the ends and those where the pass changes or an Inf becomes NaN."""
+    shown: list[Hop] = []
     turns: set[int] = set()
     last = hops[0]
     where = (origin.file, origin.line, last.phase) if origin else None
@@ -25,18 +25,18 @@ def spread_of(hops: list[Flow], origin: Place | None) -> tuple[Hop, ...]:
             continue
         here = (place.file, place.line, hop.phase)
         if turned or here != where:
-            if stops and here == where and len(stops) - 1 not in turns:
-                stops.pop()
+            if shown and here == where and len(shown) - 1 not in turns:
+                shown.pop()
             if turned:
-                turns.add(len(stops))
-            passes, _ = hop.origin.passes.get(hop.site.key, (1, 0))
+                turns.add(len(shown))
+            passes, _ = hop.origin.visits.get(hop.site.key, (1, 0))
             repeats = passes if passes >= MIN_REPEATS else 1
-            stops.append(
+            shown.append(
                 Hop(**place.span(), op=op_name(hop.site), phase=hop.phase, value=hop.value, repeats=repeats)
             )
         last, where = hop, here
-    is_echo = bool(stops) and (stops[0].value == hops[0].value or hops[0].phase == "backward")
-    if origin and is_echo and stops[0].span() == origin.span():
-        stops, turns = stops[1:], {turn - 1 for turn in turns}  # the origin's own derivative is no news
-    ranked = sorted(range(len(stops)), key=lambda at: (at not in turns and 0 < at < len(stops) - 1, at))
-    return tuple(stops[at] for at in sorted(ranked[:MAX_STOPS]))
+    is_echo = bool(shown) and (shown[0].value == hops[0].value or hops[0].phase == "backward")
+    if origin and is_echo and shown[0].span() == origin.span():
+        shown, turns = shown[1:], {turn - 1 for turn in turns}  # The origin's own derivative is no news.
+    ranked = sorted(range(len(shown)), key=lambda at: (at not in turns and 0 < at < len(shown) - 1, at))
+    return tuple(shown[at] for at in sorted(ranked[:MAX_HOPS]))

@@ -17,7 +17,6 @@ from whynan.distributed.store import (
 )
 from whynan.reports.text import say
 from whynan.results.finding import Finding, distinct
-from whynan.results.history import Alert
 
 DEFERENCE = 1.0
 """Seconds for which a rank waits for one with a better claim."""
@@ -53,10 +52,6 @@ def say_once(message: str, topic: str = "") -> None:
         elif own_rank():  # the store has gone with the process group, so it falls to rank 0
             return
     say(message)
-
-
-def warn_once(alert: Alert) -> None:
-    say_once(alert.text, alert.kind)
 
 
 def record(store: JobStore, findings: Iterable[Finding], *, stopped: bool) -> None:

@@ -29,13 +29,12 @@ _counted_by_gloo: Counter[str] = Counter()
 """How many of a group's operations were messages, which not every member took part in."""
 
 
-class Deliveries:
-    def __init__(self, diagnose: Callable[[Flow], Finding]) -> None:
-        self._diagnose = diagnose
+class CollectiveProvenance:
+    def __init__(self) -> None:
         self._names: dict[int, str] = {}
         self._posted: deque[str] = deque()
 
-    def announce(self, call: Call, sent: list[Flow]) -> None:
+    def announce(self, call: Call, sent: list[Flow], explain: Callable[[Flow], Finding]) -> None:
         """Call this before each collective is issued, with the flows that this rank puts into it."""
         if (name := _name(call)) is None:
             return
@@ -43,7 +42,7 @@ class Deliveries:
         if len(self._names) > MAX_REMEMBERED:
             del self._names[next(iter(self._names))]
         if sent and (store := job_store()):
-            self._post(store, name, sent)
+            self._post(store, name, sent, explain)
 
     def trace_back(self, received: Finding, collective: Site) -> list[Finding]:
         """The senders' findings for a value that `collective` wrote, with this rank's symptom."""
@@ -67,11 +66,11 @@ class Deliveries:
             for each in findings
         ]
 
-    def _post(self, store: JobStore, name: str, sent: list[Flow]) -> None:
+    def _post(self, store: JobStore, name: str, sent: list[Flow], explain: Callable[[Flow], Finding]) -> None:
         own = [flow for flow in sent if not flow.origin.is_low_priority]
-        findings = [self._diagnose(flow) for flow in own[:MAX_ORIGINS]]
-        for flow in [] if own else sent:  # it is only passing through this rank
-            if flow.origin.kind is OriginKind.RECEIVED:
+        findings = [explain(flow) for flow in own[:MAX_ORIGINS]]
+        for flow in sent:
+            if not own and flow.origin.kind is OriginKind.RECEIVED:  # It is only passing through this rank.
                 findings += self._sent_by(store, flow.origin.site)
         if findings and store.count(f"{name}/senders", 1) <= MAX_ORIGINS:
             store.add_line(name, pack(findings))

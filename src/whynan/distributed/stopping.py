@@ -29,14 +29,17 @@ Speak = Callable[[list[Finding]], object]
 _LOST_CONNECTION = re.compile(r"gloo|NCCL|pair closure|Connection (closed|reset)")
 
 
-class Stop:
-    """One traced stretch's part in a stop. Where the process is alone, every method does nothing."""
+class JobStop:
+    """One session's part in a stop. Where the process is alone, every method does nothing."""
 
     def __init__(self) -> None:
         self._round: int | None = None
         self._enrolled = False
         self._groups: WeakSet[Any] = WeakSet()
         """A `finally` block may destroy them before the stop is heard of, which closes no connection."""
+
+    def begin(self) -> None:
+        """Note how many stops the job has had, so that the next is known to concern this block."""
         with contextlib.suppress(Unreachable):
             if store := job_store():
                 self._round = store.count("stops")

@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from whynan.torch_internals.process_groups import all_groups, is_joining, operations_issued, wrappers_around
+from whynan.models import live_instances
+from whynan.torch_internals.process_groups import all_groups, is_joining, operations_issued
 
 
 class Topology:
     """A model is tied by its wrapper or its mesh. Any other step is tied if it issues a collective."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
-        wrappers: list[Any] = wrappers_around(parameters)
+        wrappers: list[Any] = _wrappers_around(parameters)
         sharded = [each for each in parameters if hasattr(each, "device_mesh")]
         spans = [each.process_group.size() for each in wrappers]
         self._span: int = max([1, *spans, *(each.device_mesh.size() for each in sharded)])
@@ -46,3 +47,11 @@ class Topology:
         if any(is_joining(wrapper()) for wrapper in self._wrappers):
             return "DDP runs under Join, so a rank that is out of data would not take part"
         return "The model spans only some of the ranks" if self.span() < dist.get_world_size() else None
+
+
+def _wrappers_around(parameters: Sequence[Tensor]) -> list[nn.Module]:
+    """Return the DDP or FSDP wrappers that hold any of `parameters`. Nothing inside them points to them."""
+    wanted = set(map(id, parameters))
+    modules = live_instances(nn.Module)
+    wrappers = [each for each in modules if isinstance(vars(each).get("process_group"), dist.ProcessGroup)]
+    return [wrapper for wrapper in wrappers if not wanted.isdisjoint(map(id, wrapper.parameters()))]

@@ -11,13 +11,13 @@ from typing import Any, TypeVar, Unpack
 from torch import nn
 from torch.optim import Optimizer
 
-from whynan.results.finding import Finding
-from whynan.results.history import History
-from whynan.watching.batches import Arguments
-from whynan.watching.failure import Failure
-from whynan.watching.parts import Parts
-from whynan.watching.policy import Options, Policy
-from whynan.watching.progress import Progress
+from whynan.recording.writers import send
+from whynan.session.options import Options, WatchKeywords
+from whynan.session.session import Session
+from whynan.torch_internals.samplers import Indices
+from whynan.watching.batch_copies import Arguments
+from whynan.watching.run import WatchedRun, WatchResults
+from whynan.watching.training import Training
 from whynan.watching.watcher import Watcher
 
 _T = TypeVar("_T")
@@ -39,79 +39,60 @@ def shadowed(owner: object, name: str, value: object) -> Iterator[None]:
             attributes[name] = before
 
 
-class Fit:
-    """The watcher of one call of `train` or `fit`."""
+class FrameworkWatcher(Watcher):
+    """The watcher of one call of `train` or `fit`. It replays by calling a part of the framework again."""
 
     def __init__(
-        self, model: nn.Module, optimizers: Iterable[Optimizer], policy: Policy, step: int, log: bool
+        self, model: nn.Module, optimizers: Iterable[Optimizer], options: Options, step: int, log: bool
     ) -> None:
-        self._writer = policy.writer
-        self._unlogged: dict[str, tuple[int, float]] = {}
-        parts = Parts(model, [optimizers])
-        self.progress = Progress(parts, replace(policy, writer=self._receive) if log else policy, step)
-        self.watcher = Watcher(parts, policy, self.progress)
-        self.hindrance: str | None = None
-        """Why this framework's steps cannot be replayed, if they cannot."""
+        training, unlogged = Training(model, [optimizers]), dict[str, tuple[int, float]]()
 
-    def begin(
+        def keep_and_send(scalars: dict[str, float], step: int) -> None:
+            unlogged.update((tag, (step, value)) for tag, value in scalars.items())
+            send(options.writer, scalars, step)
+
+        recording = replace(options, writer=keep_and_send) if log else options
+        super().__init__(training, options, WatchedRun(Session(recording, models=[model], step=step)))
+        self._unlogged = unlogged
+
+    def begin_batch(
         self,
         inputs: dict[str, Any],
         again: Callable[..., object],
         *,
-        indices: list[Any] | None,
+        indices: Indices,
         step: int,
-        passes_per_step: int | None,
+        batches_per_step: int | None,
     ) -> None:
-        """Begin a pass, which `again(**inputs)` can replay."""
-        self.progress.recorder.step = step  # the framework's count, which goes on over skipped steps
-        if passes_per_step is not None:
-            self.progress.passes_per_step = passes_per_step, passes_per_step
-        self.watcher.begin(Arguments((again,), inputs, ()), indices)
+        """Begin a micro-batch, which `again(**inputs)` can replay."""
+        self.session.steps.finished = step  # The framework's count goes on over skipped steps.
+        if batches_per_step is not None:
+            self.run.micro_batches_per_step = batches_per_step, batches_per_step
+        self.begin(Arguments((again,), inputs, ()), indices)
 
     def attempt(self, work: Callable[[], _T]) -> _T | None:
-        """Do part of a pass. None if bad values made it raise, and the step is skipped."""
+        """Do part of a micro-batch. Return None if bad values made it raise, and the step is skipped."""
         try:
             return work()
         except BaseException as error:
-            if self.hindrance:
-                self.watcher.abandon(error, may_raise=False)
-            elif self.watcher.resolve_exception(error, _run_again):
+            if self.replay_exception(error, _run_again):
                 return None
             raise
 
-    def end(self) -> None:
-        self._resolve(self.watcher.monitor.end())
+    def end_batch(self) -> None:
+        self.replay_by_calling(self.end(), _run_again)
 
-    def finish(self) -> None:
+    def end_epoch(self) -> None:
         """Check what no later step will, before the framework saves it."""
-        self._resolve(self.watcher.monitor.finish())
-
-    def _resolve(self, failure: Failure | None) -> None:
-        if failure is None:
-            return
-        if self.hindrance is None:
-            self.watcher.resolve(failure, _run_again)
-            return
-        findings = self.watcher.conclude(failure, None, self.hindrance)
-        if not self.watcher.may_skip(failure):
-            self.watcher.stop(failure, findings)
-        self.watcher.skip(failure, findings)
-
-    def _receive(self, scalars: dict[str, float], step: int) -> None:
-        self._unlogged.update((tag, (step, value)) for tag, value in scalars.items())
-        if add_scalar := getattr(self._writer, "add_scalar", None):
-            for tag, value in scalars.items():
-                add_scalar(tag, value, step)
-        elif callable(self._writer):
-            self._writer(scalars, step)
+        self.replay_by_calling(self.finish(), _run_again)
 
     def take_scalars(self, now: int) -> list[tuple[int, dict[str, float]]]:
-        """The newest value of each tag that has not been logged, by the step at which it was measured."""
+        """Return each tag's newest value that has not been logged, by the step of its measurement."""
         by_step: dict[int, dict[str, float]] = defaultdict(dict)
-        by_step[now]["whynan/skipped"] = self.progress.skipped
+        by_step[now]["whynan/skipped"] = self.session.skipped
         for tag, (step, value) in self._unlogged.items():
             by_step[step][tag] = value
-        self._unlogged = {}
+        self._unlogged.clear()
         return sorted(by_step.items())
 
 
@@ -119,48 +100,33 @@ def _run_again(batch: Arguments) -> None:
     batch.args[0](**batch.kwargs)
 
 
-class Callback:
+class Callback(WatchResults):
     """The options and the results of a callback. The results are those of the latest training."""
 
-    def __init__(self, *, log: bool = True, **options: Unpack[Options]) -> None:
+    def __init__(self, *, log: bool = True, **options: Unpack[WatchKeywords]) -> None:
         """`log` sends the history to the framework's loggers. The other options are those of `guard`."""
-        self._policy = Policy.of(**options)
+        self._options = Options.for_watching(**options)
         self._log = log
-        self._progress: Progress | None = None
-        self._fit: Fit | None = None
+        self._session: Session | None = None
+        self._watcher: FrameworkWatcher | None = None
         self._exits: contextlib.ExitStack | None = None
 
-    @property
-    def findings(self) -> list[Finding]:
-        """One for each distinct origin."""
-        return list(self._progress.findings) if self._progress else []
-
-    @property
-    def skipped(self) -> int:
-        """How many steps were dropped."""
-        return self._progress.skipped if self._progress else 0
-
-    @property
-    def history(self) -> History:
-        """The loss, the learning rate and each layer's magnitudes over the steps."""
-        return self._progress.recorder.history() if self._progress else History()
-
-    def _start(self, model: nn.Module, optimizers: Iterable[Optimizer], step: int) -> Fit:
-        self._fit = Fit(model, optimizers, self._policy, step, self._log)
-        self._progress = self._fit.progress
-        return self._fit
+    def _start(self, model: nn.Module, optimizers: Iterable[Optimizer], step: int) -> FrameworkWatcher:
+        self._watcher = FrameworkWatcher(model, optimizers, self._options, step, self._log)
+        self._session = self._watcher.session
+        return self._watcher
 
     def _until_detached(self, context: contextlib.AbstractContextManager[None]) -> None:
         self._exits = self._exits or contextlib.ExitStack()
         self._exits.enter_context(context)
 
     def _detach(self) -> None:
-        if self._fit is not None:
-            self._fit.watcher.monitor.pause()
+        if self._watcher is not None:
+            self._watcher.pause()
         if self._exits is not None:
             self._exits.close()
-        self._fit = self._exits = None
+        self._watcher = self._exits = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, as in a spawned process, has the options and has yet to see a step."""
-        return {**vars(self), "_progress": None, "_fit": None, "_exits": None}
+        """Pickle only the options. A copy, as in a spawned process, has yet to see a step."""
+        return {**vars(self), "_session": None, "_watcher": None, "_exits": None}

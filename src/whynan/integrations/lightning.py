@@ -14,10 +14,11 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from whynan.integrations.callbacks import Callback, Fit, shadowed
+from whynan.events.listener import Advance, Listener
+from whynan.events.subscriptions import subscribed
+from whynan.integrations.callbacks import Callback, FrameworkWatcher, shadowed
 from whynan.reports.text import say
-from whynan.torch_internals.patching import Patches
-from whynan.torch_internals.samplers import Advance, Indices, intercept_batches
+from whynan.torch_internals.samplers import Indices
 
 __all__ = ["WatchCallback"]
 
@@ -25,7 +26,7 @@ _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
 def _package() -> Any:
-    """The two are copies of each other, and each Trainer accepts the other's callbacks."""
+    """Return the Lightning in use. The two are copies of each other, and accept each other's callbacks."""
     imported = [name for name in _PACKAGES if name in sys.modules]
     installed = [name for name in _PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
     if not installed:
@@ -36,6 +37,17 @@ def _package() -> Any:
 _lightning = _package()
 
 
+class _LastIndices(Listener):
+    """Remembers the dataset indices of the batch that was fetched last."""
+
+    follows_indices = True
+    indices: Indices = None
+
+    def next_batch(self, iterator: Any, advance: Advance) -> tuple[Any, Indices]:
+        batch, self.indices = advance()
+        return batch, self.indices
+
+
 class WatchCallback(Callback, _lightning.Callback):  # type: ignore[misc, name-defined]
     """Vetoes a step with a NaN or Inf in it, replays it under the tracer and explains it.
 
@@ -43,33 +55,32 @@ class WatchCallback(Callback, _lightning.Callback):  # type: ignore[misc, name-d
     and `log=False` keeps the history out of the Trainer's loggers.
     """
 
-    _indices: Indices = None
-
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         self._detach()
-        self._until_detached(self._following_indices())  # the loader starts before the training does
+        self._loader = _LastIndices()
+        self._until_detached(subscribed(self._loader))  # The loader starts before the training does.
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if reason := _why_unwatchable(trainer):
             say(f"is not watching this training, because {reason}")
             self._detach()
             return
-        fit = self._start(module, trainer.optimizers, trainer.global_step)
+        watcher = self._start(module, trainer.optimizers, trainer.global_step)
         epochs = trainer.fit_loop.epoch_loop
         for loop in (epochs.automatic_optimization, epochs.manual_optimization):
-            run = functools.partial(self._run_batch, trainer, fit, loop.run)
+            run = functools.partial(self._run_batch, trainer, watcher, loop.run)
             self._until_detached(shadowed(loop, "run", run))
 
     def on_train_batch_end(self, trainer: Any, module: Any, *args: Any) -> None:
         is_due = trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate()
-        if self._fit is not None and self._log and is_due:
-            for step, scalars in self._fit.take_scalars(max(trainer.global_step - 1, 0)):
+        if self._watcher is not None and self._log and is_due:
+            for step, scalars in self._watcher.take_scalars(max(trainer.global_step - 1, 0)):
                 for logger in trainer.loggers:
                     logger.log_metrics(dict(scalars), step=step)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        if self._fit is not None:
-            self._fit.finish()
+        if self._watcher is not None:
+            self._watcher.end_epoch()
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         self._detach()
@@ -80,45 +91,32 @@ class WatchCallback(Callback, _lightning.Callback):  # type: ignore[misc, name-d
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
         self._detach()  # all that is called where the Tuner ends a fit
 
-    @contextlib.contextmanager
-    def _following_indices(self) -> Iterator[None]:
-        def fetch(iterator: Any, advance: Advance) -> Any:
-            batch, self._indices = advance()
-            return batch
-
-        patches = Patches()
-        intercept_batches(patches, fetch)
-        try:
-            yield
-        finally:
-            patches.undo()
-
-    def _run_batch(self, trainer: Any, fit: Fit, run: Callable[..., Any], *args: Any) -> Any:
+    def _run_batch(self, trainer: Any, watcher: FrameworkWatcher, run: Callable[..., Any], *args: Any) -> Any:
         """Stands in for the optimization loop's `run`, whose last argument is those of `training_step`."""
         *position, inputs = args
         module, step = trainer.lightning_module, trainer.global_step
         accumulates = trainer.fit_loop._should_accumulate()
         if "any" in inputs:
-            fit.hindrance = "Here training_step draws its own batches from dataloader_iter"
+            watcher.no_replay_reason = "Here training_step draws its own batches from dataloader_iter"
 
         def again(**inputs: Any) -> None:
-            with _replaying(trainer, step, accumulates), _thawing(module):
+            with _replaying(trainer, step, accumulates), _restoring_requires_grad(module):
                 run(*position, OrderedDict(inputs))
 
         def first_time() -> Any:
-            with _thawing(module):
+            with _restoring_requires_grad(module):
                 return run(*args)
 
-        fit.begin(
-            {} if fit.hindrance else inputs,
+        watcher.begin_batch(
+            {} if watcher.no_replay_reason else inputs,
             again,
-            indices=self._indices if _fetches_on_demand(trainer.train_dataloader) else None,
+            indices=self._loader.indices if _fetches_on_demand(trainer.train_dataloader) else None,
             step=step,
-            passes_per_step=trainer.accumulate_grad_batches if module.automatic_optimization else None,
+            batches_per_step=trainer.accumulate_grad_batches if module.automatic_optimization else None,
         )
-        if (result := fit.attempt(first_time)) is None:
+        if (result := watcher.attempt(first_time)) is None:
             return {}
-        fit.end()
+        watcher.end_batch()
         return result
 
 
@@ -133,12 +131,15 @@ def _why_unwatchable(trainer: Any) -> str | None:
 
 
 def _fetches_on_demand(loader: Any) -> bool:
-    """Whether the batch in training is the last fetched. Lightning reads ahead in a loader of no length."""
+    """Return whether the batch in training is the last fetched.
+
+    In a loader of no length, Lightning reads ahead.
+    """
     return isinstance(loader, DataLoader) and isinstance(loader.batch_sampler, Sized)
 
 
 @contextlib.contextmanager
-def _thawing(module: Any) -> Iterator[None]:
+def _restoring_requires_grad(module: Any) -> Iterator[None]:
     """Undo a `toggle_optimizer` that an exception, or the end of a replay, leaves in force."""
     try:
         yield

@@ -13,10 +13,11 @@ import pytest
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from whynan.results.finding import Finding
-    from whynan.session.inquiry import Inquiry
+    from whynan.results.finding import Finding, Subject
+    from whynan.session.session import Session
+    from whynan.symptoms.traced import TracedSymptom
 
-INQUIRY: pytest.StashKey[Inquiry] = pytest.StashKey()
+SESSION: pytest.StashKey[Session] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -43,41 +44,39 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     __tracebackhide__ = True
     if not (item.config.getoption("whynan") or item.get_closest_marker("whynan")):
         return (yield)
-    from whynan.recording.attached import attached
-    from whynan.recording.recorder import Recorder
-    from whynan.session.inquiry import Inquiry
-    from whynan.session.settings import Settings
+    from whynan.session.options import Options
+    from whynan.session.session import Session
+    from whynan.session.tracing import TracedBlock
 
-    user_code = tuple(item.config.getoption("whynan_user_code"))
-    recorder = Recorder(user_code=user_code, on_alert=lambda alert: None)
-    item.stash[INQUIRY] = inquiry = Inquiry(
-        Settings(user_code=user_code),
-        known=dict(_tensors_given_to(item)),
-        history=recorder.history,
-        on_findings=_raise_for_check,
-    )
-    with inquiry, attached(recorder):
-        return (yield)
+    options = Options.for_tracing(user_code=item.config.getoption("whynan_user_code"))
+    item.stash[SESSION] = session = Session(options, is_quiet=True)
+    try:
+        with TracedBlock(session, _raise_for_check, given=dict(_fixture_tensors(item))):
+            return (yield)
+    finally:
+        session.job_stop.withdraw()
 
 
-def _raise_for_check(findings: list[Finding], stops: bool) -> None:
+def _raise_for_check(findings: list[Finding], traced: TracedSymptom) -> None:
     """`whynan.check` raises in an untraced test, so it must in a traced one."""
     __tracebackhide__ = True
     from whynan.errors import NonFiniteError
 
-    if findings[0].symptom and findings[0].symptom.kind == "check":
+    if traced.seen.kind == "check":
         raise NonFiniteError(*findings)
 
 
-def _tensors_given_to(item: pytest.Item) -> Iterator[tuple[str, Tensor]]:
+def _fixture_tensors(item: pytest.Item) -> Iterator[tuple[Subject, Tensor]]:
     import torch
+
+    from whynan.results.finding import Subject
 
     for name, value in getattr(item, "funcargs", {}).items():
         if isinstance(value, torch.Tensor):
-            yield f"the fixture {name}", value
+            yield Subject("tensor", f"the fixture {name}"), value
         elif isinstance(value, torch.nn.Module):
             for path, tensor in (*value.named_parameters(), *value.named_buffers()):
-                yield f"{path} of the fixture {name}", tensor
+                yield Subject("tensor", f"{path} of the fixture {name}"), tensor
 
 
 @pytest.hookimpl(wrapper=True)
@@ -85,21 +84,21 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if (inquiry := item.stash.get(INQUIRY, None)) is None:
+    if (session := item.stash.get(SESSION, None)) is None:
         return report
     if report.when != "call":
-        del item.stash[INQUIRY]  # pytest keeps its items to the end, and an inquiry holds tensors
+        del item.stash[SESSION]  # pytest keeps its items to the end of the run.
         return report
     from whynan.errors import NonFiniteError
 
     error = call.excinfo.value if call.excinfo else None
     told = {finding.key for finding in error.findings} if isinstance(error, NonFiniteError) else set()
-    parts = [str(finding) for finding in inquiry.findings if finding.key not in told]
+    parts = [str(finding) for finding in session.findings if finding.key not in told]
     if report.failed and not parts and not told:
         parts = ["whynan: found no NaN or Inf that matters"]
     if not parts:
         return report
-    text = "\n\n".join([*parts, *(f"whynan: {note}" for note in inquiry.notes)])
+    text = "\n\n".join([*parts, *(f"whynan: {note}" for note in session.notes)])
     failure: Any = report.longrepr
     if report.failed and hasattr(failure, "addsection"):
         failure.addsection("whynan", text)  # unlike captured output, this reaches JUnit XML

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from whynan.integrations.callbacks import Callback, Fit, shadowed
+from whynan.events.loaders import with_indices
+from whynan.integrations.callbacks import Callback, FrameworkWatcher, shadowed
 from whynan.reports.text import say
-from whynan.torch_internals.samplers import Indices, with_indices
+from whynan.torch_internals.samplers import Indices
+from whynan.watching.run import State
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -41,7 +43,9 @@ class WatchCallback(Callback, TrainerCallback):
             say(f"is not watching this training, because {reason if trainer else 'no Trainer called it'}")
             return
         optimizer = trainer.optimizer
-        steps = _Steps(trainer, self._start(trainer.model, [optimizer], state.global_step), self._detach)
+        steps = _TrainerMethods(
+            trainer, self._start(trainer.model, [optimizer], state.global_step), self._detach
+        )
         self._loggers: list[Any] = [
             each
             for each in trainer.callback_handler.callbacks
@@ -55,18 +59,18 @@ class WatchCallback(Callback, TrainerCallback):
             self._until_detached(shadowed(owner, name, steps.around(getattr(owner, name), replacement)))
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._fit is not None:
+        if self._watcher is not None:
             try:
-                self._fit.finish()
+                self._watcher.end_epoch()
             except BaseException:
                 self._detach()
                 raise
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Hand the history to the reporting callbacks alone: in `logs` it would flood the console."""
-        if self._fit is None or not self._log or "loss" not in kwargs.pop("logs", {}):
+        if self._watcher is None or not self._log or "loss" not in kwargs.pop("logs", {}):
             return
-        for step, scalars in self._fit.take_scalars(state.global_step - 1):
+        for step, scalars in self._watcher.take_scalars(state.global_step - 1):
             then = copy.copy(state)
             then.global_step = step + 1  # Trainer files a step under the count that includes it
             for logger in self._loggers:
@@ -81,7 +85,10 @@ class WatchCallback(Callback, TrainerCallback):
 
 
 def _calling_trainer() -> Any:
-    """Trainer hands its callbacks neither itself nor the batch, and a replay needs both."""
+    """Return the Trainer on the stack.
+
+    It hands a callback neither itself nor the batch, and a replay needs both.
+    """
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), Trainer):
@@ -101,11 +108,11 @@ def _why_unwatchable(trainer: Trainer) -> str | None:
     return None
 
 
-class _Steps:
+class _TrainerMethods:
     """Stands in for three of a Trainer's methods. No hook stays in torch while none of them runs."""
 
-    def __init__(self, trainer: Any, fit: Fit, detach: Callable[[], None]) -> None:
-        self._trainer, self._fit, self._detach = trainer, fit, detach
+    def __init__(self, trainer: Any, watcher: FrameworkWatcher, detach: Callable[[], None]) -> None:
+        self._trainer, self._watcher, self._detach = trainer, watcher, detach
         self._epoch: Iterator[Any] | None = None
         self._indexed: Iterator[tuple[Any, Indices]] = iter(())
         self._indices: deque[Indices] = deque()
@@ -115,7 +122,7 @@ class _Steps:
     def around(self, original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)  # a scheduler looks for its own mark on `optimizer.step`
         def call(*args: Any, **kwargs: Any) -> Any:
-            if self._fit.progress.is_replaying:
+            if self._watcher.state is State.REPLAYING:
                 return original(*args, **kwargs)
             try:
                 return replacement(original, *args, **kwargs)
@@ -139,7 +146,7 @@ class _Steps:
     def train(
         self, train: Callable[..., Tensor], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Tensor:
-        trainer, fit = self._trainer, self._fit
+        trainer, watcher = self._trainer, self._watcher
         is_last = trainer.accelerator.sync_gradients
 
         def again(inputs: Any) -> None:
@@ -147,18 +154,18 @@ class _Steps:
                 train(model, inputs, *args, **kwargs)
 
         if not self._dropping:
-            fit.begin(
+            watcher.begin_batch(
                 {"inputs": inputs},
                 again,
                 indices=self._indices.popleft() if self._indices else None,
                 step=trainer.state.global_step,
-                passes_per_step=trainer.args.gradient_accumulation_steps,
+                batches_per_step=trainer.args.gradient_accumulation_steps,
             )
-            if (loss := fit.attempt(lambda: train(model, inputs, *args, **kwargs))) is not None:
+            if (loss := watcher.attempt(lambda: train(model, inputs, *args, **kwargs))) is not None:
                 if is_last:
-                    fit.watcher.monitor.pause()
+                    watcher.pause()
                 else:
-                    fit.end()
+                    watcher.end_batch()
                 return loss
         self._dropping = True
         loss = torch.tensor(torch.nan, device=trainer.args.device)  # Trainer leaves it out of its mean
@@ -166,13 +173,13 @@ class _Steps:
         return loss if scaler is None else cast(Tensor, scaler.scale(loss))  # its first use sets it up
 
     def update(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        fit = self._fit
+        watcher = self._watcher
         if self._dropping:
             self._dropping = False
             if (scaler := self._trainer.accelerator.scaler) is not None:
                 scaler.update(scaler.get_scale())  # it has unscaled, and would refuse to do so again
             return None
-        fit.watcher.monitor.resume(lenient=fit.watcher.policy.on_failure == "skip")
-        result = fit.attempt(lambda: update(*args, **kwargs))
-        fit.end()
+        watcher.resume()
+        result = watcher.attempt(lambda: update(*args, **kwargs))
+        watcher.end_batch()
         return result

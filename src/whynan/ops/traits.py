@@ -6,28 +6,9 @@ from typing import Any
 
 import torch
 
-from whynan.ops.table import BY_NAME, spec_for, unknown_op
+from whynan.ops.table import spec_for, unknown_op
 from whynan.torch_internals.schemas import Schema, direct_call, schema_of
 
-
-def names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-ALLOCATES, RESIZES, BRINGS_IN, SCATTERS, SELECTS, SLICES, CASTS, ACCUMULATES, CANNOT_GO_BAD = (
-    frozenset(name for name, spec in BY_NAME.items() if getattr(spec, trait))
-    for trait in (
-        "allocates",
-        "resizes",
-        "brings_in",
-        "scatters",
-        "selects",
-        "slices",
-        "casts",
-        "accumulates",
-        "cannot_go_bad",
-    )
-)
 _WORKSPACE_ARGUMENTS = ("log_alpha", "logsumexp", "buffer")
 """Backward kernels take their forward kernel's workspace under these names."""
 

@@ -14,7 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from whynan.torch_internals.measuring import CAN_READ_SAVED, output_dtype, saved_tensors
+from whynan.torch_internals.autograd import CAN_READ_SAVED, output_dtype, saved_tensors
+from whynan.torch_internals.tensors import is_plain
+from whynan.values import floats
 
 PATIENCE = 300
 """The walk ends after so many nodes without a new layer, so an unrolled loop costs only its last ticks."""
@@ -50,7 +52,7 @@ def sample_activations(roots: Sequence[Tensor], wanted: set[int]) -> Activations
     patience = PATIENCE
     while queue and (patience := patience - 1) and not (wanted and seen >= wanted):
         node = queue.popleft()
-        saved = dict(saved_tensors(node))
+        saved = {name: t for name, t in saved_tensors(node) if name != "tensors" and _is_measurable(t)}
         activation = next((saved[name] for name in _RESULTS if name in saved), downstream[node])
         if node.name().startswith(_MASKING):  # its fill value says nothing of the layer above
             activation = None
@@ -79,11 +81,15 @@ def sample_activations(roots: Sequence[Tensor], wanted: set[int]) -> Activations
 
 
 def _parameter_behind(node: Any) -> int | None:
-    """The id of the leaf that this node hands on, whole, through casts and views."""
+    """Return the `id` of the leaf that is behind a node, if only casts and views lie between."""
     while node is not None and node.name().startswith(_REARRANGING):
         node = node.next_functions[0][0]
     leaf = getattr(node, "variable", None)
     return None if leaf is None else id(leaf)
+
+
+def _is_measurable(tensor: Tensor) -> bool:
+    return is_plain(tensor) and floats(tensor) is tensor and tensor.numel() > 0 and not tensor.is_complex()
 
 
 def _peak(tensor: Tensor) -> Tensor:

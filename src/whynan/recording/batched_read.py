@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from whynan.torch_internals.measuring import norms
+from whynan.torch_internals.tensors import norms
 
 
 class BatchedRead:
@@ -51,7 +51,7 @@ class BatchedRead:
 
 
 def rescale_inf_norms(found: list[float], tensors: Sequence[Tensor]) -> None:
-    """Redo each norm that is infinite, so that it stays so only if its tensor is not finite."""
+    """Work out each infinite norm again on the rescaled tensor, so only a bad tensor's stays infinite."""
     suspects = [index for index, norm in enumerate(found) if norm == math.inf]
     if not suspects:
         return

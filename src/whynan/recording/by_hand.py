@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from whynan.events.listener import Backward, Update
 from whynan.recording.batched_read import BatchedRead
 from whynan.recording.recorder import Recorder
 from whynan.torch_internals.autograd import leaves_behind
-from whynan.torch_internals.measuring import local_values
+from whynan.values import floats
 
 MAX_IDLE_PASSES = 64
 """A program whose leaves stay as they are for so many backward passes is not training."""
@@ -28,28 +28,31 @@ class ByHand:
         self._sizes: list[float] = []
         self._idle_passes = 0
 
-    def before_backward(self, roots: Sequence[Tensor]) -> None:
+    def before_backward(self, backward: Backward) -> None:
         if self._idle_passes > MAX_IDLE_PASSES:
             return
         if self._measure() != self._sizes:
-            self._recorder.keep()
+            self._recorder.after_update(self._update())
             self._idle_passes = 0
         self._idle_passes += 1
-        self._recorder.before_backward(roots)
-        if self._recorder.step < 2:  # a graph is too large to walk in every step
-            leaves = leaves_behind(root for root in roots if root.grad_fn is not None)
-            self.param_groups[0]["params"] = leaves[::-1]
+        self._recorder.before_backward(backward)
+        if self._recorder.steps.finished < 2:  # A graph is too large to walk in every step.
+            roots = [root for root in backward.roots if getattr(root, "grad_fn", None) is not None]
+            self.param_groups[0]["params"] = leaves_behind(roots)[::-1]
 
     def after_backward(self) -> None:
         if self._idle_passes > MAX_IDLE_PASSES:
             self.param_groups[0]["params"] = []
             return
-        self._recorder.read(cast(Optimizer, self))
+        self._recorder.read(self._update())
         self._sizes = self._measure()
+
+    def _update(self) -> Update:
+        return Update(optimizer=cast(Optimizer, self))
 
     def _measure(self) -> list[float]:
         read = BatchedRead()
         with torch.no_grad():
-            sizes = read.norms([local_values(leaf) for leaf in self.param_groups[0]["params"]])
+            sizes = read.norms([v for v in map(floats, self.param_groups[0]["params"]) if v is not None])
             read.complete()
         return sizes

@@ -21,12 +21,13 @@ from whynan.recording.divergence import Forecaster
 from whynan.recording.headroom import HALF_MAX
 from whynan.recording.log import Key, Log, Row
 from whynan.results.history import MAX_LAYERS, OptimizerRecord, Quantity, Series
-from whynan.torch_internals.measuring import local_values, norms
+from whynan.torch_internals.tensors import norms
+from whynan.values import floats
 
 EVERY = 16
-"""Loss, rate and gradients are kept at every step. The rest is sampled at every so many,"""
+"""Loss, rate and gradients are kept at every step. The rest is sampled once in so many steps."""
 BURST = 8
-"""and for so many steps at the start and after the loss or the gradient reaches a new high."""
+"""So many steps in a row are sampled at the start, and after the loss or the gradient reaches a new high."""
 PROBES = 128
 """How many elements of each parameter stand for it when an update is measured."""
 LATEST_RESETS = 8
@@ -75,7 +76,7 @@ class Track:
         last = next(reversed(self._order), "")
         self.layers = {key: name if name in self._order else last for key, name in names.items()}
         self._shapes = {id(p): p.shape for p in parameters}
-        sizes = {id(p): local_values(p).numel() for p in parameters}
+        sizes = {key: weight.numel() for key, weight in _weights(parameters).items()}
         self._shares = {key: math.sqrt(max(size / PROBES, 1)) for key, size in sizes.items()}
         dtypes = {p.dtype for p in parameters if p.is_floating_point()} or {torch.float32}
         self.limits = dict.fromkeys(get_args(Quantity), min(torch.finfo(dtype).max for dtype in dtypes))
@@ -100,8 +101,8 @@ class Track:
         before, self._leftovers = self._leftovers, {}
         for parameter in parameters:
             key = id(parameter)
-            if parameter.grad is not None and (before is None or key in before):
-                size = norms([local_values(parameter.grad)])[0]
+            if (before is None or key in before) and (gradient := floats(parameter.grad)) is not None:
+                size = norms([gradient])[0]
                 self._leftovers[key] = size if before is None else torch.minimum(size, before[key])
 
     def forget(self) -> None:
@@ -136,7 +137,7 @@ class Track:
         }
 
     def measure_last_update(self, parameters: Sequence[Tensor]) -> None:
-        """The next step would measure it, but after a ruinous update there is none."""
+        """Measure the latest update now. The next step would, but after a ruinous update there is none."""
         changes, read = self._changes(_probe(_weights(parameters)) if self._probes else {}), BatchedRead()
         sizes = read.norms(list(changes.values()))
         read.complete()
@@ -149,11 +150,11 @@ class Track:
             "update", ((k, size * self._shares[k]) for k, size in changes)
         )
 
-    def mend(self, sample: Sample, parameters: Sequence[Tensor]) -> None:
+    def rescale_weight_norms(self, sample: Sample, parameters: Sequence[Tensor]) -> None:
         keys, found = sample.lists.get("weight", ((), []))
         if math.inf in found:
-            by_id = {id(parameter): parameter for parameter in parameters}
-            rescale_inf_norms(found, [local_values(by_id[key]) for key in keys])
+            weights = _weights(parameters)
+            rescale_inf_norms(found, [weights[key] for key in keys])
 
     def enter(self, step: int, values: dict[Key, float], sample: Sample) -> Row:
         for quantity in ("gradient", "weight"):
@@ -171,7 +172,7 @@ class Track:
         self.log.append(row)
         self.count += 1
         self._probes, self._leftovers = sample.probes, None
-        self._quicken(values)
+        self._burst_after_a_new_high(values)
         return row
 
     def _norms(self, quantity: Quantity, sizes: Iterable[tuple[int, float]]) -> dict[Key, float]:
@@ -200,7 +201,7 @@ class Track:
             never_reset=tuple(sorted(often, key=self._order.__getitem__)),
         )
 
-    def _quicken(self, values: dict[Key, float]) -> None:
+    def _burst_after_a_new_high(self, values: dict[Key, float]) -> None:
         for index, size in enumerate((values.get(("loss", None)), values.get(("gradient", None)))):
             if size is not None and math.isfinite(size := abs(size)):
                 high = size if self._highs[index] == math.inf else self._highs[index]
@@ -217,7 +218,7 @@ class Track:
 
 
 def _weights(parameters: Sequence[Tensor]) -> dict[int, Tensor]:
-    return {id(p): local_values(p) for p in parameters if p.is_floating_point() or p.is_complex()}
+    return {id(p): values for p in parameters if (values := floats(p)) is not None}
 
 
 def _probe(weights: dict[int, Tensor]) -> dict[int, Tensor]:
@@ -226,7 +227,7 @@ def _probe(weights: dict[int, Tensor]) -> dict[int, Tensor]:
 
 @functools.lru_cache(maxsize=256)
 def _spread(size: int, device: torch.device) -> Tensor:
-    """Indices spread evenly over a tensor. Golden-ratio strides never line up with its rows."""
+    """Return indices spread evenly over a tensor. Golden-ratio strides never line up with its rows."""
     golden = (math.sqrt(5) - 1) / 2
     picks = range(size) if size <= PROBES else [int(n * golden % 1 * size) for n in range(PROBES)]
     return torch.tensor(picks, device=device)

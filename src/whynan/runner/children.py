@@ -7,12 +7,11 @@ import functools
 import inspect
 import os
 import re
-import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.process import BaseProcess
 from typing import Any, Protocol
 
+from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Patches
 from whynan.torch_internals.processes import (
     is_starting_loader_workers,
@@ -42,8 +41,8 @@ class Parent(Protocol):
 @contextlib.contextmanager
 def supervised(parent: Parent) -> Iterator[None]:
     patches = Patches()
-    patches.wrap(BaseProcess, "start", lambda start: lambda process: _start(parent, start, process))
-    patches.wrap(subprocess.Popen, "__init__", lambda start: _rewriting(parent, start))
+    patches.wrap(Patch.PROCESS_START, lambda start: lambda process: _start(parent, start, process))
+    patches.wrap(Patch.POPEN, lambda start: _rewriting(parent, start))
     try:
         yield
     finally:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
+from whynan.batches import tensors_in
 from whynan.errors import NonFiniteError
 from whynan.frames import place_at
-from whynan.results.finding import Finding, Fix, Symptom
-from whynan.tracing.batches import tensors_in
-from whynan.tracing.hooks.active import active_mode
-from whynan.tracing.tracer import describe
+from whynan.results.finding import Finding, Fix
+from whynan.symptoms import policy
+from whynan.symptoms.detector import active_detector
+from whynan.tracing.thread import traced_thread
 from whynan.values import all_finite
 
 
@@ -24,7 +25,7 @@ def check(*tensors: Any) -> None:
     only that it is there.
     """
     for given in tensors:
-        found = list(_tensors(given, set()))
+        found = tensors_in(given, exhaustive=True)  # A tensor that was passed over would count as finite.
         if not found and not isinstance(given, list | tuple | dict):
             raise TypeError(
                 f"whynan.check takes tensors, or lists and dicts of them, not {type(given).__name__}"
@@ -33,22 +34,11 @@ def check(*tensors: Any) -> None:
             _check(tensor)
 
 
-def _tensors(given: Any, seen: set[int]) -> Iterator[Tensor]:
-    """Lists and dicts are searched to any depth, since a tensor that is passed over would count as finite."""
-    if not isinstance(given, list | tuple | dict):
-        yield from tensors_in(given, most=None)
-    elif id(given) not in seen:
-        seen.add(id(given))
-        for item in given.values() if isinstance(given, dict) else given:
-            yield from _tensors(item, seen)
-
-
 def _check(tensor: Tensor) -> None:
-    subject = "a tensor given to whynan.check"
-    if mode := active_mode():
-        mode.tracer.check(mode, tensor, "check", subject)
-    elif not all_finite([tensor]):
+    if detector := active_detector():
+        detector.check(tensor, lambda: policy.of_check(tensor))
+    elif traced_thread() is None and not all_finite([tensor]):
         caller = sys._getframe(2)
-        symptom = Symptom("check", describe(subject, tensor), place_at(caller.f_code, caller.f_lasti))
+        symptom = replace(policy.of_check(tensor), place=place_at(caller.f_code, caller.f_lasti))
         advice = Fix("Run this under `whynan run` or `with whynan.trace():` to find the origin.")
         raise NonFiniteError(Finding(headline="a checked tensor is not finite", symptom=symptom, fix=advice))

@@ -1,156 +1,96 @@
-"""`whynan.trace`: what to do about each finding."""
+"""`whynan.trace`: tracing a block, and raising, printing or debugging what is found."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from types import TracebackType
 from typing import Literal, Self
 
-from whynan.distributed.print_once import claim_printing, mark_printed, say_once, warn_once
-from whynan.distributed.stopping import Stop
 from whynan.errors import NonFiniteError, hide_own_frames
-from whynan.recording.attached import attached
-from whynan.recording.recorder import Recorder, Sink
-from whynan.reports.printing import print_finding
-from whynan.reports.text import say
-from whynan.results.finding import Finding, distinct
-from whynan.results.history import History
+from whynan.recording.writers import Writer
+from whynan.results.finding import Finding
 from whynan.session import debugger
-from whynan.session.inquiry import Inquiry
-from whynan.session.settings import DEFAULT_EVIDENCE_BUDGET, Settings
+from whynan.session.options import DEFAULT_EVIDENCE_BUDGET, Options
+from whynan.session.session import Results, Session
+from whynan.session.tracing import TracedBlock
+from whynan.symptoms.traced import TracedSymptom
 
-OnFailure = Literal["raise", "warn", "pdb"]
 
+class Trace(Results):
+    """The context manager that `trace` returns. Entering it again begins a new session."""
 
-class Trace:
-    """The context manager that `trace` returns."""
+    _session: Session
 
-    def __init__(self, on_failure: OnFailure, settings: Settings, writer: Sink | None = None) -> None:
-        if on_failure not in ("raise", "warn", "pdb"):
-            raise ValueError(f"on_failure must be 'raise', 'warn' or 'pdb', not {on_failure!r}")
-        self.may_print: Callable[[Finding], bool] = lambda finding: True
-        """Is asked once about each origin, so that sibling processes need not all print it."""
-        self._on_failure = on_failure
-        self._settings = settings
-        self._inquiry = Inquiry(settings)
-        self._writer = writer
-        self._recorder = Recorder(sink=writer)
-        self._running = False
-        self._printed: set[object] = set()
-        self._to_debug: set[object] = set()
-        self._agreed: Sequence[Finding] = ()
-        """The findings that all ranks stopped for."""
-
-    @property
-    def findings(self) -> list[Finding]:
-        """One for each distinct origin, those that would stop a run first."""
-        return distinct([*self._agreed, *self._inquiry.findings])
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._options = session.options
+        self._block: TracedBlock | None = None
+        self._was_entered = False
+        self._debugged: set[object] = set()
 
     @property
     def notes(self) -> list[str]:
         """What whynan changed or could not do."""
-        return list(self._inquiry.notes)
-
-    @property
-    def history(self) -> History:
-        """The magnitudes of the optimizer steps taken so far."""
-        return self._recorder.history()
+        return list(self._session.notes)
 
     def __enter__(self) -> Self:
-        if self._running:
+        if self._block is not None:
             raise RuntimeError("this trace is already running; call whynan.trace() again for another")
-        self._recorder = Recorder(sink=self._writer, on_alert=warn_once, user_code=self._settings.user_code)
-        self._stop, self._agreed = Stop(), ()
-        self._inquiry = Inquiry(
-            self._settings,
-            history=self._recorder.history,
-            on_findings=self._respond,
-            on_note=say_once,
-            on_collective=self._stop.enrol,
-        )
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._inquiry)
-            stack.enter_context(attached(self._recorder))
-            self._leave = stack.pop_all()
-        self._running = True
+        if self._was_entered:
+            self._session, self._debugged = Session(self._options), set()
+        self._was_entered = True
+        self._session.job_stop.begin()
+        self._block = TracedBlock(self._session, self._respond).__enter__()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._running = False
+        block, self._block = self._block, None
+        assert block is not None
         try:
-            self._leave.__exit__(kind, error, traceback)
-            self._respond_to_exception(error, traceback)
+            block.__exit__(kind, error, traceback)
+            if stopped := self._session.stopped_elsewhere(error):
+                raise stopped from None
+            if block.behind_exception:
+                self._respond_to_exception(block.behind_exception, error, traceback)
             if isinstance(error, NonFiniteError):
                 hide_own_frames(error)
         except NonFiniteError as own:
             hide_own_frames(own)
             raise
         finally:
-            self._stop.withdraw()
+            self._session.job_stop.withdraw()
 
-    def _respond_to_exception(self, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if stopped_elsewhere := self._stop.behind(error):
-            self._accept(stopped_elsewhere)
-            raise stopped_elsewhere from None
-        if findings := self._inquiry.behind_exception:
-            if self._on_failure == "raise":
-                raise self._error(findings) from error
-            self.print_new(findings)
-            if self._on_failure == "pdb":
-                debugger.after(traceback, self._settings)
+    def _respond_to_exception(
+        self, findings: list[Finding], error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._options.on_failure == "raise":
+            raise self._session.error(findings) from error
+        self._session.print_new(findings)
+        if self._options.on_failure == "pdb":
+            debugger.post_mortem(traceback, self._options.user_code)
 
-    def print_new(self, findings: Iterable[Finding]) -> bool:
-        """Print those of `findings` that have not been printed, and say whether there were any."""
-        new = []
-        for finding in findings:
-            if finding.key not in self._printed:
-                self._printed.add(finding.key)
-                new += [finding] if claim_printing(finding) and self.may_print(finding) else []
-        if new:
-            print_finding(*new)
-        self._to_debug.update(finding.key for finding in new)
-        return bool(new)
-
-    def print_stop(self, findings: Sequence[Finding]) -> None:
-        """Say why the run stops, without repeating a report."""
-        if not self.print_new(findings) and findings[0].symptom:
-            say(f"stopped, because {findings[0].symptom.text}. Its origin is reported above.")
-
-    def _error(self, findings: list[Finding]) -> NonFiniteError:
-        if error := self._stop.agree(findings, self.print_stop):
-            self._accept(error)
-            self._printed.update(finding.key for finding in findings)
-            return error
-        return NonFiniteError(*findings, history=self.history if findings[0].divergence else None)
-
-    def _accept(self, agreed: NonFiniteError) -> None:
-        """Take on the findings that the ranks stop for, which one of them has printed."""
-        self._agreed = agreed.findings
-        mark_printed(finding for finding in agreed.findings if finding.key not in self._printed)
-        self._printed.update(finding.key for finding in agreed.findings)
-
-    def _respond(self, findings: list[Finding], stops: bool) -> None:
-        if stops and self._on_failure == "raise":
-            raise self._error(findings)
-        self.print_new(findings)
+    def _respond(self, findings: list[Finding], traced: TracedSymptom) -> None:
+        session, on_failure, key = self._session, self._options.on_failure, findings[0].key
+        if traced.is_fatal and on_failure == "raise":
+            raise session.error(findings)
+        session.print_new(findings)
         # Of several ranks, the one that printed opens the debugger. The others wait in their next collective.
-        if stops and self._on_failure == "pdb" and findings[0].key in self._to_debug:
-            self._to_debug.remove(findings[0].key)
-            if not debugger.here(self._settings):
-                raise self._error(findings)
+        if traced.is_fatal and on_failure == "pdb" and key in session.printed_here - self._debugged:
+            self._debugged.add(key)
+            if not debugger.in_users_frame(self._options.user_code):
+                raise session.error(findings)
 
 
 def trace(
     *,
-    on_failure: OnFailure = "raise",
+    on_failure: Literal["raise", "warn", "pdb"] = "raise",
     user_code: Iterable[str] = (),
     evidence_budget: int = DEFAULT_EVIDENCE_BUDGET,
     capsule: str | os.PathLike[str] | None = None,
-    writer: Sink | None = None,
+    writer: Writer | None = None,
 ) -> Trace:
     """Watch every op in a `with` block, and explain the first NaN or Inf that matters.
 
@@ -163,4 +103,11 @@ def trace(
 
     No finding does not mean that no NaN was made: harmless ones, such as masks, are ignored.
     """
-    return Trace(on_failure, Settings(user_code, evidence_budget, capsule), writer)
+    options = Options.for_tracing(
+        on_failure=on_failure,
+        user_code=user_code,
+        evidence_budget=evidence_budget,
+        capsule=capsule,
+        writer=writer,
+    )
+    return Trace(Session(options))

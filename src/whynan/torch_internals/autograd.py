@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
-
-from whynan.torch_internals.patching import Patches, Wrap
 
 current_node: Callable[[], Any] = torch._C._current_autograd_node
 next_node_number = torch._C._autograd._get_sequence_nr
@@ -20,10 +19,12 @@ ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 
 OVERWRITE_MESSAGE = "modified by an inplace operation"
 """Part of the engine's error for a saved tensor that was written since."""
+CAN_READ_SAVED = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+"""False on torch 2.9, which cannot say whether unpacking a tensor runs a hook, such as a checkpoint's."""
 
 
 def is_transformed() -> bool:
-    """Whether a torch.func transform is running, whose tensors cannot be used once it returns."""
+    """Return whether a torch.func transform is running, whose tensors cannot be used once it returns."""
     return torch._C._are_functorch_transforms_active()
 
 
@@ -32,21 +33,8 @@ def node_number(node: Any) -> int:
     return number
 
 
-def wrap_engine(patches: Patches, make_wrapper: Wrap) -> None:
-    """Wrap what both `backward` and `grad` call, however they were imported.
-
-    Its arguments are (roots, root gradients, retain_graph, create_graph, inputs, ..., accumulate_grad=).
-    """
-    patches.wrap(torch.autograd, "_engine_run_backward", make_wrapper)
-
-
-def wrap_custom_node_creation(patches: Patches, make_wrapper: Wrap) -> None:
-    """Wrap the `__init__` of the node (the `ctx`) that each call of a custom Function makes."""
-    patches.wrap(torch.autograd.function.BackwardCFunction, "__init__", make_wrapper)
-
-
 def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
-    """Every node of the graph behind tensors or gradient edges."""
+    """Yield every node of the graph behind tensors or gradient edges."""
     waiting: list[Any] = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
     seen: set[Any] = {None}
     while waiting:
@@ -57,28 +45,33 @@ def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
 
 
 def leaves_behind(roots: Iterable[Any]) -> list[Tensor]:
-    """The tensors whose `.grad` a backward pass from `roots` adds to."""
+    """Return the tensors whose `.grad` a backward pass from `roots` adds to."""
     return [node.variable for node in nodes_behind(roots) if hasattr(node, "variable")]
 
 
 def saved_tensors(node: Any) -> Iterator[tuple[str, Tensor]]:
-    """What a node saved, by argument name."""
-    for name in _saved_names(node):
+    """Yield the tensors that a node saved for its derivative, each with its argument's name."""
+    for name in _saved_names(node.__class__):
         try:
             yield from ((name, tensor) for tensor in _peek(node, name) if isinstance(tensor, Tensor))
         except RuntimeError:  # already freed
             continue
 
 
-def _saved_names(node: Any) -> list[str]:
-    return [name.removeprefix("_raw_saved_") for name in dir(node) if name.startswith("_raw_saved_")]
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def _peek(node: Any, name: str) -> list[Any]:
-    """Unpack hooks are not run where torch lets us see them (after 2.9): checkpointing counts their calls."""
-    if not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
+    """Return what a node saved under `name`, leaving out any tensor that has an unpack hook.
+
+    Checkpointing counts the calls of its hook, so running one would break the backward pass.
+    """
+    if not CAN_READ_SAVED:  # Then there is no other way to see them.
         return tree_leaves(_unpack(node, name))
-    saved = tree_leaves(getattr(node, f"_raw_saved_{name}"))
+    raw = getattr(node, f"_raw_saved_{name}")
+    saved = raw if isinstance(raw, tuple | list) else [raw]
     return [one.data for one in saved if one is not None and one.unpack_hook is None]
 
 
@@ -87,11 +80,17 @@ def _unpack(node: Any, name: str) -> Any:
 
 
 def overwritten_tensors(node: Any) -> Iterator[tuple[Tensor | None, str]]:
-    """The saved tensors that fail autograd's version check, with the message. Torch 2.9 gives no tensor."""
-    for name in _saved_names(node):
+    """Yield each saved tensor that fails the version check, with torch's message. On 2.9 it is None."""
+    for name in _saved_names(node.__class__):
         tensors: list[Any] = [None]
         try:
             if tensors := _peek(node, name):
                 _unpack(node, name)
         except RuntimeError as error:
             yield from ((tensor, str(error)) for tensor in tensors)
+
+
+def output_dtype(node: Any) -> torch.dtype:
+    """Return the dtype of what the node's forward op returned."""
+    dtype: torch.dtype = node._input_metadata[0].dtype
+    return dtype

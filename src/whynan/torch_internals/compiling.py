@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -12,7 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch._C._dynamo import eval_frame
 
-from whynan.torch_internals.patching import Function, Patches
+from whynan.torch_internals.patch_table import Patch
+from whynan.torch_internals.patching import Function, Patches, replaced
 
 _F = TypeVar("_F", bound=Function)
 _EVAL_FRAME = "torch._dynamo.eval_frame"
@@ -42,7 +42,7 @@ def eager_execution(on_eager_call: Callable[[], None]) -> Iterator[None]:
             if not eager:
                 eager = True
                 undo.enter_context(_stance("force_eager"))
-                on_compiled_call(patches, notice)
+                _on_compiled_call(patches, notice)
 
         def around_compile(compile_: Function) -> Function:
             def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -55,7 +55,7 @@ def eager_execution(on_eager_call: Callable[[], None]) -> Iterator[None]:
 
             return wrapper
 
-        patches.wrap(torch, "compile", around_compile)
+        patches.wrap(Patch.COMPILE, around_compile)
         if _EVAL_FRAME in sys.modules:
             go_eager()
         yield
@@ -64,18 +64,13 @@ def eager_execution(on_eager_call: Callable[[], None]) -> Iterator[None]:
 @contextlib.contextmanager
 def _stance(name: str) -> Iterator[None]:
     # The public set_stance refuses to run inside a compiled function, where a replay may start.
-    frames: Any = importlib.import_module(_EVAL_FRAME)
-    before, frames._stance = frames._stance, frames.DynamoStance(name)
-    try:
+    with replaced(Patch.STANCE, Patch.STANCE.owner.DynamoStance(name)):
         yield
-    finally:
-        frames._stance = before
 
 
-def on_compiled_call(patches: Patches, notice: Callable[[], None]) -> None:
+def _on_compiled_call(patches: Patches, notice: Callable[[], None]) -> None:
     """Call `notice` whenever a function made by `torch.compile` is entered, whatever the stance."""
-    frames = sys.modules.get(_EVAL_FRAME)
-    if not hasattr(frames, "_callback_from_stance"):
+    if not hasattr(Patch.COMPILED_CALL.owner, Patch.COMPILED_CALL.attribute):
         return
 
     def wrap(original: Function) -> Function:
@@ -86,7 +81,7 @@ def on_compiled_call(patches: Patches, notice: Callable[[], None]) -> None:
 
         return callback_from_stance
 
-    patches.wrap(frames, "_callback_from_stance", wrap)
+    patches.wrap(Patch.COMPILED_CALL, wrap)
 
 
 def never_compiled(function: _F) -> _F:
@@ -119,7 +114,7 @@ def swap_compiler(compiler: Any) -> Any:
 
 
 def inside_compiled_call() -> bool:
-    """Whether a function made by `torch.compile` is running, whatever the stance."""
+    """Return whether a function made by `torch.compile` is running, whatever the stance."""
     return any(
         frame.f_code.co_name == "compile_wrapper" and frame.f_globals["__name__"] == _EVAL_FRAME
         for frame, _ in traceback.walk_stack(None)

@@ -1,23 +1,29 @@
-"""Temporary wrappers around attributes, which several owners can undo in any order."""
+"""Applying the rows of the patch table, and undoing them in any order. Nothing here imports torch."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+import os
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+
+from whynan.torch_internals.patch_table import Patch
 
 Function = Callable[..., Any]
 Wrap = Callable[[Function], Function]
 
 
 @dataclass(eq=False)
-class _Slot:
-    owner: Any
-    name: str
+class _Wrapped:
+    """An attribute's original value, and the wrappers that are now around it."""
+
+    patch: Patch
     original: Function
-    inherited: bool
+    is_inherited: bool
     installed: Function
     wraps: list[Wrap]
 
@@ -25,51 +31,110 @@ class _Slot:
         function = self.original
         for wrap in self.wraps:
             function = wrap(function)
-            if getattr(function, "__wrapped__", None) is not self.original:  # a wrapper may be a reused one
+            if getattr(function, "__wrapped__", None) is not self.original:  # A wrapper may be reused.
                 functools.update_wrapper(function, self.original)
         self.installed = function
-        if self.inherited and not self.wraps:
-            delattr(self.owner, self.name)
+        if self.is_inherited and not self.wraps:
+            delattr(self.patch.owner, self.patch.attribute)
         else:
-            setattr(self.owner, self.name, function)
+            setattr(self.patch.owner, self.patch.attribute, function)
 
     def is_covered(self) -> bool:
-        return _static(self.owner, self.name) is not self.installed
+        """Return whether other code has replaced the attribute since."""
+        return _current(self.patch) is not self.installed
 
 
-_slots: dict[tuple[int, str], _Slot] = {}
+_wrapped: dict[str, _Wrapped] = {}
 
 
-def _static(owner: Any, name: str) -> Any:
-    return vars(owner).get(name) or inspect.getattr_static(owner, name)  # the latter is slow
+def _current(patch: Patch) -> Any:
+    # getattr_static is slow, and watchers patch at every step.
+    return vars(patch.owner).get(patch.attribute) or inspect.getattr_static(patch.owner, patch.attribute)
 
 
 class Patches:
     """A set of wrappers that are undone together.
 
-    A wrapper can outlive `undo` where other code has wrapped or copied it since, so it should
-    pass calls straight through once its owner is closed.
+    A wrapper can outlive `undo` where other code has wrapped or copied it since. So it should pass
+    calls straight through once it has no more work to do.
     """
 
     def __init__(self) -> None:
-        self._applied: list[tuple[_Slot, Wrap]] = []
+        self._applied: list[tuple[_Wrapped, Wrap]] = []
 
-    def wrap(self, owner: Any, name: str, make_wrapper: Wrap) -> None:
+    def wrap(self, patch: Patch, make_wrapper: Wrap) -> None:
         """Replace a function or plain method by `make_wrapper(it)`, which may be called more than once."""
-        slot = _slots.get((id(owner), name))
-        if slot is None or slot.is_covered():
-            original = _static(owner, name)
-            slot = _Slot(owner, name, original, name not in vars(owner), original, [])
-            _slots[id(owner), name] = slot
-        slot.wraps.append(make_wrapper)
-        slot.rebuild()
-        self._applied.append((slot, make_wrapper))
+        entry = _wrapped.get(patch._name_)
+        if entry is None or entry.is_covered():
+            original = _current(patch)
+            entry = _Wrapped(patch, original, patch.attribute not in vars(patch.owner), original, [])
+            _wrapped[patch._name_] = entry
+        entry.wraps.append(make_wrapper)
+        entry.rebuild()
+        self._applied.append((entry, make_wrapper))
 
     def undo(self) -> None:
         while self._applied:
-            slot, wrap = self._applied.pop()
-            slot.wraps.remove(wrap)
-            if not slot.is_covered():  # otherwise restoring would tear off someone else's patch
-                slot.rebuild()
-            if not slot.wraps and _slots.get((id(slot.owner), slot.name)) is slot:
-                del _slots[id(slot.owner), slot.name]
+            entry, wrap = self._applied.pop()
+            entry.wraps.remove(wrap)
+            if not entry.is_covered():  # Otherwise restoring would tear off someone else's patch.
+                entry.rebuild()
+            if not entry.wraps and _wrapped.get(entry.patch._name_) is entry:
+                del _wrapped[entry.patch._name_]
+
+
+@contextlib.contextmanager
+def replaced(patch: Patch, value: object) -> Iterator[None]:
+    """Give an attribute another value, which does not wrap the old one, for the length of a block."""
+    before = getattr(patch.owner, patch.attribute)
+    setattr(patch.owner, patch.attribute, value)
+    try:
+        yield
+    finally:
+        setattr(patch.owner, patch.attribute, before)
+
+
+lock = threading.RLock()
+"""Held while shared patches go in or out, since several threads may be training."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class Shared:
+    """Patches that go in for their first user and out after their last. It is a context manager too."""
+
+    def __init__(self, install: Callable[[], Callable[[], object]]) -> None:
+        """`install` applies the patches, and returns the function that undoes them."""
+        self._install = install
+        self._undo: Callable[[], object] = lambda: None
+        self._users = 0
+
+    @classmethod
+    def wrapping(cls, wraps: dict[Patch, Wrap]) -> Shared:
+        def install() -> Callable[[], object]:
+            patches = Patches()
+            for patch, wrap in rows:
+                patches.wrap(patch, wrap)
+            return patches.undo
+
+        # Watchers put these in at every step, so each wrapper is made once and reused.
+        rows = [(patch, functools.lru_cache(maxsize=1)(wrap)) for patch, wrap in wraps.items()]
+        return cls(install)
+
+    def acquire(self) -> None:
+        with lock:
+            if not self._users:
+                self._undo = self._install()
+            self._users += 1
+
+    def release(self) -> None:
+        with lock:
+            self._users -= 1
+            if not self._users:
+                self._undo()
+
+    def __enter__(self) -> None:
+        self.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()

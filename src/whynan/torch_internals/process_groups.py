@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 _UNUSED_TAG = 2**31 - 1
-FUTURE = torch._C.Future
-"""What a collective's `get_future` returns."""
 
 
 def default_store() -> Any:
@@ -84,16 +81,6 @@ def device_for_collectives(preferred: Iterable[torch.device]) -> torch.device:
     supported = {device.type for device in world._device_types}
     usable = (device for device in preferred if device.type in supported)
     return next(usable, None) or torch.device(dist.distributed_c10d._get_object_coll_device(world))
-
-
-def wrappers_around(parameters: Iterable[Tensor]) -> list[nn.Module]:
-    """The DDP or FSDP wrappers that hold any of `parameters`. Nothing points to them from the inside."""
-    wanted = set(map(id, parameters))
-    modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
-    wrappers = [
-        module for module in modules if isinstance(vars(module).get("process_group"), dist.ProcessGroup)
-    ]
-    return [wrapper for wrapper in wrappers if not wanted.isdisjoint(map(id, wrapper.parameters()))]
 
 
 def is_joining(wrapper: nn.Module | None) -> bool:

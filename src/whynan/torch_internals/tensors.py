@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,10 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def readable(tensor: Tensor) -> Tensor | None:
-    """The dense tensor that holds `tensor`'s values on this rank, or None where there is none to read."""
+    """Return the dense tensor that holds `tensor`'s values in this process, or None if there is none.
+
+    That is a DTensor's shard, a sparse tensor's entries, or what a torch.func transform has wrapped.
+    """
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     if type(tensor) not in _PLAIN:
@@ -53,5 +57,13 @@ def base_of(tensor: Tensor) -> Tensor:
 
 
 def outside_transforms() -> Any:
-    """A context in which `torch.func` transforms do not wrap new tensors."""
+    """Return a context in which `torch.func` transforms do not wrap new tensors."""
     return torch._C._DisableFuncTorch()
+
+
+def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return the 2-norm of each of several tensors with one device and dtype."""
+    # A float16 norm overflows on ordinary values, and a bfloat16 one has two digits.
+    wider = torch.float32 if tensors[0].dtype in (torch.float16, torch.bfloat16) else None
+    result: Sequence[Tensor] = torch._foreach_norm(list(tensors), 2, dtype=wider)
+    return result

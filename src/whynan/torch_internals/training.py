@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from whynan.torch_internals.patching import Function
 
@@ -17,22 +18,22 @@ _HOOK_KEY: Any = "whynan"
 
 
 def is_constructed(module: nn.Module) -> bool:
-    """Whether `Module.__init__` has run, without waking a `__getattr__`."""
+    """Return whether `Module.__init__` has run, without waking a `__getattr__`."""
     return "_modules" in vars(module)
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    """The module's live table of buffers, which is far quicker to read than `named_buffers`."""
+    """Return the module's live table of buffers, which is far quicker to read than `named_buffers`."""
     return module._buffers
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """`copy_` for each pair, in one kernel where the device has one."""
+    """Run `copy_` on each pair, in one kernel where the device has one."""
     torch._foreach_copy_(targets, sources)
 
 
 def save_scaler(scaler: GradScaler) -> Callable[[], None]:
-    """A function that puts the scaler back as it is now, even from the middle of a step."""
+    """Return a function that puts the scaler back as it is now, even from the middle of a step."""
     saved = copy.deepcopy((scaler._scale, scaler._growth_tracker, scaler._per_optimizer_states))
 
     def restore() -> None:
@@ -41,12 +42,25 @@ def save_scaler(scaler: GradScaler) -> Callable[[], None]:
     return restore
 
 
-def add_step_hooks(optimizer: Optimizer, before: Function, after: Function) -> None:
-    """Always under the same key: a compiled optimizer would compile again for each new handle."""
-    optimizer._optimizer_step_pre_hooks[_HOOK_KEY] = before
-    optimizer._optimizer_step_post_hooks[_HOOK_KEY] = after
+def add_step_hooks(optimizer: Optimizer | None, before: Function, after: Function) -> None:
+    """Register step hooks on one optimizer, or with None on all of them.
+
+    The key is always the same. With a new handle for each step, a compiled optimizer would compile again.
+    """
+    for hooks, hook in zip(_step_hooks(optimizer), (before, after), strict=True):
+        hooks[_HOOK_KEY] = hook
 
 
-def remove_step_hooks(optimizer: Optimizer) -> None:
-    optimizer._optimizer_step_pre_hooks.pop(_HOOK_KEY, None)
-    optimizer._optimizer_step_post_hooks.pop(_HOOK_KEY, None)
+def remove_step_hooks(optimizer: Optimizer | None) -> None:
+    for hooks in _step_hooks(optimizer):
+        hooks.pop(_HOOK_KEY, None)
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return _HOOK_KEY in optimizer._optimizer_step_pre_hooks
+
+
+def _step_hooks(optimizer: Optimizer | None) -> tuple[Any, Any]:
+    if optimizer is None:
+        return _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+    return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks

@@ -1,1 +1,4 @@
-"""Watch ops, keep the provenance of bad values, and notice symptoms. `tracer.Tracer` joins the parts."""
+"""Capture: see every op, label bad elements with their origins, and keep evidence of how they were made.
+
+Nothing here decides whether a bad value matters, explains one, or reads the user's syntax.
+"""

@@ -8,15 +8,14 @@ from __future__ import annotations
 
 import cmath
 import functools
-import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from whynan.graph.calls import Call
-from whynan.tracing.labels import Share, distinct
+from whynan.tracing.labels import Share, distinct_flows, union
 from whynan.tracing.origins import Flow
 from whynan.values import bad_mask, broadcasts_to, floats
 
@@ -30,11 +29,11 @@ class Attribution:
         self._held = held
         self._constant = constant
         flows = [flow for shares in held.values() for flow, _ in shares]
-        self._flows = distinct([*flows, constant] if constant else flows)
+        self._flows = distinct_flows([*flows, constant] if constant else flows)
         self._experiments: dict[object, list[Tensor]] = {}
 
     def shares(self, position: int, output: Tensor, bad: Tensor) -> list[Share]:
-        """The shares of the bad elements `bad` of `output`, the call's output at `position`."""
+        """Return the shares of the bad elements `bad` of `output`, the call's output at `position`."""
         call = self._call
         if not self._flows:
             return []
@@ -56,6 +55,7 @@ class Attribution:
         return [(flow, bad) for flow in self._flows]
 
     def _broadcast(self, output: Tensor, bad: Tensor) -> list[Share]:
+        """Attribute a pointwise op: each bad result comes from the bad operands at the same position."""
         reach: list[tuple[Flow, Tensor, Tensor]] = []
         for tensor in self._call.inputs():
             values = self._call.before(tensor)
@@ -67,13 +67,14 @@ class Attribution:
         if len(self._flows) > 1 and output.numel() > 1 and reach:
             # Where a NaN meets an Inf, the Inf might yet have been harmless. Terms of a loss both count.
             nans = [mask & values.isnan().to(bad.device) for _, mask, values in reach]
-            elsewhere = ~_union(nans)
+            elsewhere = ~union(nans)
             shares[: len(reach)] = [
                 (f, nan | (m & elsewhere)) for (f, m, _), nan in zip(reach, nans, strict=True)
             ]
         return shares
 
     def _move(self, position: int, bad: Tensor) -> list[Share]:
+        """Attribute an op that moves data, by running it on tensors that hold a bit for each flow."""
         bit = {flow.origin.key: 1 << index for index, flow in enumerate(self._flows)}
 
         def as_labels(name: str, value: Any) -> Any:
@@ -96,6 +97,12 @@ class Attribution:
         return [(flow, (labels & bit[flow.origin.key]).bool() & bad) for flow in self._flows]
 
     def _experiment(self, position: int, bad: Tensor) -> list[Share]:
+        """Attribute any other op, by running it again with some origins' elements made finite ("healed").
+
+        What stays bad with all of them healed is new. What is bad with one flow left in belongs to that flow.
+        What needs several at once belongs to each flow without which it would be finite.
+        """
+
         def bad_with(kept: Collection[Flow], tame: bool = False) -> Tensor:
             keys = frozenset(flow.origin.key for flow in kept)
             if (keys, tame) not in self._experiments:
@@ -112,12 +119,12 @@ class Attribution:
             shares.append((self._flows[0], inherited))
         elif inherited.any():
             shares += [(flow, bad_with([flow]) & inherited) for flow in self._flows]
-            joint = inherited & ~_union(mask for _, mask in shares)
+            joint = inherited & ~union(mask for _, mask in shares)
             if joint.any():  # such as two masks that together cover a row
                 for flow in self._flows:
                     others = [other for other in self._flows if other is not flow]
                     shares.append((flow, joint & ~bad_with(others)))
-                shares += self._everything(inherited & ~_union(mask for _, mask in shares))
+                shares += self._everything(inherited & ~union(mask for _, mask in shares))
         if fresh.any():
             # Large finite values may overflow beside an earlier Inf. The earlier one keeps what it reaches.
             shares += [
@@ -126,7 +133,7 @@ class Attribution:
         return shares
 
     def _healed(self, kept: frozenset[object], tame: bool, name: str, value: Any) -> Any:
-        """An operand with only the `kept` origins still bad; if `tame`, with harmless values for the rest."""
+        """Return an operand with only the `kept` origins still bad. If `tame`, its finite values are mild."""
         if not isinstance(value, Tensor):
             spared = self._constant is None or self._constant.origin.key in kept or cmath.isfinite(value)
             return value if spared else 1.0
@@ -153,27 +160,16 @@ class Attribution:
 
 
 def _harmless_like(tensor: Tensor) -> Tensor:
-    """Unequal values between 0.25 and 0.75, made without drawing random numbers."""
+    """Return unequal values between 0.25 and 0.75, made without drawing random numbers."""
     pattern = (torch.arange(1009, device=tensor.device).square() % 1009 / 2018 + 0.25).to(tensor.dtype)
     return pattern.repeat(tensor.numel() // 1009 + 1)[: tensor.numel()].view(tensor.shape)
 
 
-def _union(masks: Iterable[Tensor]) -> Tensor:
-    return functools.reduce(operator.or_, masks)
-
-
 def _without_low_priority(shares: list[Share]) -> list[Share]:
+    """Leave a mask or a received value only those elements that no other flow accounts for."""
     real = [mask for flow, mask in shares if not flow.origin.is_low_priority]
     if not real or len(real) == len(shares):
         return shares
-    unexplained = ~_union(real)
+    unexplained = ~union(real)
     shares = [(flow, mask & unexplained if flow.origin.is_low_priority else mask) for flow, mask in shares]
     return [(flow, mask) for flow, mask in shares if mask.any()]
-
-
-def uncovered(bad: Tensor, shares: list[Share]) -> Tensor | None:
-    """The bad elements that no share covers, or None."""
-    if any(mask is bad for _, mask in shares):
-        return None
-    rest = bad & ~_union(mask for _, mask in shares) if shares else bad
-    return rest if rest.any() else None

@@ -1,7 +1,10 @@
-"""Which origin each bad element belongs to. Entries hang weakly on storages, so views share them."""
+"""Which origin each bad element comes from. Labels hang weakly on storages, so views share them."""
 
 from __future__ import annotations
 
+import enum
+import functools
+import operator
 from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,27 +17,42 @@ from whynan.graph.evidence import Write, Writes
 from whynan.graph.sites import Site
 from whynan.torch_internals.tensors import readable
 from whynan.tracing.origins import Flow, OriginKind
-from whynan.values import bad_mask, covers_storage
+from whynan.values import all_finite, bad_mask, covers_storage, floats
 
 MAX_FLOWS = 8
-"""One bit each in a byte per element."""
+"""A label has one byte for each element, and each flow takes a bit of it."""
 MAX_WRITES = 8
 
 Share = tuple[Flow, Tensor]
-"""A flow, and a mask of the elements that it accounts for."""
+"""A flow, and a boolean mask of the elements that it accounts for."""
+
+
+class Derived(enum.Enum):
+    """How bad values decided a tensor that holds none itself."""
+
+    TEST = enum.auto()
+    """It is the result of `isnan` or the like."""
+    CHOICE = enum.auto()
+    """It holds the indices that `max` or `sort` returned."""
+    CAST = enum.auto()
+    """It holds integers that were cast from them."""
 
 
 class Label(NamedTuple):
-    """Labels matter only where an element is bad, so finite writes need not update them."""
+    """The origins of a storage's bad elements.
+
+    A label is only ever read where an element is bad, so a write of finite values need not update it.
+    """
 
     flows: tuple[Flow, ...]
     bits: Tensor | None = None
-    """For each element of the storage, the set of its flows. None where they all apply throughout."""
-    verdict: str = ""
-    """Set on a tensor that is not bad itself, but was decided by bad values."""
+    """A byte for each element of the storage, whose bit n stands for `flows[n]`. None means all of them."""
+    derived_by: Derived | None = None
 
 
 class LabelStore:
+    """The label of each storage that may hold bad elements, and the latest writes to every storage."""
+
     def __init__(self) -> None:
         self.by_storage: WeakKeyDictionary[UntypedStorage, Label] = WeakKeyDictionary()
         self.writes: Writes = WeakKeyDictionary()
@@ -53,9 +71,12 @@ class LabelStore:
         return False
 
     def shares(self, tensor: Tensor, values: Tensor) -> list[Share]:
-        """The bad elements of `values` by flow. They are `tensor`'s own, or a copy from before a write."""
+        """Return the bad elements of `values` by flow.
+
+        It is `tensor` itself, or a copy from before a write.
+        """
         label = self.label_of(tensor)
-        if label is None or label.verdict:
+        if label is None or label.derived_by:
             return []
         bad = bad_mask(values)
         bits = _bits_like(label, tensor)
@@ -64,16 +85,23 @@ class LabelStore:
         masks = ((bits & (1 << position)).bool() & bad for position in range(len(label.flows)))
         return [(flow, mask) for flow, mask in zip(label.flows, masks, strict=True) if mask.any()]
 
-    def label_all(self, tensor: Tensor, flows: Iterable[Flow], verdict: str = "") -> None:
-        """Put every bad element of the whole storage down to `flows`."""
-        self.by_storage[tensor.untyped_storage()] = Label(tuple(distinct(flows)), None, verdict)
+    def flows(self, tensor: Tensor) -> list[Flow]:
+        """Return the flows that are in a tensor now. It is scanned only if it has a label."""
+        values = floats(tensor)
+        if values is None or self.label_of(values) is None or all_finite([values]):
+            return []
+        return [flow for flow, _ in self.shares(values.data, values.data)]
+
+    def label_all(self, tensor: Tensor, flows: Iterable[Flow], derived_by: Derived | None = None) -> None:
+        """Attribute every bad element of the whole storage to `flows`."""
+        self.by_storage[tensor.untyped_storage()] = Label(tuple(distinct_flows(flows)), None, derived_by)
 
     def label(self, tensor: Tensor, shares: list[Share]) -> None:
         """Label `tensor`'s bad elements, and leave the rest of its storage as it is."""
         old = self.label_of(tensor)
-        if old is not None and (old.verdict or covers_storage(tensor)):
+        if old is not None and (old.derived_by or covers_storage(tensor)):
             old = None
-        flows = distinct([*(old.flows if old else ()), *(flow for flow, _ in shares)])
+        flows = distinct_flows([*(old.flows if old else ()), *(flow for flow, _ in shares)])
         if len(flows) == 1:
             self.label_all(tensor, flows)
             return
@@ -105,7 +133,10 @@ class LabelStore:
         self.by_storage.pop(tensor.untyped_storage(), None)
 
     def never_written(self, tensor: Tensor) -> Site | None:
-        """Where a tensor was allocated, if no op has filled it. Inside a model a custom kernel may have."""
+        """Return where a tensor was allocated, if no op has filled it.
+
+        One that was allocated inside a module gets None, since a custom kernel may have filled it unseen.
+        """
         label = self.label_of(tensor)
         if label is None or label.flows[0].origin.kind is not OriginKind.UNWRITTEN or label.flows[0].previous:
             return None
@@ -115,7 +146,7 @@ class LabelStore:
         return None if site.scope or site.node or tensor.untyped_storage() in self.writes else site
 
     def note_write(self, tensor: Tensor, write: Write) -> bool:
-        """Remember a write, and say whether it is the first one seen on this storage."""
+        """Remember a write, and return whether it is the first one seen on this storage."""
         storage = tensor.untyped_storage()
         writes = self.writes.get(storage)
         if writes is None:
@@ -125,8 +156,8 @@ class LabelStore:
         return False
 
 
-def distinct(flows: Iterable[Flow]) -> list[Flow]:
-    """One flow for each place that bad values came from: real origins before decoys, then the earliest."""
+def distinct_flows(flows: Iterable[Flow]) -> list[Flow]:
+    """Return one flow for each origin's key, the earliest first and those of low priority last."""
     flows = list(flows)
     if len(flows) == 1:
         return flows
@@ -144,7 +175,7 @@ def _bits_like(label: Label, tensor: Tensor) -> Tensor | None:
 
 
 def _resized(bits: Tensor | None, count: int) -> Tensor | None:
-    """Labels for a storage seen as `count` elements: a complex storage may be viewed as real, and back."""
+    """Return the bits for a storage seen as `count` elements: a complex one may be viewed as real."""
     if bits is None or len(bits) == count:
         return bits
     if 2 * len(bits) == count:
@@ -154,3 +185,15 @@ def _resized(bits: Tensor | None, count: int) -> Tensor | None:
 
 def _view(bits: Tensor, tensor: Tensor) -> Tensor:
     return bits.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def union(masks: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(operator.or_, masks)
+
+
+def uncovered(bad: Tensor, shares: list[Share]) -> Tensor | None:
+    """Return the bad elements that no share covers, or None."""
+    if any(mask is bad for _, mask in shares):
+        return None
+    rest = bad & ~union(mask for _, mask in shares) if shares else bad
+    return rest if rest.any() else None

@@ -1,30 +1,31 @@
-"""The handler that sees every op. A clean op with clean operands costs one scan and one note here."""
+"""The dispatch mode that sees every op.
+
+A clean op with clean operands costs one scan of its result and one entry on the tape. This is the hot
+path of the whole tool, so the scan of a dense CPU tensor is written out here. Anything else, and any
+result whose sum is not finite, goes to `values.all_finite`, which has the last word.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from whynan.graph.calls import Call, detached, returned_tensors, size_of
-from whynan.graph.sites import Scope, Site
+from whynan.graph.sites import Site
 from whynan.ops.traits import BY_ID, Op, op_for
-from whynan.results.finding import Phase
 from whynan.torch_internals.autograd import ENGINE_CODE, current_node, next_node_number
-from whynan.torch_internals.dispatch import Mode, has_wrapper, restore_lazy_keys
-from whynan.torch_internals.entry_points import OPTIMIZER_STEP_CODE
-from whynan.tracing import effects, propagation
-from whynan.tracing.graph import SITE, BackwardPass, NodeSites
-from whynan.tracing.origins import Batch, Origin
+from whynan.torch_internals.dispatch import has_wrapper, innermost_mode, restore_lazy_keys
+from whynan.tracing import propagation, special_ops
+from whynan.tracing.thread import TracedThread
+from whynan.tracing.tracer import Tracer, tick
 from whynan.values import CHECKED, all_finite
 
-if TYPE_CHECKING:
-    from whynan.tracing.tracer import Tracer
-
-# Looked up once: this module runs for every op.
+# These are looked up once, since the handler runs for every op.
 _DETACH = torch.ops.aten.detach.default
 _NO_KEYWORDS: dict[str, Any] = {}
 _known_op = BY_ID.get
@@ -34,23 +35,10 @@ _sum = torch.sum
 _grad_enabled = torch.is_grad_enabled
 
 
-class TracingMode(Mode):
-    """One thread's tracing, and what that thread is in the middle of."""
-
+class TracingMode(TracedThread):
     def __init__(self, tracer: Tracer) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.tracer = tracer
-        self.nodes = NodeSites()
-        self.scope: Scope | None = None
-        self.backward: BackwardPass | None = None
-        self.batch: Batch | None = None
-        self.started_by: tuple[CodeType | None, int] = (None, 0)
-        """The user's line that started this thread's work. It stands in where no user code runs."""
-        self.fetching = False
-        self.stepping = False
-        self.has_closure = False
-        self.failed_updates: dict[object, Origin] = {}
-        """The origins that the running optimizer step has made."""
+        super().__init__(tracer)
+        # The dict inside the WeakKeyDictionary can be tested for emptiness without a Python call.
         self._labelled = tracer.labels.by_storage.data  # type: ignore[attr-defined]
 
     def __torch_dispatch__(
@@ -61,140 +49,112 @@ class TracingMode(Mode):
         op = _known_op(id(func)) or op_for(func)
         if op.may_redispatch:
             restore_lazy_keys()
-        records = _grad_enabled()
-        if (op.only_views and not records) or func is _DETACH or self.tracer.closed:
+        makes_nodes = _grad_enabled()
+        if (op.only_views and not makes_nodes) or func is _DETACH or self.tracer.is_closed:
             return op.run(*args, **kwargs)
         if self.nodes.newest is not None:
             self.nodes.tag_newest()
         try:
             frame = _frame(1)
-        except ValueError:  # a device's backward thread
+        except ValueError:  # A device's backward thread has no Python frames.
             frame = None
         if frame is None or frame.f_code is ENGINE_CODE:
-            if op.is_plain and not records and self.backward is not None:
-                return self._step_of_a_formula(op, args, kwargs)
-            site = self._formula_site(op, current_node(), self.tracer.tick())
+            if op.is_plain and not makes_nodes and self.backward is not None:
+                return self._run_backward_op(op, args, kwargs)
+            site = self.formula_site(op, current_node(), tick())
         else:
             site = self.site(op, frame)
         if op.is_plain:
-            return self._compute(site, args, kwargs, records)
+            return self._run_plain_op(site, args, kwargs, makes_nodes)
         if op.only_views and not self._labelled:
             result = op.run(*args, **kwargs)
             self.nodes.newest = (result, site, next_node_number())
             return result
-        return effects.run(self, site, args, kwargs)
+        return special_ops.run(self, site, args, kwargs)
 
-    def _compute(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any], records: bool) -> Any:
+    def _run_plain_op(
+        self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any], makes_nodes: bool
+    ) -> Any:
+        """Run an op that only returns new tensors, and record it."""
         try:
             result = site.op.run(*args, **kwargs)
         except Exception:
-            self.tracer.note_contact(Call(site, args, kwargs, None))
+            self.tracer.note_bad_read(Call(site, args, kwargs, None))
             raise
-        if records:
+        if makes_nodes:
             self.nodes.newest = (result, site, next_node_number())
-        self._look(site, args, kwargs, result)
+        self._record(site, args, kwargs, result)
         return result
 
-    def _step_of_a_formula(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Most ops are these. While all is finite, not even their site is worked out."""
+    def _run_backward_op(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a plain op of one of autograd's formulas.
+
+        Most ops of a training step come here. While all is finite, neither a `Site` nor a `Call` is built:
+        the tape gets their parts, and builds them only if someone asks.
+        """
         result, tracer = op.run(*args, **kwargs), self.tracer
         try:
             if not (self._labelled and tracer.labels.any_labelled(args)):
-                # The operands have all been scanned, so some results need no scan.
                 if type(result) is Tensor and result.is_cpu:
+                    # The operands are known to be finite, so some results need no scan.
                     total = 0.0 if op.keeps_finite else _sum(result).item()
                     kept, size, finite = result.data, result.nbytes, total - total == 0
                 else:
                     kept, size, finite = _scan(op, result)
                 if finite:
-                    passing = (self._call_in_passing, op, current_node(), tracer.tick(), args, kwargs, kept)
-                    tracer.tape.add_passing(passing, size)
+                    deferred = (self._backward_call, op, current_node(), tick(), args, kwargs, kept)
+                    tracer.tape.add_backward_op(deferred, size)
                     return result
-        except Exception:  # an unusual tensor, which the long way knows
+        except Exception:  # The tensor is of an unusual kind, which `_record` can deal with.
             pass
-        self._look(self._formula_site(op, current_node(), tracer.tick()), args, kwargs, result)
+        self._record(self.formula_site(op, current_node(), tick()), args, kwargs, result)
         return result
 
-    def _call_in_passing(self, op: Op, node: Any, clock: int, *parts: Any) -> Call:
-        return Call(self._formula_site(op, node, clock), *parts).aliased()
+    def _backward_call(self, op: Op, node: Any, clock: int, *parts: Any) -> Call:
+        return Call(self.formula_site(op, node, clock), *parts).aliased()
 
-    def _look(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    def _record(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        """Scan a plain op's result, pass labels on if anything is bad, and put the call on the tape."""
         tracer = self.tracer
         try:
             if type(result) is Tensor and result.is_cpu and result.dtype in CHECKED:
                 try:
                     kept, size, total = result.data, result.nbytes, _sum(result).item()
                     finite = total - total == 0 or all_finite([kept])
-                except RuntimeError:  # not a dense tensor
+                except RuntimeError:  # It is not a dense tensor.
                     kept, size, finite = _scan(site.op, result)
             else:
                 kept, size, finite = _scan(site.op, result)
             operands = tuple([arg.data if isinstance(arg, Tensor) else arg for arg in args])
             tape = tracer.tape
-            call = _make(Call, (site, operands, kwargs, kept, None, size + tape.least_size))
+            call = _make(Call, (site, operands, kwargs, kept, None, size + tape.overhead))
             if not finite or (self._labelled and tracer.labels.any_labelled(args)):
                 propagation.follow(self, call, finite, args)
             tape.add(call)
         except Exception as error:
             tracer.note_fault(f"follow {site.op.name}", error)
 
-    def site(self, op: Op, frame: FrameType | None) -> Site:
-        """The site of something that `frame` is doing now."""
-        tracer = self.tracer
-        if frame is None or frame.f_code is ENGINE_CODE:
-            return self._formula_site(op, current_node(), tracer.tick())
-        code, offset, library, direct = tracer.user_code.locate(frame)
-        forward = self._differentiating(frame) if self.backward else None
-        if code is None and forward is None:
-            first_run = self.checkpoint_site()
-            code, offset = (first_run.code, first_run.offset) if first_run else self.started_by
-        return _make(
-            Site, (op, code, offset, library, direct, self.scope, tracer.tick(), tracer.step, forward)
-        )
-
-    def checkpoint_site(self) -> Site | None:
-        """Where a reentrant checkpoint was called, if the backward pass is now running its code again."""
-        node = current_node() if self.backward else None
-        if node is None or not node.name().endswith("CheckpointFunctionBackward"):
-            return None
-        site: Site = node.metadata.get(SITE) or self.nodes.recover(node, self.backward)
-        return site
-
-    def _formula_site(self, op: Op, node: Any, clock: int) -> Site:
-        forward = node and (node.metadata.get(SITE) or self.nodes.recover(node, self.backward))
-        return _make(Site, (op, None, 0, None, False, None, clock, self.tracer.step, forward))
-
-    def _differentiating(self, frame: FrameType) -> Site | None:
-        """For Python code inside a backward pass: the op whose derivative it is, unless it recomputes."""
-        node = current_node()
-        if node is None or self.backward is None or (_grad_enabled() and self.backward.is_recomputing(frame)):
-            return None
-        forward: Site = node.metadata.get(SITE) or self.nodes.recover(node, self.backward)
-        return forward
-
-    def phase(self, site: Site) -> Phase:
-        if self.fetching:
-            return "data"
-        if site.node is not None:
-            return "backward"
-        in_closure = (
-            self.scope is not None or self.backward is not None or (self.has_closure and _grad_enabled())
-        )
-        return "optimizer" if self.stepping and not in_closure and optimizer_depth() else "forward"
-
 
 def _scan(op: Op, result: Any) -> tuple[Any, int, bool]:
-    """An alias of any result, its size, and whether it is finite."""
+    """Return an alias of any result, its size in bytes, and whether it is finite."""
     kept = detached(result)
     outputs = returned_tensors(op, kept)
     return kept, size_of(outputs), all_finite(outputs)
 
 
-def optimizer_depth() -> int:
-    """How many optimizer steps surround the caller. Hooks cannot tell: an exception skips the second."""
-    depth = 0
-    frame: FrameType | None = _frame()
-    while frame is not None:
-        depth += frame.f_code is OPTIMIZER_STEP_CODE
-        frame = frame.f_back
-    return depth
+@contextlib.contextmanager
+def trace_this_thread(tracer: Tracer) -> Iterator[TracedThread]:
+    """Trace the running thread for the length of a block. A tracer that was on it waits meanwhile."""
+    outer, mode = innermost_mode(), TracingMode(tracer)
+    if outer is not None:
+        outer.nodes.tag_newest()
+        outer.remove()
+        mode.scope, mode.backward = outer.scope, outer.backward
+    mode.push()
+    try:
+        yield mode
+    finally:
+        mode.remove()
+        mode.nodes.tag_newest()
+        if outer is not None and not outer.tracer.is_closed:
+            outer.push()

@@ -3,35 +3,40 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 
 from whynan.frames import UserCode
-from whynan.models import plain_path, unwrapped
+from whynan.models import named_buffers, named_weights
+from whynan.results.finding import Subject
 from whynan.values import storage_id
 
 MAX_FRAMES = 8
+_Name = TypeVar("_Name")
 
 
-class Names:
-    def __init__(self, user_code: UserCode, known: Mapping[str, Tensor]) -> None:
+class TensorNames:
+    def __init__(self, user_code: UserCode) -> None:
         self._user_code = user_code
-        self._known = known
+        self.given: dict[Subject, Tensor] = {}
+        """Tensors that existed before tracing began, as the tracer's owner knows them."""
         self.models: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         """The outermost modules that have been called."""
 
     def of(self, tensor: Tensor) -> str:
-        """A name given at the start, a path in a model, a variable in the user's frames, or ""."""
-        key = storage_id(tensor)
-        sharing = [(name, other) for name, other in self._candidates() if storage_id(other) == key]
-        exact = (name for name, other in sharing if other is tensor)
-        return next(exact, sharing[0][0] if sharing else "")
+        """Return a tensor's path in a model or its variable in the user's frames, or "" if it has neither."""
+        if name := _best_name(tensor, self._in_the_program()):
+            return name
+        given = _best_name(tensor, self.given.items())
+        return given.name if given else ""
 
-    def _candidates(self) -> Iterator[tuple[str, Tensor]]:
-        yield from self._known.items()
+    def subject_of(self, tensor: Tensor) -> Subject:
+        return _best_name(tensor, self.given.items()) or Subject("tensor", self.of(tensor))
+
+    def _in_the_program(self) -> Iterator[tuple[str, Tensor]]:
         variables: list[tuple[str, Any]] = []
         frame = self._user_code.innermost(sys._getframe())
         for _ in range(MAX_FRAMES):
@@ -41,13 +46,14 @@ class Names:
         # isinstance would wake lazy proxies.
         models = [(f"{name}.", value) for name, value in variables if issubclass(type(value), nn.Module)]
         for prefix, model in (*models, *(("", model) for model in self.models.values())):
-            yield from _state(model, prefix)
+            if hasattr(model, "training"):  # It may be half constructed.
+                yield from ((prefix + name, t) for name, t in (*named_weights(model), *named_buffers(model)))
         yield from ((name, value) for name, value in variables if issubclass(type(value), Tensor))
 
 
-def _state(model: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
-    if hasattr(model, "training"):  # it may be half constructed
-        model = unwrapped(model)
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if not nn.parameter.is_lazy(tensor):
-                yield prefix + plain_path(name), tensor
+def _best_name(tensor: Tensor, candidates: Iterable[tuple[_Name, Tensor]]) -> _Name | None:
+    """Return the name of `tensor` itself, or else that of the first candidate which shares its memory."""
+    key = storage_id(tensor)
+    sharing = [(name, other) for name, other in candidates if storage_id(other) == key]
+    exact = (name for name, other in sharing if other is tensor)
+    return next(exact, sharing[0][0] if sharing else None)

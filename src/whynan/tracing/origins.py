@@ -1,14 +1,16 @@
-"""Where bad values begin, and the path that they take."""
+"""Where bad values begin, and the paths that they take from there."""
 
 from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from whynan.graph.evidence import Evidence
 from whynan.graph.sites import Site
-from whynan.results.finding import BadValue, Finding, Phase, Samples
+from whynan.results.finding import BadValue, Finding, Phase, Samples, Subject
+from whynan.tracing.elements import BadElements
+from whynan.tracing.samples import Batch
 
 
 class OriginKind(enum.Enum):
@@ -21,52 +23,66 @@ class OriginKind(enum.Enum):
     UNSEEN = "it was there when an op first read the tensor"
 
 
-class Batch(NamedTuple):
-    size: int
-    indices: tuple[str, ...] = ()
+class Exported(Protocol):
+    """What another process sent in place of an origin's site and evidence. The tracer only carries it."""
+
+    @property
+    def finding(self) -> Finding: ...
 
 
 @dataclass(eq=False)
 class Origin:
-    """The birth of some bad elements. Most origins are harmless and die unreported."""
+    """The call or the input at which some bad elements first appeared.
+
+    Most are harmless, and never reported.
+    """
 
     kind: OriginKind
     site: Site
     value: BadValue
     phase: Phase = "forward"
-    subject: str = ""
-    """The name of the tensor that it was found in or written to, if it has one."""
+    subject: Subject | None = None
+    """The tensor that it was found in, or that an optimizer was updating, where that is known."""
     batch: Batch | None = None
     masks: tuple[Flow, ...] = ()
     """The deliberate infinities that this NaN was made from."""
     absorbers: list[Site] = field(default_factory=list)
     """Forward ops that read the bad value and gave a finite result."""
     evidence: Evidence | None = None
-    account: Finding | None = None
-    """The diagnosis so far, made before the evidence is let go or leaves the process."""
-    passes: dict[tuple[object, ...], tuple[int, int]] = field(default_factory=dict)
-    """For each expression that it went through: how often, and the clock of the last time."""
-    keepsake: object = None
-    """Whatever else the tracer's owner made of the evidence before it went."""
+    """The operands, for a COMPUTED origin."""
+    elements: BadElements | None = None
+    """Which elements were bad, where there is no evidence or it has been cut down."""
+    exported: Exported | None = None
+    """Set if the origin is in a DataLoader's worker."""
+    visits: dict[tuple[object, ...], tuple[int, int]] = field(default_factory=dict)
+    """For each expression that the value went through, by its site's key: how often, and the last clock."""
     is_log_of_mask: bool = False
     """Whether it is the logarithm of nothing but 0 and 1, which is one way to write a mask."""
+    is_defined_nan: bool = False
+    """Whether a torch function wrote a NaN constant as its answer.
+
+    Its evidence is that function's first op.
+    """
     is_handled: bool = False
-    """A GradScaler has dealt with it, or a reduction that skips NaN."""
+    """Whether a GradScaler has skipped its step, or a reduction such as `nanmean` has left it out."""
 
     @property
     def is_low_priority(self) -> bool:
-        """Whether any other origin of the same element explains it better."""
+        """Whether it is to be blamed only for elements that have no other origin."""
         return self.kind in (OriginKind.MASK, OriginKind.RECEIVED)
 
     @property
     def key(self) -> tuple[object, ...]:
-        """Equal for origins that one report would cover, such as the passes of a loop."""
-        where = self.account.key if self.account and self.site.home.code is None else self.site.key
+        """A key that is equal for origins that one report would cover, such as each turn of a loop makes."""
+        where = self.exported.finding.key if self.exported else self.site.key
         return (where, self.kind, self.value == BadValue.NAN, self.subject)
 
 
 class Flow(NamedTuple):
-    """An origin's path up to one tensor. Each expression stands in it once, so loops do not lengthen it."""
+    """The path of an origin's bad values up to one tensor, as a linked list that ends at the latest op.
+
+    Each expression stands in it once, so a loop does not lengthen it.
+    """
 
     origin: Origin
     site: Site
@@ -74,8 +90,8 @@ class Flow(NamedTuple):
     phase: Phase
     previous: Flow | None = None
     length: int = 0
-    worked: bool = False
-    """Whether arithmetic made or touched it, as opposed to moving it."""
+    saw_arithmetic: bool = False
+    """Whether arithmetic made or read it. Otherwise it has only been moved."""
     shrank: bool = False
     """Whether this op's result was smaller than the operand that held the value."""
     samples: Samples | None = None
@@ -83,21 +99,25 @@ class Flow(NamedTuple):
 
     @classmethod
     def start(cls, origin: Origin) -> Flow:
-        return cls(origin, origin.site, origin.value, origin.phase, worked=origin.kind is OriginKind.COMPUTED)
+        is_computed = origin.kind is OriginKind.COMPUTED
+        return cls(origin, origin.site, origin.value, origin.phase, saw_arithmetic=is_computed)
 
-    def through(self, site: Site, value: BadValue, phase: Phase, works: bool, shrank: bool = False) -> Flow:
-        key, clock, worked = site.key, site.home.clock, self.worked or works
-        count, last = self.origin.passes.get(key, (0, None))
-        self.origin.passes[key] = (count + (clock != last), clock)
+    def through(
+        self, site: Site, value: BadValue, phase: Phase, is_arithmetic: bool, shrank: bool = False
+    ) -> Flow:
+        """Return this flow extended by one op, unless it has been through the same expression already."""
+        key, clock, arithmetic = site.key, site.home.clock, self.saw_arithmetic or is_arithmetic
+        count, last = self.origin.visits.get(key, (0, None))
+        self.origin.visits[key] = (count + (clock != last), clock)
         hop: Flow | None = self if count else None
         while hop is not None:
             if hop.site.op is site.op and hop.value == value and hop.site.key == key:
-                return self._replace(worked=worked)
+                return self._replace(saw_arithmetic=arithmetic)
             hop = hop.previous
-        return Flow(self.origin, site, value, phase, self, self.length + 1, worked, shrank, self.samples)
+        return Flow(self.origin, site, value, phase, self, self.length + 1, arithmetic, shrank, self.samples)
 
     def hops(self) -> list[Flow]:
-        """The path from the origin to here."""
+        """Return the path as a list, from the origin to here."""
         hops = [self]
         while hops[-1].previous is not None:
             hops.append(hops[-1].previous)
@@ -105,8 +125,7 @@ class Flow(NamedTuple):
 
     @property
     def is_computed(self) -> bool:
-        """Whether showing it to the user's program is a symptom."""
-        is_mask = self.origin.kind is OriginKind.MASK or (
-            self.origin.is_log_of_mask and self.value == BadValue.NEG_INF
-        )
-        return self.worked and not is_mask and not self.origin.is_handled
+        """Whether it is a result of arithmetic, as opposed to a mask, missing data or a handled value."""
+        is_log_mask = self.origin.is_log_of_mask and self.value == BadValue.NEG_INF
+        is_mask = self.origin.kind is OriginKind.MASK or is_log_mask
+        return self.saw_arithmetic and not is_mask and not self.origin.is_handled

@@ -2,155 +2,180 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from whynan.graph.calls import Call, leaves
 from whynan.graph.sites import Site
-from whynan.ops.traits import BRINGS_IN, CANNOT_GO_BAD, CASTS, SLICES
 from whynan.results.finding import BadValue
 from whynan.torch_internals.tensors import readable
-from whynan.tracing import births, verdicts
-from whynan.tracing.attribution import Attribution, uncovered
-from whynan.tracing.labels import Label, Share, distinct
+from whynan.tracing import control_flow, new_origins
+from whynan.tracing.attribution import Attribution
+from whynan.tracing.labels import Label, Share, distinct_flows, uncovered, union
 from whynan.tracing.origins import Flow, OriginKind
+from whynan.tracing.thread import TracedThread
 from whynan.values import all_finite, bad_mask, floats, has_nan, worst_value
-
-if TYPE_CHECKING:
-    from whynan.tracing.mode import TracingMode
 
 MAX_ABSORBERS = 6
 _MISSING_DATA = (OriginKind.OUTSIDE, OriginKind.MISSING)
 """These stay missing data while elementwise ops outside any model keep them in their places."""
-_NOT_ARITHMETIC = CASTS | {"abs"}  # isfinite begins with abs
 
 
-def follow(mode: TracingMode, call: Call, finite: bool, live_args: tuple[Any, ...]) -> None:
-    """Update the labels for a call. `finite` says that none of its outputs is newly bad."""
-    labels = mode.tracer.labels
+def follow(thread: TracedThread, call: Call, finite: bool, live_args: tuple[Any, ...]) -> None:
+    """Update the labels after a call. `finite` says that none of its outputs is newly bad."""
+    labels = thread.tracer.labels
     labelled = [(tensor, label) for tensor in call.inputs() if (label := labels.label_of(tensor))]
-    verdicts.follow(mode, call, labelled)
-    flows = [flow for _, label in labelled if not label.verdict for flow in label.flows]
+    control_flow.follow(thread.tracer, call, labelled)
+    flows = [flow for _, label in labelled if not label.derived_by for flow in label.flows]
     if any(not flow.origin.is_low_priority for flow in flows):
-        mode.tracer.note_contact(call)
+        thread.tracer.note_bad_read(call)
     if not finite:
         for part in call.parts():
-            _label_outputs(mode, part)
+            _label_outputs(thread, part)
     if flows and call.site.node is None and torch.is_grad_enabled():
         differentiable = any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves(live_args))
         if differentiable:
-            _note_absorbed(mode, call, finite, labelled)
+            _note_absorbed(thread, call, finite, labelled)
 
 
-def follow_view(mode: TracingMode, site: Site, base: Any, result: Any) -> None:
-    """Slicing the bad elements off hides them, as any other selection does."""
-    if site.op.name in SLICES and site.node is None and torch.is_grad_enabled() and base.requires_grad:
-        label = mode.tracer.labels.label_of(base)
+def follow_view(thread: TracedThread, site: Site, base: Any, result: Any) -> None:
+    """Note a slice that leaves the bad elements out, which hides them from the loss as `where` would."""
+    if site.op.spec.slices and site.node is None and torch.is_grad_enabled() and base.requires_grad:
+        label = thread.tracer.labels.label_of(base)
         if label and (flows := _absorbable(label, site)) and all_finite([result]):
             for flow in flows:
                 flow.origin.absorbers.append(site)
 
 
 def _absorbable(label: Label, site: Site) -> list[Flow]:
+    """Return the flows for which `site` would be a new absorber."""
     return [
         flow
         for flow in label.flows
         if flow.origin.kind not in (OriginKind.UNWRITTEN, OriginKind.RECEIVED)
-        and not label.verdict
+        and not label.derived_by
         and len(flow.origin.absorbers) < MAX_ABSORBERS
         and all(known.key != site.key for known in flow.origin.absorbers)
     ]
 
 
-def _note_absorbed(mode: TracingMode, call: Call, finite: bool, labelled: list[tuple[Tensor, Label]]) -> None:
+def _note_absorbed(
+    thread: TracedThread, call: Call, finite: bool, labelled: list[tuple[Tensor, Label]]
+) -> None:
+    """Note the origins that went into a differentiable call and did not come out.
+
+    Its derivative meets them.
+    """
     outputs = [output for output in call.outputs() if floats(output) is not None]
     for tensor, label in labelled if outputs else ():
         flows = [flow for flow in _absorbable(label, call.site) if not flow.origin.is_low_priority]
         if flows and (finite or len(label.flows) > 1):
             overwritten = call.before(tensor) is not tensor
-            present = {f.origin for f in (flows if overwritten else mode.tracer.known_flows(tensor))}
-            surviving = {f.origin for output in outputs for f in mode.tracer.known_flows(output)}
+            present = {f.origin for f in (flows if overwritten else thread.tracer.labels.flows(tensor))}
+            surviving = {f.origin for output in outputs for f in thread.tracer.labels.flows(output)}
             for flow in flows:
                 if flow.origin in present - surviving:
                     flow.origin.absorbers.append(call.site)
 
 
-def _label_outputs(mode: TracingMode, call: Call) -> None:
-    tracer = mode.tracer
+def _label_outputs(thread: TracedThread, call: Call) -> None:
+    """Give each bad element of a call's outputs a flow: one from an operand, or that of a new origin."""
+    labels = thread.tracer.labels
     outputs = [(at, values) for at, values in enumerate(map(floats, call.outputs())) if values is not None]
     outputs = [(at, values) for at, values in outputs if not all_finite([values])]
     if not outputs:
         return
-    if call.op.name in BRINGS_IN:
-        for at, values in outputs:
-            if not tracer.known_flows(values):
-                tracer.labels.label_all(values, [births.brought_in(mode, call, at, values)])
+    if call.op.spec.brings_in:
+        for _, values in outputs:
+            if not labels.flows(values):
+                labels.label_all(values, [new_origins.from_outside(thread, call, values)])
         return
-    constant = births.from_number(mode, call)
-    phase, works = mode.phase(call.site), not call.only_moves and call.op.name not in _NOT_ARITHMETIC
+    constant, extend = new_origins.from_number(thread, call), _extender(thread, call)
+    if (only := _only_flow(thread, call, constant)) is not None:
+        (_, values), *_ = outputs
+        value = only.value if only.origin.kind is OriginKind.MASK else worst_value(values)
+        labels.label(values, [(extend(only, values, value), torch.tensor(True))])
+        return
+    attribution, results = Attribution(call, _operand_shares(thread, call), constant), []
+    for at, values in outputs:
+        value = worst_value(values)
+        shares = _output_shares(thread, call, attribution, at, values, value)
+        results.append((values, [(extend(flow, values, value), mask) for flow, mask in shares]))
+    for values, shares in results:  # Only now, since an output may be an operand too.
+        labels.label(values, shares)
+
+
+def _output_shares(
+    thread: TracedThread, call: Call, attribution: Attribution, at: int, values: Tensor, value: BadValue
+) -> list[Share]:
+    """Split one output's bad elements into three: inherited, a mask turned into NaN, and new."""
+    bad = bad_mask(values)
+    shares = attribution.shares(at, values, bad)
+    new = uncovered(bad, shares)
+    shares, harmed = _split_harm(shares, values) if value == BadValue.NAN else (shares, [])
+    if harmed:
+        masks = tuple(distinct_flows(flow for flow, _ in harmed))
+        shares += new_origins.from_op(thread, call, at, union(mask for _, mask in harmed), masks)
+    if new is not None and call.op.in_place and (call.only_moves or call.op.spec.cannot_go_bad):
+        # Such an op makes no bad value, so these were in its target already.
+        shares.append((new_origins.from_untraced_write(thread, call, values, values, new), new))
+    elif new is not None:
+        shares += new_origins.from_op(thread, call, at, new)
+    return shares
+
+
+def _extender(thread: TracedThread, call: Call) -> Callable[[Flow, Tensor, BadValue], Flow]:
+    """Return a function that extends a flow through `call`, given the output that it reaches."""
+    phase = thread.phase(call.site)
+    # `abs` is no arithmetic here, because it is the first op of `isfinite`.
+    is_arithmetic = not (call.only_moves or call.op.spec.casts or call.op.name == "abs")
     only_rescales = call.op.pointwise and call.site.scope is None and phase in ("data", "forward")
     largest = max((values.numel() for values in map(floats, call.inputs()) if values is not None), default=0)
 
-    def onward(flow: Flow, values: Tensor, value: BadValue) -> Flow:
-        tracer.bad_results += flow.origin.kind is not OriginKind.MASK
-        worked = works and not (only_rescales and values.dim() and flow.origin.kind in _MISSING_DATA)
-        if flow.site is call.site and flow.origin.kind is not OriginKind.UNSEEN:
-            return flow._replace(worked=flow.worked or works)
-        return flow.through(call.site, value, phase, worked, shrank=values.numel() < largest)
+    def extend(flow: Flow, output: Tensor, value: BadValue) -> Flow:
+        thread.tracer.bad_results += flow.origin.kind is not OriginKind.MASK
+        if flow.site is call.site and flow.origin.kind is not OriginKind.UNSEEN:  # It began in this call.
+            return flow._replace(saw_arithmetic=flow.saw_arithmetic or is_arithmetic)
+        stays_missing = only_rescales and output.dim() > 0 and flow.origin.kind in _MISSING_DATA
+        shrank = output.numel() < largest
+        return flow.through(call.site, value, phase, is_arithmetic and not stays_missing, shrank)
 
-    if (only := _only_flow(mode, call, constant)) is not None:
-        (_, values), *_ = outputs
-        value = only.value if only.origin.kind is OriginKind.MASK else worst_value(values)
-        tracer.labels.label(values, [(onward(only, values, value), torch.tensor(True))])
-        return
-    attribution = Attribution(call, _held(mode, call), constant)
-    labels = []
-    for at, values in outputs:
-        bad, value = bad_mask(values), worst_value(values)
-        shares = attribution.shares(at, values, bad)
-        fresh = uncovered(bad, shares)
-        shares, harmed = _split_harm(shares, values) if value == BadValue.NAN else (shares, [])
-        if harmed:
-            harm = torch.stack([mask for _, mask in harmed]).any(0)
-            shares += births.computed(mode, call, at, harm, tuple(distinct(flow for flow, _ in harmed)))
-        if fresh is not None and call.op.in_place and (call.only_moves or call.op.name in CANNOT_GO_BAD):
-            shares.append((births.unseen(mode, call, values, values, fresh), fresh))
-        elif fresh is not None:
-            shares += births.computed(mode, call, at, fresh)
-        labels.append((values, [(onward(flow, values, value), mask) for flow, mask in shares]))
-    for values, shares in labels:  # only now, since an output may be an operand too
-        tracer.labels.label(values, shares)
+    return extend
 
 
-def _only_flow(mode: TracingMode, call: Call, constant: Flow | None) -> Flow | None:
-    """The one flow that an op which moves data can have moved. It spares a look at the operands."""
+def _only_flow(thread: TracedThread, call: Call, constant: Flow | None) -> Flow | None:
+    """Return the flow of an op that only moves data, if its operands hold just one. That needs no rerun."""
     if not call.only_moves:
         return None
     flows = [constant] if constant else []
     for tensor in call.inputs():
-        label = mode.tracer.labels.label_of(tensor)
-        if label is not None and not label.verdict:
+        label = thread.tracer.labels.label_of(tensor)
+        if label is not None and not label.derived_by:
             flows += label.flows
         elif call.before(tensor) is not None and not all_finite([tensor]):
             return None
     return flows[0] if len(flows) == 1 else None
 
 
-def _held(mode: TracingMode, call: Call) -> dict[int, list[Share]]:
-    """The shares of each bad operand. Not every write is an op, so operands are rechecked, not trusted."""
-    labels, held = mode.tracer.labels, {}
+def _operand_shares(thread: TracedThread, call: Call) -> dict[int, list[Share]]:
+    """Return the shares of each bad operand, by its `id`.
+
+    Not every write is an op, so each operand is scanned, and bad values without a label get an origin.
+    """
+    labels, held = thread.tracer.labels, {}
     for tensor in call.inputs():
         home, before = floats(tensor), call.before(tensor)
         if home is None:
             continue
-        if before is None:  # overwritten: any element that has a label may have been bad
+        if before is None:  # It was overwritten, so any element that has a label may have been bad
             held[id(tensor)] = labels.shares(home, home.new_full((), torch.nan).expand_as(home))
         elif (values := readable(before)) is not None and not all_finite([values]):
             held[id(tensor)] = shares = labels.shares(home, values)
             if (unknown := uncovered(bad_mask(values), shares)) is not None:
-                shares.append((births.unseen(mode, call, home, values, unknown), unknown))
+                shares.append((new_origins.from_untraced_write(thread, call, home, values, unknown), unknown))
                 if before is tensor:
                     labels.label(home, shares)
     return held

@@ -15,47 +15,50 @@ from whynan.graph.sites import Site
 from whynan.values import storage_id
 
 MAX_CALLS = 1024
-MAX_PASSING = 32
-MIN_PASSING = 4
+MAX_BACKWARD_OPS = 32
+MIN_BACKWARD_OPS = 4
 MAX_ANCESTORS = 96
-DEEPEST = 16
+MAX_DEPTH = 16
 ALWAYS_KEPT_DEPTH = 4
-Passing = tuple[Any, ...]
+DeferredCall = tuple[Any, ...]
 """A function that makes a call, and its arguments."""
 
 
 class Tape:
     def __init__(self, budget: int) -> None:
         self.budget = budget
-        self.least_size = budget // MAX_CALLS + 1
-        """What each call is charged on top of its result, which also bounds their number."""
+        self.overhead = budget // MAX_CALLS + 1
+        """The bytes that each call is charged on top of its result. This also bounds their number."""
         self.calls: deque[Call] = deque()
-        self._passing: deque[tuple[Passing, int]] = deque()
-        self._passing_size = 0
+        self._backward_ops: deque[tuple[DeferredCall, int]] = deque()
+        self._backward_size = 0
         self.size = 0
 
-    def add_passing(self, call: Passing, size: int) -> None:
-        """Keep a step of a derivative for a short while, with live operands, until `end_pass`.
+    def add_backward_op(self, call: DeferredCall, size: int) -> None:
+        """Keep an op of a derivative's formula, with its live operands, until `end_pass` at the latest.
 
-        So they push out little of the forward pass, and their memory is reused while it is in the cache.
+        Only a few are kept. So they push little of the forward pass off the tape, and their memory is
+        reused while it is still in the CPU's cache.
         """
-        passing = self._passing
-        passing.append((call, size))
-        self._passing_size += size
+        deferred = self._backward_ops
+        deferred.append((call, size))
+        self._backward_size += size
         self.size += size
-        while len(passing) > (MAX_PASSING if self._passing_size < self.budget // 16 else MIN_PASSING):
-            self._drop_passing()
+        while len(deferred) > (
+            MAX_BACKWARD_OPS if self._backward_size < self.budget // 16 else MIN_BACKWARD_OPS
+        ):
+            self._drop_backward_op()
         if self.size > self.budget:
             self.trim(self.budget)
 
-    def _drop_passing(self) -> None:
-        _, size = self._passing.popleft()
-        self._passing_size -= size
+    def _drop_backward_op(self) -> None:
+        _, size = self._backward_ops.popleft()
+        self._backward_size -= size
         self.size -= size
 
     def end_pass(self) -> None:
-        self.size -= self._passing_size
-        self._passing, self._passing_size = deque(), 0
+        self.size -= self._backward_size
+        self._backward_ops, self._backward_size = deque(), 0
 
     def add(self, call: Call) -> None:
         self.calls.append(call)
@@ -63,28 +66,28 @@ class Tape:
         if self.size > self.budget:
             self.trim(self.budget)
 
-    def age(self, size: int) -> None:
+    def charge(self, size: int) -> None:
         """Charge the newest call for something else that the tape keeps alive."""
         if self.calls:
             newest = self.calls.pop()
             self.size -= newest.size
             self.add(newest._replace(size=newest.size + size))
 
-    def trim(self, most: int) -> None:
+    def trim(self, max_size: int) -> None:
         try:
-            while self.size > most:
-                if len(self._passing) > MIN_PASSING or not self.calls:
-                    self._drop_passing()
+            while self.size > max_size:
+                if len(self._backward_ops) > MIN_BACKWARD_OPS or not self.calls:
+                    self._drop_backward_op()
                 else:
                     self.size -= self.calls.popleft().size
-        except IndexError:  # another thread was faster
+        except IndexError:  # Another thread has emptied it meanwhile.
             self.size = 0
 
     def find(self, site: Site) -> Call | None:
         return next((call for call in self._newest_first() if call.site is site), None)
 
     def first_part(self, site: Site) -> Call | None:
-        """The first of the calls that the running expression has made so far."""
+        """Return the first of the calls that the running expression has made so far."""
         parts: dict[object, Call] = {}
         for call in self._newest_first():
             if (
@@ -99,12 +102,16 @@ class Tape:
         return next(reversed(parts.values()), None)
 
     def within_node(self, node: Site, since: int) -> list[Call]:
-        """The calls that the derivative of `node` has made in the pass that began at `since`, in order."""
+        """Return the calls of the derivative of `node`, in the pass that began at the clock `since`."""
         in_pass = itertools.takewhile(lambda call: call.site.clock > since, self._newest_first())
         return [call for call in in_pass if call.site.node is node][::-1]
 
     def ancestors(self, tensors: Iterable[Tensor], before: int, since: int = 0) -> list[Call]:
-        """The calls that made `tensors`, those that made their operands, and so on, in order."""
+        """Return the calls that made `tensors`, those that made their operands, and so on, oldest first.
+
+        A call made a tensor if one of its outputs has that storage. The search goes MAX_DEPTH calls back.
+        After MAX_ANCESTORS it takes only close ones, so that a long chain cannot crowd out a direct operand.
+        """
         wanted = dict.fromkeys(map(storage_id, tensors), 1)
         found: list[Call] = []
         for call in self._newest_first():
@@ -113,16 +120,18 @@ class Tape:
             if call.site.clock < since:
                 break
             made = [call.result] if type(call.result) is Tensor else call.outputs()
-            depth = min((wanted.get(storage_id(tensor), DEEPEST + 1) for tensor in made), default=DEEPEST + 1)
-            if depth <= (DEEPEST if len(found) < MAX_ANCESTORS else ALWAYS_KEPT_DEPTH):
+            depth = min(
+                (wanted.get(storage_id(tensor), MAX_DEPTH + 1) for tensor in made), default=MAX_DEPTH + 1
+            )
+            if depth <= (MAX_DEPTH if len(found) < MAX_ANCESTORS else ALWAYS_KEPT_DEPTH):
                 found.append(call)
                 for key in map(storage_id, call.inputs()):
-                    wanted[key] = min(wanted.get(key, DEEPEST + 1), depth + 1)
+                    wanted[key] = min(wanted.get(key, MAX_DEPTH + 1), depth + 1)
                 if len(found) == 2 * MAX_ANCESTORS:
                     break
         return found[::-1]
 
     def _newest_first(self) -> Iterable[Call]:
-        kept, passing = tuple(self.calls), tuple(self._passing)  # other threads may append meanwhile
-        tiers = (reversed(kept), (make(*parts) for (make, *parts), _ in reversed(passing)))
+        kept, deferred = tuple(self.calls), tuple(self._backward_ops)  # Other threads may append.
+        tiers = (reversed(kept), (make(*parts) for (make, *parts), _ in reversed(deferred)))
         return heapq.merge(*tiers, key=lambda call: -call.site.clock)

@@ -9,21 +9,22 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack
 
 from whynan.errors import NonFiniteError, hide_own_frames
+from whynan.session.options import Options, WatchKeywords
 from whynan.torch_internals.compiling import passing_through
-from whynan.watching.batches import Arguments
-from whynan.watching.parts import Models, Optimizers, Parts
-from whynan.watching.policy import Options, Policy
-from whynan.watching.watcher import Results, Watcher
+from whynan.watching.batch_copies import Arguments
+from whynan.watching.run import State, WatchResults
+from whynan.watching.training import Models, Optimizers, Training
+from whynan.watching.watcher import Watcher
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-class Guard(Results):
+class Guard(WatchResults):
     """The decorator that `guard` returns."""
 
     def __init__(self, watcher: Watcher) -> None:
-        self._watcher, self._progress = watcher, watcher.progress
+        self._watcher, self._session = watcher, watcher.session
 
     def __call__(self, step: Callable[_P, _T]) -> Guarded[_P, _T]:
         if not callable(step):
@@ -35,18 +36,18 @@ class Guard(Results):
         return Guarded(self._watcher, step)
 
 
-class Guarded(Results, Generic[_P, _T]):
+class Guarded(WatchResults, Generic[_P, _T]):
     """A step function under guard."""
 
     def __init__(self, watcher: Watcher, step: Callable[_P, _T]) -> None:
         functools.update_wrapper(self, step, updated=())
-        self._watcher, self._progress = watcher, watcher.progress
+        self._watcher, self._session = watcher, watcher.session
         self._step = step
         self._names = _positional_names(step)
 
     @passing_through
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        if self._progress.is_busy:  # an enclosing guard or watch has the whole step
+        if self._watcher.run.state in (State.RUNNING, State.REPLAYING):  # An outer watcher has the step.
             return self._step(*args, **kwargs)
         try:
             return self._watch(*args, **kwargs)
@@ -61,11 +62,10 @@ class Guarded(Results, Generic[_P, _T]):
         try:
             result = self._step(*args, **kwargs)
         except BaseException as error:
-            if not watcher.resolve_exception(error, self._run):
+            if not watcher.replay_exception(error, self._run):
                 raise
             return None  # type: ignore[return-value]  # the step was skipped
-        if failure := watcher.monitor.end():
-            watcher.resolve(failure, self._run)
+        watcher.replay_by_calling(watcher.end(), self._run)
         return result
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -84,7 +84,7 @@ def _positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
 
 
 def guard(
-    model: Models, optimizer: Optimizers = (), *others: Optimizers, **options: Unpack[Options]
+    model: Models, optimizer: Optimizers = (), *others: Optimizers, **options: Unpack[WatchKeywords]
 ) -> Guard:
     """Decorate a training step so that a NaN or Inf in it is vetoed, replayed under the tracer and explained.
 
@@ -105,4 +105,4 @@ def guard(
             "guard needs the model and the optimizer: write @whynan.guard(model, optimizer). For a method, "
             "write self.step = whynan.guard(self.model, self.optimizer)(self.step) in __init__"
         )
-    return Guard(Watcher(Parts(model, (optimizer, *others)), Policy.of(**options)))
+    return Guard(Watcher(Training(model, (optimizer, *others)), Options.for_watching(**options)))

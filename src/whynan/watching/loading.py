@@ -1,86 +1,74 @@
-"""What the dataset can add to a finding: which samples were in the batch, and what spoiled them."""
+"""Finding the line of a dataset that made a batch bad, by loading its samples again under the tracer."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from whynan.results.finding import Finding
-from whynan.session.inquiry import Inquiry
-from whynan.session.settings import Settings
+from whynan.session.options import Options
+from whynan.session.session import Session
+from whynan.session.tracing import TracedBlock
+from whynan.symptoms import policy
 from whynan.torch_internals.dispatch import untraced
-from whynan.torch_internals.samplers import Drawn
-from whynan.watching import batches
-from whynan.watching.checks import bad_mask
-from whynan.watching.failure import Failure
+from whynan.torch_internals.samplers import BatchIndices
+from whynan.values import bad_mask, floats
+from whynan.watching.batch_copies import inputs_of, named_tensors
 from whynan.watching.snapshot import RandomState
-
-MAX_INDICES = 16
-
-
-def with_indices_noted(finding: Finding, indices: list[Any] | None) -> Finding:
-    """Say which batch failed, where no row of it stands out."""
-    if not indices or finding.samples or finding.divergence or finding.origin is None:
-        return finding
-    listed = ", ".join(map(str, indices[:MAX_INDICES]))
-    more = f" and {len(indices) - MAX_INDICES:,} more" if len(indices) > MAX_INDICES else ""
-    noun = "index" if len(indices) == 1 else "indices"
-    return finding.noted(f"The batch was made of dataset {noun} {listed}{more}.")
+from whynan.watching.step import Failure
 
 
-def traced_to_data_set(finding: Finding, failure: Failure, settings: Settings) -> Finding:
-    """For a batch that arrived bad, load its samples again under the tracer.
+def traced_to_dataset(finding: Finding, failure: Failure, options: Options) -> Finding:
+    """Return the finding with its origin, if it is of a batch that arrived bad and comes out so again.
 
-    That runs the dataset's code in this process, so it is for a run that is about to stop.
+    This runs the dataset's code in the training process, so it is only for a run that is about to stop.
     """
-    if finding.origin is not None or finding.cause != "bad-input":
+    given = next((each for each in inputs_of(failure.micro_batches) if each.subject == finding.subject), None)
+    if given is None or not isinstance(given.indices, BatchIndices):
         return finding
-    for label, each in zip(batches.labels(len(failure.passes)), failure.passes, strict=True):
-        for name, tensor in batches.tensors_in(each.batch):
-            if isinstance(each.indices, Drawn) and finding.headline.startswith(f"{name}{label} already held"):
-                found = _load_again(each.indices, tensor, failure.step, settings)
-                return finding if found is None else _joined(found, finding, name + label)
-    return finding
+    if (found := _load_again(given.indices, given.tensor, failure.step, options)) is None:
+        return finding
+    name = given.subject.name
+    note = f"{name} reached the step like this. Loading its samples again, traced, showed the origin."
+    return replace(
+        found,
+        rank=finding.rank,
+        samples=finding.samples,
+        symptom=finding.symptom,
+        spread=finding.spread,
+        notes=(*found.notes, note, *finding.notes),
+        capsule=finding.capsule,
+    )
 
 
-def _load_again(indices: Drawn, spoiled: Tensor, step: int, settings: Settings) -> Finding | None:
-    """The origin in the dataset's code, if the same rows come out bad again."""
-    random, wanted = RandomState(()), bad_mask(spoiled).cpu()
+def _load_again(indices: BatchIndices, bad: Tensor, step: int, options: Options) -> Finding | None:
+    random, session = RandomState(()), Session(replace(options, capsule=None), step=step, is_quiet=True)
     try:
-        with contextlib.suppress(Exception), Inquiry(replace(settings, capsule=None), step=step) as inquiry:
-            twin = _twin(indices.load(), wanted)
-            if twin is None:
-                return None
-            inquiry.check(twin, "check", "the batch")
-            return inquiry.findings[0] if inquiry.findings[0].origin else None
+        # The dataset is the user's, and may raise anything when it is used out of turn.
+        with contextlib.suppress(Exception), TracedBlock(session) as block:
+            if (reloaded := _counterpart(indices.load(), bad)) is not None:
+                block.detector.check(reloaded, functools.partial(policy.of_check, reloaded))
+                return session.findings[0] if session.findings[0].origin else None
     finally:
         random.restore()
     return None
 
 
-def _twin(batch: Any, wanted: Tensor) -> Tensor | None:
-    """Random flips and crops move the bad elements within a sample, so only the rows are compared."""
+def _counterpart(batch: Any, bad: Tensor) -> Tensor | None:
+    """Return the tensor of a reloaded batch that has the shape of `bad`, and is bad in the same rows.
+
+    Only rows are compared, since random flips and crops move the elements within a sample.
+    """
     with untraced():
-        rows = _bad_rows(wanted)
-        tensors = [tensor for _, tensor in batches.tensors_in(batch) if tensor.shape == wanted.shape]
-        return next((tensor for tensor in tensors if _bad_rows(bad_mask(tensor)) == rows), None)
+        candidates = (tensor for _, tensor in named_tensors(batch) if tensor.shape == bad.shape)
+        return next((tensor for tensor in candidates if _bad_rows(tensor) == _bad_rows(bad)), None)
 
 
-def _bad_rows(bad: Tensor) -> list[bool]:
-    return bad.reshape(len(bad), -1).any(1).tolist() if bad.dim() else []
-
-
-def _joined(found: Finding, seen: Finding, name: str) -> Finding:
-    note = f"{name} reached the step like this. Loading its samples again, traced, showed the origin."
-    return replace(
-        found,
-        rank=seen.rank,
-        samples=seen.samples,
-        symptom=seen.symptom,
-        spread=seen.spread,
-        notes=(*found.notes, note, *seen.notes),
-        capsule=seen.capsule,
-    )
+def _bad_rows(tensor: Tensor) -> list[bool] | None:
+    if (values := floats(tensor)) is None:
+        return None
+    return bad_mask(values.data).reshape(len(values) if values.dim() else 1, -1).any(1).tolist()

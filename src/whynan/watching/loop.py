@@ -5,95 +5,39 @@ from __future__ import annotations
 import sys
 from collections.abc import Generator, Iterable, Iterator
 from types import TracebackType
-from typing import Any, Generic, Self, TypeVar, Unpack
+from typing import Generic, Self, TypeVar, Unpack
 from weakref import WeakSet
 
 from whynan.errors import NonFiniteError, hide_own_frames
-from whynan.torch_internals.compiling import inside_compiled_call, never_compiled
-from whynan.torch_internals.samplers import with_indices
-from whynan.watching import epilogue
-from whynan.watching.failure import Failure
-from whynan.watching.parts import Models, Optimizers, Parts
-from whynan.watching.policy import Options, Policy
-from whynan.watching.watcher import Results, Watcher
+from whynan.events.loaders import with_indices
+from whynan.session.options import Options, WatchKeywords
+from whynan.torch_internals.compiling import never_compiled
+from whynan.torch_internals.samplers import Indices
+from whynan.watching import exit_hint
+from whynan.watching.run import State, WatchResults
+from whynan.watching.training import Models, Optimizers, Training
+from whynan.watching.watcher import Watcher
 
 _T = TypeVar("_T")
 
 
-class Loop:
-    """Runs batches through a loop body that it cannot call, but only yield to."""
+def turns_of(watcher: Watcher, batch: _T, indices: Indices) -> Generator[_T, None, None]:
+    """Yield a batch to a loop's body, and then the step's batches again if it has to be replayed.
 
-    def __init__(self, watcher: Watcher) -> None:
-        self.watcher = watcher
-        self.in_pass = False
-
-    def run(self, batch: _T, indices: list[Any] | None) -> Iterator[_T]:
-        """Yield the batch, and then the step's batches again if it has to be replayed.
-
-        If the body is left early, `in_pass` stays true until `leave` is called.
-        """
-        self.watcher.begin(batch, indices)
-        self.in_pass = True
-        yield batch
-        if self.in_pass:
-            self.in_pass = False
-            yield from self._respond(self.watcher.monitor.end())
-
-    def finish(self) -> Iterator[Any]:
-        return self._respond(self.watcher.monitor.finish())
-
-    def leave(self, error: BaseException | None, *, may_raise: bool) -> None:
-        """Say what was seen of a pass that ended in `break` or an exception."""
-        if self.in_pass:
-            self.in_pass = False
-            self.watcher.abandon(error, may_raise=may_raise)
-
-    def _respond(self, failure: Failure | None) -> Iterator[Any]:
-        watcher = self.watcher
-        if failure is None:
-            return
-        if watcher.may_skip(failure):  # a replay's extra batches would shift `enumerate` and schedulers
-            watcher.skip(failure)
-        elif failure.past_repair or failure.obstacle:
-            watcher.stop(failure, watcher.conclude(failure, None, failure.obstacle))
-        else:
-            yield from self._replay(failure)
-
-    def _replay(self, failure: Failure) -> Iterator[Any]:
-        watcher, stopped = self.watcher, False
-
-        def stop_early() -> None:
-            # On its way out a compiled call would put back the dispatcher's state as of the tracer.
-            if not inside_compiled_call():
-                stop()
-
-        def stop() -> None:
-            nonlocal stopped
-            stopped = True
-            replay.__exit__(None, None, None)
-            watcher.stop(failure, watcher.conclude(failure, replay))
-
-        replay = watcher.replay(failure, stop_early)
-        try:
-            with replay:
-                for batch in replay.batches():
-                    yield batch
-                    if stopped:  # the body caught the error, and means to go on
-                        return
-        except GeneratorExit:
-            if not stopped:
-                watcher.report(watcher.account_for(failure, replay, "The loop was left during the replay"))
-            raise
-        stop()
+    If the body is left early, the watcher stays in the micro-batch until someone abandons it.
+    """
+    watcher.begin(batch, indices)
+    yield batch
+    if watcher.is_in_micro_batch:
+        yield from watcher.replay_by_yielding(watcher.end())
 
 
-class Watch(Results, Generic[_T]):
+class Watch(WatchResults, Generic[_T]):
     """The iterable that `watch` returns. It can be iterated once for each epoch."""
 
     def __init__(self, batches: Iterable[_T], watcher: Watcher) -> None:
         self._batches = batches
-        self._progress = watcher.progress
-        self._loop = Loop(watcher)
+        self._watcher, self._session = watcher, watcher.session
         self._entered = False
         self._iterators: WeakSet[Generator[_T, None, None]] = WeakSet()
 
@@ -104,32 +48,37 @@ class Watch(Results, Generic[_T]):
         return True
 
     def __iter__(self) -> Iterator[_T]:
-        self._loop.leave(None, may_raise=self._entered)
+        self._leave(None, may_raise=self._entered)
         iterator = self._iterate()
         self._iterators.add(iterator)
         return iterator
 
     @never_compiled
     def _iterate(self) -> Generator[_T, None, None]:
-        if self._progress.is_replaying:  # an inner loop of a step that is being replayed
+        watcher = self._watcher
+        if watcher.run.state is State.REPLAYING:  # This is an inner loop of the step that is replayed.
             yield from self._batches
             return
         try:
             for batch, indices in with_indices(lambda: iter(self._batches)):
-                yield from self._loop.run(batch, indices)
-            yield from self._loop.finish()
+                yield from turns_of(watcher, batch, indices)
+            yield from watcher.replay_by_yielding(watcher.finish())
         except NonFiniteError as error:
             hide_own_frames(error)
             raise
         except GeneratorExit:
-            if self._entered:  # `__exit__` will learn whether it was a break or an exception
-                self._loop.watcher.monitor.pause()
-            elif self._loop.in_pass:
-                known, clue = len(self._progress.findings), self._loop.watcher.monitor.bad_inputs()
-                self._loop.leave(None, may_raise=False)
-                if len(self._progress.findings) == known and not self._progress.is_traced:
-                    epilogue.prepare(sys._getframe(), self._progress.recorder.step, clue)
+            if self._entered:  # `__exit__` will learn whether it was a break or an exception.
+                watcher.pause()
+            elif watcher.is_in_micro_batch:
+                known, clue = len(self.findings), watcher.bad_inputs()
+                watcher.abandon(None, may_raise=False)
+                if len(self.findings) == known and not watcher.session.is_quiet:
+                    exit_hint.prepare(sys._getframe(), watcher.session.steps.finished, clue)
             raise
+
+    def _leave(self, error: BaseException | None, *, may_raise: bool) -> None:
+        if self._watcher.is_in_micro_batch:
+            self._watcher.abandon(error, may_raise=may_raise)
 
     def __enter__(self) -> Self:
         self._entered = True
@@ -141,8 +90,8 @@ class Watch(Results, Generic[_T]):
         for iterator in list(self._iterators):
             iterator.close()
         self._entered = False
-        stopped = self._progress.peers.stopped_elsewhere(error)
-        self._loop.leave(stopped or error, may_raise=error is None)
+        stopped = self._watcher.session.stopped_elsewhere(error)
+        self._leave(stopped or error, may_raise=error is None)
         if stopped:
             raise stopped from None
 
@@ -152,7 +101,7 @@ def watch(
     model: Models,
     optimizer: Optimizers,
     *others: Optimizers,
-    **options: Unpack[Options],
+    **options: Unpack[WatchKeywords],
 ) -> Watch[_T]:
     """Wrap a training loop's batches so that a NaN or Inf in a step is vetoed, replayed and explained.
 
@@ -164,4 +113,4 @@ def watch(
         raise TypeError(
             f"the batches come first, as in watch(loader, model, optimizer); got {type(batches).__name__}"
         )
-    return Watch(batches, Watcher(Parts(model, (optimizer, *others)), Policy.of(**options)))
+    return Watch(batches, Watcher(Training(model, (optimizer, *others)), Options.for_watching(**options)))

@@ -11,16 +11,15 @@ from torch.optim import Optimizer
 from whynan.distributed import voting
 from whynan.distributed.merging import listing, merge
 from whynan.distributed.print_once import say_once
-from whynan.distributed.stopping import Speak, Stop
+from whynan.distributed.stopping import JobStop
 from whynan.distributed.store import is_in_a_job, pack, unpack
 from whynan.distributed.topology import Topology
-from whynan.errors import NonFiniteError
-from whynan.recording.layers import parameters_of
+from whynan.models import parameters_of
 from whynan.results.finding import Finding, Symptom
 from whynan.torch_internals.process_groups import device_for_collectives
-from whynan.watching.parts import Parts
+from whynan.watching.training import Training
 
-_TELLING_FIRST = ("scale", "loss", "buffer", "parameter", "gradient")
+_MOST_INFORMATIVE_FIRST = ("scale", "loss", "buffer", "parameter", "gradient")
 """A bad gradient reaches every rank, so it says least about where it came from."""
 
 
@@ -31,13 +30,13 @@ class Peers:
     else their loops may differ, so a vote is held there only if every rank turns out to have a symptom.
     """
 
-    def __init__(self) -> None:
-        self.speaks = True
-        """Whether it falls to this process to tell of the latest failure."""
+    def __init__(self, job_stop: JobStop) -> None:
+        self.reports = True
+        """Whether this process is the one to print messages about the latest failure."""
         self.obstacle: str | None = None
         """Why the latest failure is tied to other ranks and yet cannot be replayed or skipped with them."""
         self._topology: Topology | None = None
-        self._stop: Stop | None = None
+        self._job_stop = job_stop
         self._device = torch.device("cpu")
         self._known: WeakSet[Optimizer] = WeakSet()
         self._watched_by_all: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
@@ -45,18 +44,17 @@ class Peers:
         self._is_on_the_side = False
         self._has_voted = False
 
-    def begin_step(self, parts: Parts) -> None:
+    def begin_step(self, training: Training) -> None:
         self._is_on_the_side = self._has_voted = False
         if not is_in_a_job():
             self._topology = None
             return
-        if self._topology is None or not self._known.issuperset(parts.optimizers):
-            self._topology, self._known = Topology(parts.parameters()), WeakSet(parts.optimizers)
-            self._device = device_for_collectives(parts.accelerators)
+        if self._topology is None or not self._known.issuperset(training.optimizers):
+            self._topology, self._known = Topology(training.parameters()), WeakSet(training.optimizers)
+            self._device = device_for_collectives(training.accelerators)
         self._topology.begin_step()
-        self._stop = self._stop or Stop()
         if not self.alone:
-            self._stop.enrol()
+            self._job_stop.enrol()
 
     @property
     def alone(self) -> bool:
@@ -71,12 +69,15 @@ class Peers:
         return self._topology is not None and is_in_a_job() and self._topology.reach() > 1
 
     def can_agree_now(self, symptom: Symptom | None) -> bool:
-        """Whether a step that has come to no update can be judged, or must wait for the next vote."""
+        """Return whether a step that has come to no update can be judged, or must wait for the next vote."""
         return self.alone or (symptom is not None and voting.all_ask_for_vote())
 
     def agree(self, symptom: Symptom | None, optimizer: Optimizer | None) -> Symptom | None:
-        """The symptom that all act on, given this process's own. A healthy update costs one all-reduce."""
-        self.speaks, self.obstacle, self._has_voted = True, None, False
+        """Return the symptom that all act on, given this process's own.
+
+        A healthy update costs one all-reduce.
+        """
+        self.reports, self.obstacle, self._has_voted = True, None, False
         if self._topology is None:
             return symptom
         self._is_on_the_side = bool(optimizer and self._topology.is_on_the_side(parameters_of(optimizer)))
@@ -91,20 +92,12 @@ class Peers:
         return symptom if self.obstacle else self._vote(symptom)
 
     def any(self, holds: bool) -> bool:
-        """Whether something holds in any of the processes that have agreed on a failure."""
+        """Return whether something holds in any of the processes that have agreed on a failure."""
         return voting.on_any_rank(holds, self._device) if self._has_voted else holds
 
     def choose(self, findings: list[Finding]) -> list[Finding]:
-        """The findings that all report, given this process's own. At least one process has some."""
+        """Return the findings that all report, given this process's own. At least one process has some."""
         return unpack(voting.combined(pack(findings), _merged)) if self._has_voted else findings
-
-    def error(self, findings: list[Finding], speak: Speak) -> NonFiniteError:
-        """What to raise. Of tied ranks one will `speak`, and any that wait in a collective are freed."""
-        agreed = None if self.alone or self._stop is None else self._stop.agree(findings, speak)
-        return agreed or NonFiniteError(*findings)
-
-    def stopped_elsewhere(self, error: BaseException | None) -> NonFiniteError | None:
-        return self._stop.behind(error) if self._stop else None
 
     def _obstacle_to_voting(self, topology: Topology, optimizer: Optimizer) -> str | None:
         if (obstacle := topology.obstacle()) is None:
@@ -118,12 +111,12 @@ class Peers:
 
     def _vote(self, symptom: Symptom | None) -> Symptom | None:
         if symptom is not None:
-            voting.ask_for_vote()  # a rank whose own test keeps it from the update may be waiting for that
+            voting.ask_for_vote()  # A rank whose own test keeps it from the update may be waiting for that.
         self._has_voted = True
         if not self.any(symptom is not None):
             return None
-        speaker, kind, text = voting.combined(symptom and (symptom.kind, symptom.text), _most_telling)
-        self.speaks = speaker == dist.get_rank()
+        reporter, kind, text = voting.combined(symptom and (symptom.kind, symptom.text), _most_informative)
+        self.reports = reporter == dist.get_rank()
         return Symptom(kind, text)
 
 
@@ -131,9 +124,9 @@ def _merged(packed: list[str]) -> str:
     return pack(merge(dict(enumerate(map(unpack, packed)))))
 
 
-def _most_telling(symptoms: list[tuple[str, str] | None]) -> tuple[int, str, str]:
-    """The rank, kind and text of the symptom that says most about where the failure began."""
+def _most_informative(symptoms: list[tuple[str, str] | None]) -> tuple[int, str, str]:
+    """Return the rank, kind and text of the symptom that says most about where the failure began."""
     seen = [(rank, symptom) for rank, symptom in enumerate(symptoms) if symptom]
-    rank, (kind, text) = min(seen, key=lambda entry: _TELLING_FIRST.index(entry[1][0]))
+    rank, (kind, text) = min(seen, key=lambda entry: _MOST_INFORMATIVE_FIRST.index(entry[1][0]))
     alike = [other for other, symptom in seen if symptom == (kind, text)]
     return rank, kind, f"on {'every rank' if len(alike) == len(symptoms) else listing(alike)} {text}"

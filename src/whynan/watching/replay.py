@@ -3,190 +3,197 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.amp.grad_scaler import GradScaler
 from torch.optim import LBFGS, Optimizer
 
-from whynan.results.finding import Finding
-from whynan.session.inquiry import Inquiry
+from whynan.events.listener import Backward, Listener, Update
+from whynan.events.subscriptions import subscribed
+from whynan.results.finding import Finding, Subject
+from whynan.session.options import Options
 from whynan.session.remedies import Remedies
-from whynan.session.settings import Settings
-from whynan.torch_internals.compiling import on_compiled_call
+from whynan.session.session import Session
+from whynan.session.tracing import TracedBlock
+from whynan.symptoms import policy
+from whynan.symptoms.traced import TracedSymptom
 from whynan.torch_internals.dispatch import untraced
-from whynan.torch_internals.patching import Patches
+from whynan.torch_internals.samplers import Indices
 from whynan.torch_internals.training import save_scaler
-from whynan.tracing.hooks.active import active_mode
-from whynan.tracing.origins import Batch
-from whynan.watching import accumulation, batches
-from whynan.watching.failure import Failure
-from whynan.watching.hooks import Hooks
-from whynan.watching.monitor import Monitor
-from whynan.watching.snapshot import Buffers, RandomState, Rollback
+from whynan.tracing.samples import Batch
+from whynan.watching import accumulation, batch_copies
+from whynan.watching.run import WatchedRun
+from whynan.watching.snapshot import BufferCopies, RandomState, Rollback
+from whynan.watching.step import Failure
+from whynan.watching.training import Training
 
 
-class Replay:
-    """Entering it rewinds the step and starts the tracer; its owner then runs each of `batches()`.
+class Replay(Listener):
+    """Entering it rewinds the step and starts the tracer. Its owner then runs each of `batches()`.
 
-    It calls `on_end`, which may raise, as soon as there is nothing more to learn: at the first
-    symptom, or else at the update that was vetoed. So what a step does after its update is not repeated.
-    That call comes from a hook and never from inside an op, so the tracer can be left there.
+    It calls `on_end`, which may raise, as soon as there is nothing more to learn: at the first symptom, or
+    else at the update where the step had failed. So what a step does after its update is not repeated.
+    That call comes from an event and never from inside an op, so the tracer can be left there.
     """
 
     def __init__(
         self,
-        monitor: Monitor,
         failure: Failure,
-        settings: Settings,
-        on_end: Callable[[], object],
+        training: Training,
+        run: WatchedRun,
+        options: Options,
         remedies: Remedies,
+        buffers_before: BufferCopies,
+        on_end: Callable[[], object],
     ) -> None:
+        self.optimizers = training.optimizers
         self.findings: list[Finding] = []
         self.own_tests: list[Finding] = []
         """The findings for bad values that the step's own test came upon."""
-        self.indices: list[Any] | None = None
+        self.indices: Indices = None
         """Those of the batch that was running when `findings` were made."""
-        self.ran_compiled_code = False
-        self._monitor = monitor
-        self._parts = monitor.parts
-        self._failure = failure
-        self._settings = settings
-        self._on_end = on_end
-        self._remedies = remedies
-        self._inputs = [batches.keep(each.batch) for each in failure.passes]
-        self._in_last_pass = False
+        self._failure, self._training, self._peers = failure, training, run.peers
+        self._buffers_before, self._on_end = buffers_before, on_end
+        self._is_last_batch = False
         self._updates = 0
+        self._thread = threading.get_ident()
         self._exits = contextlib.ExitStack()
+        with untraced():
+            # The step may change its batch in place again, and a capsule still wants the first copy.
+            self._inputs = [
+                dataclasses.replace(m, batch=batch_copies.keep(m.batch)) for m in failure.micro_batches
+            ]
+            given = self._named_tensors()
+        session = Session(options, step=failure.step, is_quiet=True)
+        history = run.session.recorder.history
+        self._block = TracedBlock(session, self._collect, given=given, history=history, remedies=remedies)
+
+    @property
+    def ran_compiled_code(self) -> bool:
+        return self._block.tracer.ran_compiled_code
 
     def __enter__(self) -> Replay:
-        with contextlib.ExitStack() as exits, untraced():
-            self._rewind(exits)
-            self._inquiry = Inquiry(
-                self._settings,
-                step=self._failure.step,
-                known=self._known(),
-                history=self._monitor.recorder.history,
-                on_findings=self._collect,
-                remedies=self._remedies,
-            )
+        with contextlib.ExitStack() as exits:
+            with untraced():
+                self._rewind(exits)
+            exits.callback(self._collect_behind_exception)
+            exits.enter_context(self._block)
+            exits.enter_context(subscribed(self))
             self._exits = exits.pop_all()
-        self._exits.callback(self._collect_behind_exception)
-        self._exits.enter_context(self._inquiry)
-        patches, hooks = Patches(), Hooks(self)
-        self._exits.callback(patches.undo)
-        on_compiled_call(patches, self._note_compiled_call)
-        self._exits.callback(hooks.remove)
-        hooks.install(self._parts.optimizers)
         return self
 
     def __exit__(self, *details: Any) -> None:
-        """Safe to call more than once."""
         self._exits.__exit__(*details)
 
     def batches(self) -> Iterator[Any]:
-        for count, (each, batch) in enumerate(zip(self._failure.passes, self._inputs, strict=True), 1):
-            self._in_last_pass = count == len(self._inputs)
+        for each in self._inputs:
+            self._is_last_batch = each is self._inputs[-1]
             self.indices = self.indices if self.findings else each.indices
-            mode = active_mode()
             with untraced():
                 each.random.restore()
-                if mode is not None and each.indices:
-                    samples = Batch(len(each.indices), tuple(map(str, each.indices)))
-                    for _, tensor in batches.tensors_in(batch):
-                        mode.tracer.batches.register(tensor, samples)
-            yield batch
+                if samples := Batch.of(each.indices):
+                    for _, tensor in batch_copies.named_tensors(each.batch):
+                        self._block.tracer.batches.register(tensor, samples)
+            yield each.batch
         self._check_gradients()
 
     def _rewind(self, exits: contextlib.ExitStack) -> None:
         """Go back to the start of the step, and arrange to return to its end."""
-        buffers = Buffers()
-        buffers.save(self._parts.modules)
-        exits.callback(buffers.restore)
-        for parameter in self._parts.parameters():
+        failure, training, buffers_after = self._failure, self._training, BufferCopies()
+        buffers_after.save(training.modules)
+        exits.callback(buffers_after.restore)
+        for parameter in training.parameters():
             exits.callback(setattr, parameter, "grad", parameter.grad)
             # A replay may be cut short between freezing one network and thawing it.
             exits.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
         exits.enter_context(accumulation.rewound(len(self._inputs)))
-        exits.callback(RandomState(self._parts.accelerators).restore)
-        if self._failure.scaler is not None:
-            exits.callback(save_scaler(self._failure.scaler))
-        for optimizer in self._parts.optimizers:
-            if self._must_update(optimizer):
+        exits.callback(RandomState(training.accelerators).restore)
+        if failure.scaler is not None:
+            exits.callback(save_scaler(failure.scaler))
+        for optimizer in training.optimizers:
+            if failure.is_suspicion or self._must_update(optimizer):
                 exits.callback(Rollback(optimizer).restore)
-        self._monitor.progress.is_replaying = True
-        exits.callback(setattr, self._monitor.progress, "is_replaying", False)
-        self._monitor.undo()
+        for rollback in failure.rollbacks:
+            rollback.restore()
+        self._buffers_before.restore()
+        training.clear_gradients()
 
     def _must_update(self, optimizer: Optimizer) -> bool:
         # An in-place error may be an update's doing, so the updates have to happen for it to recur.
-        return self._failure.is_overwrite or isinstance(optimizer, LBFGS)
+        return policy.is_overwrite(self._failure.error) or isinstance(optimizer, LBFGS)
 
-    def _known(self) -> dict[str, Tensor]:
-        known = {f"the weight {name}": weight for name, weight in self._parts.weights().items()}
-        known |= {f"the buffer {name}": buffer for name, buffer in self._parts.buffers().items()}
-        for label, batch in zip(batches.labels(len(self._inputs)), self._inputs, strict=True):
-            known |= {name + label: tensor for name, tensor in batches.tensors_in(batch)}
-        return known
+    def _named_tensors(self) -> dict[Subject, Tensor]:
+        named = {Subject("weight", name): weight for name, weight in self._training.weights().items()}
+        named |= {Subject("buffer", name): buffer for name, buffer in self._training.buffers().items()}
+        return named | {each.subject: each.tensor for each in batch_copies.inputs_of(self._inputs)}
 
-    def _collect(self, findings: list[Finding], stops: bool) -> None:
-        if stops and not self.findings:
+    def _collect(self, findings: list[Finding], traced: TracedSymptom) -> None:
+        if traced.is_fatal and not self.findings:
             self.findings = list(findings)
-        self.own_tests += [each for each in findings if each.symptom and each.symptom.kind == "test"]
+        if traced.seen.kind == "test":
+            self.own_tests += findings
 
     def _collect_behind_exception(self) -> None:
-        self.findings = self.findings or self._inquiry.behind_exception
-
-    def _note_compiled_call(self) -> None:
-        self.ran_compiled_code = True
+        self.findings = self.findings or self._block.behind_exception
 
     def _check_gradients(self) -> None:
-        """The tracer checks a backward pass by itself, but not what the step does to the gradients next."""
-        symptom = self._failure.symptom
-        if self._failure.scaler is not None and symptom.kind != "scale":
+        """Check what the step did to the gradients after its backward pass, such as clipping them."""
+        failure, tracer = self._failure, self._block.tracer
+        if failure.scaler is not None and failure.symptom.kind != "scale":
             return
-        checked = set(map(id, self._parts.parameters(self._failure.optimizer)))
-        for name, weight in self._parts.weights().items():
-            if not self.findings and weight.grad is not None and id(weight) in checked:
-                self._inquiry.check(
-                    weight.grad, "scale" if symptom.kind == "scale" else "gradient", f"the gradient of {name}"
-                )
+        for weight in self._training.parameters(failure.optimizer):
+            if not self.findings and weight.grad is not None:
+                bad = [(weight, weight.grad)]
+                word = functools.partial(policy.of_gradients, bad, tracer.names.of, (), failure.scaler)
+                self._block.detector.check(weight.grad, word)
 
-    # What the hooks report.
+    # The events. The tracer's detector subscribed earlier, so it has seen each of them already.
 
-    def before_backward(self, losses: list[Tensor], scaler: GradScaler | None) -> None:
-        if self._failure.is_solitary and self._in_last_pass:  # no other rank would answer its collectives
-            self._on_end()
+    def hears_this_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def before_backward(self, backward: Backward) -> None:
+        if backward.accumulates and not backward.is_nested:
+            if (
+                self._failure.is_solitary and self._is_last_batch
+            ):  # No other rank would answer its collectives.
+                self._on_end()
+            self._end_if_explained()
+
+    def after_backward(self, backward: Backward) -> None:
+        if not backward.is_nested:
+            self._end_if_explained()
+
+    def before_update(self, update: Update) -> None:
         self._end_if_explained()
 
-    def after_backward(self) -> None:
-        if self._failure.symptom.kind == "scale":  # before the scaler rewrites the gradients
+    def allows(self, update: Update) -> bool:
+        if update.optimizer is self._failure.optimizer:
             self._check_gradients()
         self._end_if_explained()
-
-    def before_update(self, optimizer: Optimizer) -> None:
-        self._end_if_explained()
-
-    def allows(self, optimizer: Optimizer, scaler: GradScaler | None) -> bool:
-        if optimizer is self._failure.optimizer:
-            self._check_gradients()
-        self._end_if_explained()
-        if self._must_update(optimizer) and not self.findings:
+        if self._must_update(update.optimizer) and not self.findings:
             return True
-        self._end_if_vetoed(optimizer)
+        self._end_at_failed_update(update)
         return False
 
-    def after_update(self, optimizer: Optimizer) -> None:
-        self._end_if_vetoed(optimizer)
-        self._updates += self._in_last_pass and optimizer is self._failure.optimizer
+    def after_update(self, update: Update) -> None:
+        self._end_at_failed_update(update)
+        self._updates += self._is_last_batch and update.optimizer is self._failure.optimizer
+        self._block.session.steps.finished += 1  # It went ahead in the real run.
 
-    def _end_if_vetoed(self, optimizer: Optimizer) -> None:
-        """End the replay if this is the update at which the step failed."""
+    def _end_at_failed_update(self, update: Update) -> None:
         failure = self._failure
-        if self._in_last_pass and optimizer is failure.optimizer and self._updates >= failure.own_updates:
+        if (
+            self._is_last_batch
+            and update.optimizer is failure.optimizer
+            and self._updates >= failure.own_updates
+        ):
             self._on_end()
 
     def _end_if_explained(self) -> None:
-        if self.findings and self._monitor.peers.alone:
+        if self.findings and self._peers.alone:
             self._on_end()

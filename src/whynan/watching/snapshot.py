@@ -12,14 +12,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from whynan.recording.layers import parameters_of
+from whynan.models import parameters_of
 from whynan.torch_internals.training import copy_each, own_buffers
 
 _Slot = tuple[dict[str, Tensor | None], str, Tensor | None]
 
 
 class _NumPyGenerator:
-    """NumPy copies its state word by word, so a copy is reused for as long as nothing is drawn."""
+    """Reads the state of NumPy's global generator.
+
+    `get_state` is slow, as it copies word by word. So the raw words are compared with the last ones, and
+    the last result is reused for as long as nothing has been drawn.
+    """
 
     _TWISTER_BYTES = 625 * 4  # the key and the position
 
@@ -57,7 +61,7 @@ class RandomState:
             torch.get_device_module(device).set_rng_state(state, device)
 
 
-class Buffers:
+class BufferCopies:
     """A copy of the modules' buffers, in memory that is reused from step to step.
 
     Every buffer is copied every time: version counters miss batch norm and writes through `.data`.
@@ -79,10 +83,17 @@ class Buffers:
                 copy_each(self._copies, self._tensors)
 
     def as_saved(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Named buffers, each with the value that it had when they were saved."""
+        """Return the named buffers, each with the value that it had when they were saved."""
         copies = dict(zip(map(id, self._tensors), self._copies, strict=True))
         saved = {id(table.get(name)): copies.get(id(tensor)) for table, name, tensor in self._slots}
         return {name: copy for name, now in named.items() if (copy := saved.get(id(now))) is not None}
+
+    def saved(self, module: nn.Module, name: str) -> Tensor | None:
+        """Return the copy of one buffer, or None if the module had none of that name then."""
+        own = own_buffers(module)
+        original = next((tensor for table, key, tensor in self._slots if table is own and key == name), None)
+        pairs = zip(self._tensors, self._copies, strict=True)
+        return next((copy for tensor, copy in pairs if tensor is original), None)
 
     def restore(self) -> None:
         for table, name, tensor in self._slots:
@@ -103,7 +114,7 @@ def _alike(a: Tensor, b: Tensor) -> bool:
 
 
 class Rollback:
-    """A copy of an optimizer's weights and state, for the rare update that a veto cannot stop."""
+    """A copy of an optimizer's weights and state, for the rare update that a veto cannot or must not stop."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
@@ -114,7 +125,8 @@ class Rollback:
         for weight, saved in self._weights:
             weight.data.copy_(saved)
         self._optimizer.state.clear()
-        self._optimizer.state.update(self._state)
+        # The copy may be restored twice, and a replay in between must not write to it.
+        self._optimizer.state.update({weight: _copy_state(state) for weight, state in self._state.items()})
 
 
 def _copy_state(value: Any) -> Any:

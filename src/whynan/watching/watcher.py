@@ -1,267 +1,289 @@
-"""What `guard`, `watch` and the callbacks share: a monitor, and the policy for its failures."""
+"""The watcher, which `guard`, `watch` and the callbacks each drive through the micro-batches of a loop."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-import torch
-
-from whynan.distributed.print_once import claim_printing
 from whynan.distributed.store import own_rank
 from whynan.errors import NonFiniteError
-from whynan.reports.printing import print_finding
-from whynan.reports.text import say
-from whynan.results.finding import Finding
-from whynan.results.history import History
-from whynan.session import debugger
-from whynan.torch_internals.compiling import never_compiled
-from whynan.torch_internals.dispatch import untraced
-from whynan.watching import accounts, loading
-from whynan.watching.capsule import StepSaver
-from whynan.watching.failure import Failure, hints_at_a_fault
-from whynan.watching.monitor import Monitor
-from whynan.watching.parts import Parts
-from whynan.watching.policy import Policy
-from whynan.watching.progress import Progress, progress_of
+from whynan.events.subscriptions import Subscription
+from whynan.session.options import Options
+from whynan.symptoms import policy
+from whynan.symptoms.detector import SymptomDetector, active_detector
+from whynan.torch_internals.compiling import inside_compiled_call, never_compiled
+from whynan.torch_internals.samplers import Indices
+from whynan.watching.check import StepCheck
 from whynan.watching.replay import Replay
+from whynan.watching.response import Responder
+from whynan.watching.run import State, WatchedRun
+from whynan.watching.step import Failure, Reached, Step
+from whynan.watching.training import Training
 
-Run = Callable[[Any], object]
-"""Runs one pass again, given its batch."""
-
-
-class Results:
-    """What a run has shown so far. Everything that watches the same optimizer shares it."""
-
-    _progress: Progress
-
-    @property
-    def findings(self) -> list[Finding]:
-        """One for each distinct origin."""
-        return list(self._progress.findings)
-
-    @property
-    def skipped(self) -> int:
-        """How many steps were dropped."""
-        return self._progress.skipped
-
-    @property
-    def history(self) -> History:
-        """The loss, the learning rate and each layer's magnitudes over the steps."""
-        return self._progress.recorder.history()
+MAX_MICRO_BATCHES = 64
+"""This bounds the batches that are kept while gradients accumulate."""
+RunBatch = Callable[[Any], object]
+"""Runs one micro-batch again."""
 
 
-class _Enough(BaseException):
-    """Cuts a replay short. It is no Exception, so that the step's own handlers let it pass."""
-
-
-def _cut_short() -> NoReturn:
-    raise _Enough
+class _ReplayOver(BaseException):
+    """Cuts a replay short. It is no `Exception`, so that the step's own handlers let it pass."""
 
 
 class Watcher:
-    """An owner that can call the step uses `begin`, `monitor.end` and `resolve`. `Loop` serves the others."""
+    """Call `begin` and `end` around each micro-batch, and pass any failure to one of the ways to replay.
 
-    def __init__(self, parts: Parts, policy: Policy, progress: Progress | None = None) -> None:
-        """Without `progress`, it carries on from the last watcher of the same optimizer."""
-        self.policy = policy
-        self.progress = progress or progress_of(parts, policy)
-        self.monitor = Monitor(parts, self.progress)
-        self._debugged: Failure | None = None
-        self._saver = StepSaver(self.monitor, policy)
+    `replay_by_calling` is for an owner that can call the step, and `replay_by_yielding` for one that can only
+    hand a loop its batches. The check itself comes in between, when an optimizer is about to update.
+    """
+
+    def __init__(self, training: Training, options: Options, run: WatchedRun | None = None) -> None:
+        """Without `run`, it carries on from the last watcher of the same optimizer."""
+        self.options = options
+        self.run = run or WatchedRun.of(training, options)
+        self.session = self.run.session
+        self.state = State.IDLE
+        self.no_replay_reason: str | None = None
+        """Why the owner cannot replay any step, if it cannot."""
+        self.replay_doubt: str | None = None
+        """Why a replay that stays finite proves nothing, if it may have had another batch."""
+        self._training = training
+        self._check = StepCheck(training, self.run, options)
+        self._responder = Responder(training, self.run, options, self._check.buffers_before)
+        self._subscription: Subscription | None = None
+        self._outer_trace: SymptomDetector | None = None
+        self._since_update = 0
+        """How many micro-batches have trained since the last update."""
+
+    @property
+    def is_in_micro_batch(self) -> bool:
+        return self.state in (State.RUNNING, State.PAUSED)
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether the latest micro-batch has come to a backward pass or an update."""
+        return self._check.step.reached is not Reached.FORWARD
+
+    @property
+    def vetoes(self) -> int:
+        """How many updates have been vetoed in the latest micro-batch."""
+        return self._check.step.vetoes
+
+    def bad_inputs(self) -> str | None:
+        return self._check.bad_inputs()
+
+    # The changes of state.
 
     @never_compiled
-    def begin(self, batch: Any, indices: list[Any] | None = None) -> None:
-        if (other := self.progress.active) is not None:  # a loop was left, and its iterator lives on
-            other(None, may_raise=False)
-        self.monitor.begin(batch, indices, lenient=self.policy.on_failure == "skip")
-        self.progress.active = self.abandon
+    def begin(self, batch: Any, indices: Indices = None) -> None:
+        if self.run.abandon is not None:  # A loop was left in mid-step, and its iterator lives on.
+            self.run.abandon()
+        self._check.begin(batch, indices)
+        self.resume()
 
-    def may_skip(self, failure: Failure) -> bool:
-        within_limit = self.progress.skipped_in_a_row < self.policy.max_skips
-        return self.policy.on_failure == "skip" and failure.can_be_skipped and within_limit
+    def resume(self) -> None:
+        self._set(State.RUNNING)
+
+    def pause(self) -> None:
+        if self.state is State.RUNNING:
+            self._set(State.PAUSED)
+
+    def _set(self, state: State) -> None:
+        """Enter a state. The hooks are in while RUNNING, and only then."""
+        if self._subscription is not None:
+            self._subscription.cancel()
+            self._subscription = self.run.abandon = None
+            if self._outer_trace is not None:
+                self._outer_trace.watcher_skips, self._outer_trace = False, None
+        if state is State.RUNNING:
+            self._subscription = Subscription(self._check)
+            self.run.abandon = functools.partial(self.abandon, None, may_raise=False)
+            trace = active_detector()
+            self.session.is_quiet = trace is not None  # The trace does the reporting.
+            if trace is not None and self.options.on_failure == "skip":
+                trace.watcher_skips, self._outer_trace = True, trace
+        if state is not State.IDLE or self.run.abandon is None:  # Otherwise another watcher has begun.
+            self.run.state = state
+        self.state = state
 
     @never_compiled
-    def resolve(self, failure: Failure, run: Run) -> None:
-        """Replay a failed step, and then skip it or stop."""
-        replay, hindrance = self._replay_by_calling(failure, run)
-        self._settle(failure, self.conclude(failure, replay, hindrance))
+    def end(self) -> Failure | None:
+        """End a micro-batch, and return the step's failure if it is over and has one.
+
+        A step is over once it has come to an update. A loop that goes for longer than its last two steps did
+        without one may be dropping bad steps itself, so its gradients are checked here.
+        """
+        self._set(State.IDLE)
+        step, run = self._check.step, self.run
+        is_full = len(step.micro_batches) >= MAX_MICRO_BATCHES
+        if step.has_unchecked_gradients or step.reached is Reached.UPDATE:
+            self._since_update += 1
+        if step.reached is Reached.UPDATE:
+            run.micro_batches_per_step = (run.micro_batches_per_step[1], self._since_update)
+            self._since_update = 0
+        elif step.has_unchecked_gradients and (
+            is_full or self._since_update >= max(run.micro_batches_per_step)
+        ):
+            self._check.check_gradients()
+            if step.has_unchecked_gradients and not is_full:  # The check has to wait for the other ranks.
+                return None
+        elif not is_full:
+            return None
+        return self._close_step()
+
+    def finish(self) -> Failure | None:
+        """Check what no later step will: gradients that are still accumulating, and the weights."""
+        if self._check.step.has_unchecked_gradients:
+            self._check.check_gradients()
+        if self._check.step.failure is None:
+            self._check.check_weights()
+        return self._close_step()
+
+    def retract(self, count: int) -> None:
+        """Forget the last `count` micro-batches, which trained nothing and so are no part of a step."""
+        self._set(State.IDLE)
+        micro_batches = self._check.step.micro_batches
+        del micro_batches[max(len(micro_batches) - count, 0) :]
+
+    def _interrupt(self, error: BaseException | None) -> Failure | None:
+        self._set(State.IDLE)
+        self._check.check_alone(error)
+        return self._close_step()
+
+    def _close_step(self) -> Failure | None:
+        step = self._check.step
+        self._check.step = following = Step(reached=step.reached, scaler=step.scaler)
+        if step.failure is not None:
+            step.failure.no_replay_reason = step.failure.no_replay_reason or self.no_replay_reason
+            self.session.recorder.forget()
+            return step.failure
+        following.losses, following.has_unchecked_gradients = step.losses, step.has_unchecked_gradients
+        if step.micro_batches and self.session.steps.finished > step.number:
+            self.run.skipped_in_a_row = 0  # Only now, since one optimizer may update while another fails.
+        return None
+
+    # The ways to act on a failure. Each ends by skipping the step or raising, unless it was a false
+    # suspicion.
 
     @never_compiled
-    def resolve_exception(self, error: BaseException, run: Run) -> bool:
-        """End a pass that raised. True if bad values were behind the exception and the step is skipped."""
-        peers = self.monitor.peers
-        if stopped := peers.stopped_elsewhere(error):
+    def replay_by_calling(self, failure: Failure | None, run_batch: RunBatch) -> None:
+        if failure is not None:
+            self._responder.settle(failure, self._call(failure, run_batch))
+
+    @never_compiled
+    def replay_exception(self, error: BaseException, run_batch: RunBatch) -> bool:
+        """End a micro-batch that raised. Return True if bad values provoked that, and the step is skipped."""
+        peers = self.run.peers
+        if stopped := self.session.stopped_elsewhere(error):
             self.abandon(stopped, may_raise=False)
             raise stopped from None
-        # Other processes would not join a replay, and one that ran out of memory would do so again.
-        needs_others = not peers.alone and (self.monitor.has_trained or peers.has_communicated)
-        if needs_others or not _may_be_numerical(error):
+        # Other processes would not join a replay, and a step that ran out of memory would do so again.
+        needs_others = not peers.alone and (self.has_trained or peers.has_communicated)
+        if needs_others or self.no_replay_reason or not policy.may_be_provoked(error):
             self.abandon(error, may_raise=False)
             return False
-        assert isinstance(error, Exception)
-        if (failure := self.monitor.interrupt(error)) is None:
+        if (failure := self._interrupt(error)) is None:
             return False
-        replay, hindrance = self._replay_by_calling(failure, run)
+        replay = self._call(failure, run_batch)
         if failure.symptom.kind == "exception" and replay is not None and not replay.findings:
-            self.report(replay.own_tests)  # the exception is the program's own business
+            self._responder.report(replay.own_tests)  # The exception is the program's own business.
             return False
-        self._settle(failure, self.conclude(failure, replay, hindrance))
+        self._responder.settle(failure, replay)
         return True
 
+    def _call(self, failure: Failure, run_batch: RunBatch) -> Replay | None:
+        def cut_short() -> NoReturn:
+            raise _ReplayOver
+
+        if not failure.can_be_replayed:
+            return None
+        replay = self._responder.prepare_replay(failure, cut_short)
+        try:
+            with contextlib.suppress(_ReplayOver), self._replaying(replay):
+                for batch in replay.batches():
+                    run_batch(batch)
+        except Exception as error:
+            failure.no_replay_reason = f"The replay raised {error!r}"
+            failure.is_solitary |= not self.run.peers.alone  # The others may be waiting for the rest of it.
+        return replay
+
+    def replay_by_yielding(self, failure: Failure | None) -> Iterator[Any]:
+        """Yield the step's batches again, so that the loop's own body is the replay."""
+        if failure is None:
+            return
+        if self._responder.may_skip(
+            failure
+        ):  # A replay's extra batches would shift `enumerate` and schedulers.
+            self._responder.skip(failure)
+        elif failure.can_be_replayed:
+            yield from self._yield(failure)
+        else:
+            self._responder.settle(failure, None)
+
+    def _yield(self, failure: Failure) -> Iterator[Any]:
+        """The body cannot be cut short except by the final error, which is raised from inside it."""
+        replaying, is_settled = contextlib.ExitStack(), False
+
+        def settle() -> None:
+            nonlocal is_settled
+            is_settled = True
+            replaying.close()
+            if self.replay_doubt:
+                failure.no_replay_reason = f"{self.replay_doubt}. The replay stayed finite"
+            self._responder.settle(failure, replay)
+
+        def settle_early() -> None:
+            # On its way out, a compiled call would put the dispatcher's state back as it was under the
+            # tracer.
+            # A suspicion may raise nothing, and then the rest of the body must not update the weights.
+            if not inside_compiled_call() and not failure.is_suspicion:
+                settle()
+
+        replay = self._responder.prepare_replay(failure, settle_early)
+        try:
+            with replaying:
+                replaying.enter_context(self._replaying(replay))
+                for batch in replay.batches():
+                    yield batch
+                    if is_settled:  # The body caught the error, and means to go on.
+                        return
+        except GeneratorExit:
+            if not is_settled:
+                failure.no_replay_reason = "The loop was left during the replay"
+                self._responder.report_unsettled(failure, replay)
+            raise
+        settle()
+
+    @contextlib.contextmanager
+    def _replaying(self, replay: Replay) -> Iterator[None]:
+        self._set(State.REPLAYING)
+        try:
+            with replay:
+                yield
+        finally:
+            self._set(State.IDLE)
+
     def abandon(self, error: BaseException | None, *, may_raise: bool) -> None:
-        """End a pass that cannot be replayed, and say what was seen of it."""
-        failure = self.monitor.interrupt(error if error and _may_be_numerical(error) else None)  # type: ignore[arg-type]
-        if isinstance(error, NonFiniteError):  # a surrounding trace, or whynan.check, has said it all
-            self._record(error.findings)
+        """End a micro-batch that was left by `break` or an exception, and say what was seen of it."""
+        failure = self._interrupt(error if policy.may_be_provoked(error) else None)
+        if isinstance(error, NonFiniteError):  # A surrounding trace, or whynan.check, has said it all.
+            self.session.add(error.findings)
             return
         if failure is None:
             return
-        if failure.symptom.kind == "exception" and not (failure.spoiled or hints_at_a_fault(error)):
+        if failure.symptom.kind == "exception" and not (
+            failure.bad_weights or policy.may_be_explained(error)
+        ):
             return
-        if error is None and self.may_skip(failure):
-            self.skip(failure)
+        if error is None and self._responder.may_skip(failure):
+            self._responder.skip(failure)
             return
         ending = f"in {type(error).__name__}" if error else "there, by break or by an exception"
-        reason = f"A replay needs another turn of the loop, and the loop ended {ending}"
+        failure.no_replay_reason = f"A replay needs another turn of the loop, and the loop ended {ending}"
         if error and failure.is_solitary:
-            reason = f"Rank {own_rank()} raised, and a replay's collectives would need every rank"
-        findings = self.account_for(failure, None, reason)
-        if may_raise:
-            self.stop(failure, findings)
-        self.report(findings)
-
-    def replay(self, failure: Failure, on_end: Callable[[], object]) -> Replay:
-        def end() -> None:
-            if replay.findings:  # the step's own frames are still there to look at
-                self._debug(failure, replay.findings)
-            on_end()
-
-        replay = Replay(self.monitor, failure, self.policy.settings, end, self._saver.remedies)
-        return replay
-
-    def conclude(
-        self, failure: Failure, replay: Replay | None, hindrance: str | None = None
-    ) -> list[Finding]:
-        """The findings that all processes agree on. `hindrance` says what broke the replay off."""
-        findings, peers = self.account_for(failure, replay, hindrance), self.monitor.peers
-        if not self.may_skip(failure):
-            findings = [loading.traced_to_data_set(each, failure, self.policy.settings) for each in findings]
-        if failure.spoiled:
-            findings = [dataclasses.replace(finding, rank=own_rank()) for finding in findings]
-        if hindrance and replay and not peers.alone:  # the others may be waiting for the rest of its replay
-            failure.is_solitary = True
-        return findings if failure.is_solitary else peers.choose(findings)
-
-    def account_for(self, failure: Failure, replay: Replay | None, hindrance: str | None) -> list[Finding]:
-        return self._saver.add(self._account_for(failure, replay, hindrance), failure)
-
-    def _account_for(self, failure: Failure, replay: Replay | None, hindrance: str | None) -> list[Finding]:
-        with untraced():
-            history = self.progress.recorder.history()
-            if failure.spoiled:
-                return [accounts.spoiled_weight(failure, self.monitor.parts, history)]
-            if failure.past_repair:
-                return []
-            if replay is not None and replay.findings:
-                return [_in_context(finding, failure, replay) for finding in replay.findings]
-            if hindrance:
-                return [accounts.not_replayed(failure, hindrance, history)]
-            if replay is not None and replay.ran_compiled_code:
-                return [accounts.only_compiled(failure)]
-            return [accounts.not_reproduced(failure, history)]
-
-    def skip(self, failure: Failure, findings: Iterable[Finding] = ()) -> None:
-        if not (findings := list(findings)):
-            self._saver.save_unexplained(failure)
-        self.monitor.undo()
-        self.progress.skipped += 1
-        self.progress.skipped_in_a_row += 1
-        note = "The step was skipped. Later steps that fail in the same way are only counted."
-        fresh = self._record(findings)
-        for finding in fresh if not self.progress.is_traced else ():  # a trace has printed its own
-            self._show(finding.noted(note))
-        count = self.progress.skipped
-        if not fresh and count == 10 ** (len(str(count)) - 1) and self.monitor.peers.speaks:
-            option = "--on-failure raise" if self.progress.from_command_line else 'on_failure="raise"'
-            with untraced():
-                clue = next(accounts.bad_inputs(failure.passes), f"With {option} it is explained.")
-            tally = f"Skipped so far: {count:,}; the next message comes at {10 * count:,}."
-            words = [f"skipped step {failure.step}, because {failure.symptom.text}.", tally]
-            say(" ".join(words if self.progress.findings else [words[0], clue, tally]))
-
-    def stop(self, failure: Failure, findings: list[Finding]) -> NoReturn:
-        if self.policy.on_failure == "skip" and failure.can_be_skipped:
-            limit = "the limit of --on-failure skip" if self.progress.from_command_line else "max_skips"
-            note = f"Stopped, with {self.progress.skipped_in_a_row} steps in a row skipped already ({limit})."
-            findings = [findings[0].noted(note), *findings[1:]]
-        self.progress.skipped_in_a_row = 0
-        self._record(findings)
-        self._debug(failure, findings)
-        if failure.passes:
-            self.monitor.undo()
-        error = self.monitor.peers.error(findings, lambda agreed: self._announce(failure, agreed))
-        if error.was_printed:
-            self._record(error.findings)
-            self.progress.shown.update(finding.key for finding in error.findings)
-        raise error from failure.error
-
-    def _announce(self, failure: Failure, findings: list[Finding]) -> None:
-        if self._debugged is not failure:
-            print_finding(*findings)
-
-    def report(self, findings: Iterable[Finding]) -> None:
-        """Print findings where no exception can be raised."""
-        for finding in self._record(findings):
-            self._show(finding)
-
-    def _replay_by_calling(self, failure: Failure, run: Run) -> tuple[Replay | None, str | None]:
-        if failure.past_repair or failure.obstacle:
-            return None, failure.obstacle
-        replay = self.replay(failure, _cut_short)
-        try:
-            with contextlib.suppress(_Enough), replay:
-                for batch in replay.batches():
-                    run(batch)
-        except Exception as error:
-            return replay, f"The replay raised {error!r}"
-        return replay, None
-
-    def _settle(self, failure: Failure, findings: list[Finding]) -> None:
-        if not self.may_skip(failure):
-            self.stop(failure, findings)
-        self.skip(failure, findings)
-
-    def _record(self, findings: Iterable[Finding]) -> list[Finding]:
-        """Keep the findings of origins not met before, and return those."""
-        seen = {finding.key for finding in self.progress.findings}
-        fresh = [finding for finding in findings if finding.key not in seen]
-        self.progress.findings += fresh
-        return fresh
-
-    def _debug(self, failure: Failure, findings: list[Finding]) -> None:
-        if self.policy.on_failure == "pdb" and self._debugged is not failure:
-            self._debugged = failure
-            if [finding for finding in findings if self._show(finding)]:
-                with untraced():
-                    debugger.here(self.policy.settings)
-
-    def _show(self, finding: Finding) -> bool:
-        """Print a finding, unless another rank does."""
-        self.progress.shown.add(finding.key)
-        if is_ours := claim_printing(finding):
-            print_finding(finding)
-        return is_ours
-
-
-def _in_context(finding: Finding, failure: Failure, replay: Replay) -> Finding:
-    if finding.rank not in (None, own_rank()):  # this rank's batch has nothing to do with it
-        return finding
-    return loading.with_indices_noted(accounts.in_context(finding, failure), replay.indices)
-
-
-def _may_be_numerical(error: BaseException) -> bool:
-    unrelated = NonFiniteError, torch.OutOfMemoryError, MemoryError, StopIteration, OSError
-    return isinstance(error, Exception) and not isinstance(error, unrelated)
+            failure.no_replay_reason = (
+                f"Rank {own_rank()} raised, and a replay's collectives would need every rank"
+            )
+        self._responder.report_unsettled(failure, None, may_raise=may_raise)

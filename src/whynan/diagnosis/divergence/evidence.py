@@ -24,7 +24,7 @@ LARGE_LOSS = 1e4
 
 
 @dataclass
-class Evidence:
+class Reasons:
     """The sentences that explain one divergence."""
 
     observed: list[str] = field(default_factory=list)
@@ -36,15 +36,15 @@ class Evidence:
     began_with_outlier: bool = False
 
 
-def gather_evidence(run: DivergedRun) -> Evidence:
+def gather_evidence(run: DivergedRun) -> Reasons:
     """Return what the history says about the causes of this divergence."""
-    found = Evidence()
+    found = Reasons()
     for check in (_weights, _resets, _settings, _bound, _outlier, _updates, _schedule, _clipping, _scales):
         check(run, found)
     return found
 
 
-def advice(run: DivergedRun, found: Evidence) -> str:
+def advice(run: DivergedRun, found: Reasons) -> str:
     """Return the cures if there are any, and otherwise the advice to lower the learning rate."""
     if found.cures:
         return " ".join(found.cures)
@@ -67,7 +67,7 @@ def lr_divisor(run: DivergedRun) -> float:
     return 10.0 ** math.ceil(math.log10(4 * max(by_growth, min(by_update, 1e12))))
 
 
-def _weights(run: DivergedRun, found: Evidence) -> None:
+def _weights(run: DivergedRun, found: Reasons) -> None:
     """Say whose weights grew first, or that none grew."""
     if run.growth.layer is None:
         found.observed.append("No layer's weights grew with it, so the growth is not in the model's weights.")
@@ -88,7 +88,7 @@ def _weights(run: DivergedRun, found: Evidence) -> None:
     found.observed.append(f"{lead} had grown {times(multiple)} by step {step}{later}.")
 
 
-def _resets(run: DivergedRun, found: Evidence) -> None:
+def _resets(run: DivergedRun, found: Reasons) -> None:
     """Blame a missing `zero_grad`, or rule it out."""
     optimizer = run.optimizer
     stale, checks, missed = optimizer.never_reset, optimizer.resets_checked, optimizer.resets_missed
@@ -107,7 +107,7 @@ def _resets(run: DivergedRun, found: Evidence) -> None:
     found.cures.append(f"{reset} before the first backward pass of each step.")
 
 
-def _settings(run: DivergedRun, found: Evidence) -> None:
+def _settings(run: DivergedRun, found: Reasons) -> None:
     """Look for a momentum or a weight decay that is unstable whatever the loss."""
     optimizer = run.optimizer
     if run.growth.layer is None:
@@ -123,7 +123,7 @@ def _settings(run: DivergedRun, found: Evidence) -> None:
         found.options.append("lower the weight decay")
 
 
-def _bound(run: DivergedRun, found: Evidence) -> None:
+def _bound(run: DivergedRun, found: Reasons) -> None:
     """Look for a loss with no lower bound."""
     if run.growth.is_falling_loss:
         found.observed.append("The loss fell all the while, so the optimizer was doing what it was asked.")
@@ -133,7 +133,7 @@ def _bound(run: DivergedRun, found: Evidence) -> None:
         )
 
 
-def _outlier(run: DivergedRun, found: Evidence) -> None:
+def _outlier(run: DivergedRun, found: Reasons) -> None:
     """Look for a leap of the loss at the start, which neither the last update nor the schedule explains."""
     losses, rates = run.points("loss"), run.points("lr")
     usual = abs(losses.get(run.growth.onset, math.inf))
@@ -156,7 +156,7 @@ def _outlier(run: DivergedRun, found: Evidence) -> None:
         found.cures.append(f"Look at the batch of step {after}, and clip the gradient's norm.")
 
 
-def _updates(run: DivergedRun, found: Evidence) -> None:
+def _updates(run: DivergedRun, found: Reasons) -> None:
     """Quote the leading layer's first large update."""
     if run.growth.layer is None:
         return
@@ -172,7 +172,7 @@ def _updates(run: DivergedRun, found: Evidence) -> None:
         found.observed.append(f"The update of step {step} was {size} those weights{setting}.")
 
 
-def _schedule(run: DivergedRun, found: Evidence) -> None:
+def _schedule(run: DivergedRun, found: Reasons) -> None:
     """Look for a learning rate that was rising at the onset."""
     earlier = [rate for step, rate in run.points("lr").items() if step < run.growth.onset]
     rate = run.lr_at_onset()
@@ -181,7 +181,7 @@ def _schedule(run: DivergedRun, found: Evidence) -> None:
         found.options.append("stop the schedule's rise sooner")
 
 
-def _clipping(run: DivergedRun, found: Evidence) -> None:
+def _clipping(run: DivergedRun, found: Reasons) -> None:
     """Look for clipping by norm, which shows as a gradient norm that stays at one value."""
     sizes = list(run.points("gradient", run.growth.onset).values())
     ceiling = max(sizes, default=0)
@@ -195,7 +195,7 @@ def _clipping(run: DivergedRun, found: Evidence) -> None:
         found.observed.append(f"The gradient's norm was clipped to {figure(ceiling)}, in vain: {why}.")
 
 
-def _scales(run: DivergedRun, found: Evidence) -> None:
+def _scales(run: DivergedRun, found: Reasons) -> None:
     """Look for large inputs, and for large targets, which show in the first loss."""
     inputs = run.points("input")
     during = [size for step, size in inputs.items() if step >= run.growth.onset]

@@ -22,7 +22,6 @@ RULES: tuple[Rule, ...] = (
     fused.ctc_lengths,
     fused.weight_norm,
     fused.normalization,
-    fused.optimizer_epsilon,
     fused.known_failure,
     general.plain_overflow,
     general.by_experiment,

@@ -110,19 +110,6 @@ def normalization(failing: FailingOp) -> Diagnosis | None:
     return None
 
 
-def optimizer_epsilon(failing: FailingOp) -> Diagnosis | None:
-    """A fused optimizer whose eps is 0 in the parameters' dtype."""
-    eps = failing.call.get("eps") if failing.call.op.per_tensor else None
-    if eps is None or failing.origin.value != BadValue.NAN or torch.tensor(eps, dtype=failing.dtype) != 0:
-        return None
-    return Diagnosis(
-        "divide-by-zero",
-        "the optimizer's update computed 0 / 0",
-        f"It divides by sqrt(v) + eps. The gradient's running square v is 0, and so is eps ({eps:g}).",
-        "Use a larger eps.",
-    )
-
-
 def known_failure(failing: FailingOp) -> Diagnosis | None:
     """An op whose row gives the one way in which it can make this value."""
     known = failing.spec.known_failure

@@ -1,5 +1,5 @@
 """`whynan run --watch`: finding an unchanged program's training, and watching it."""
 
-from whynan.integrations.attaching.session import Attachment
+from whynan.integrations.attaching.attachment import Attachment
 
 __all__ = ["Attachment"]

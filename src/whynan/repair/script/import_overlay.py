@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import importlib.util
 import io
-import linecache
-import multiprocessing.spawn
 import os
 import random
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
+from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Patches
 
 
@@ -24,11 +23,11 @@ class ImportOverlay:
     def install(self) -> Patches:
         """Serve the contents to imports, to runpy, to tracebacks and to spawned workers."""
         patches = Patches()
-        patches.wrap(SourceFileLoader, "source_to_code", self._compiling)
-        patches.wrap(SourceFileLoader, "get_code", self._loading)
-        patches.wrap(io, "open_code", self._opening)
-        patches.wrap(linecache, "getlines", self._quoting)
-        patches.wrap(multiprocessing.spawn, "get_preparation_data", self._preparing)
+        patches.wrap(Patch.SOURCE_TO_CODE, self._compiling)
+        patches.wrap(Patch.GET_CODE, self._loading)
+        patches.wrap(Patch.OPEN_CODE, self._opening)
+        patches.wrap(Patch.GET_LINES, self._quoting)
+        patches.wrap(Patch.SPAWN_DATA, self._preparing)
         return patches
 
     def __reduce__(self) -> tuple[Any, ...]:

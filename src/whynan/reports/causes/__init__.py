@@ -1,6 +1,7 @@
 """One page for each cause, for `whynan explain` and docs/causes. Nothing here imports torch.
 
-The pages are the TOML files in this folder. After editing one, run `python -m whynan.reports.causes docs/causes`.
+The pages are the TOML files in this folder. After editing one, run
+`python -m whynan.reports.causes docs/causes`.
 """
 
 from __future__ import annotations

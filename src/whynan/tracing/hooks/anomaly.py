@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 import torch
 
+from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Patches
-from whynan.tracing.hooks.active import active_mode
+from whynan.tracing.thread import traced_thread
 
 NOTE = "detect_anomaly is suspended while tracing, because it raises on harmless values"
 
@@ -19,14 +20,14 @@ def suspended() -> Iterator[None]:
 
     def remember(enabled: bool, check_nan: bool = True) -> None:
         wanted[:] = enabled, check_nan
-        if enabled and (mode := active_mode()):
-            mode.tracer.on_note(NOTE)
+        if enabled and (thread := traced_thread()):
+            thread.tracer.on_note(NOTE)
 
     torch.set_anomaly_enabled(False)
     patches = Patches()
-    patches.wrap(torch, "set_anomaly_enabled", lambda _: lambda *args, **kwargs: remember(*args, **kwargs))
-    patches.wrap(torch, "is_anomaly_enabled", lambda _: lambda: wanted[0])
-    patches.wrap(torch, "is_anomaly_check_nan_enabled", lambda _: lambda: wanted[1])
+    patches.wrap(Patch.SET_ANOMALY, lambda _: lambda *args, **kwargs: remember(*args, **kwargs))
+    patches.wrap(Patch.IS_ANOMALY, lambda _: lambda: wanted[0])
+    patches.wrap(Patch.IS_ANOMALY_NAN, lambda _: lambda: wanted[1])
     try:
         yield
     finally:

@@ -1,165 +1,135 @@
-"""Around a DataLoader: the data phase, sample indices, and tracing inside worker processes."""
+"""Following a DataLoader: the data phase, each batch's samples, and labels that come from a worker."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from whynan.batches import tensors_in
+from whynan.events.listener import Advance, Listener
 from whynan.graph.sites import Site
 from whynan.ops.traits import pseudo_op
-from whynan.reports.text import say
-from whynan.results.finding import BadValue, Finding
-from whynan.torch_internals import entry_points
-from whynan.torch_internals.patching import Function, Patches
-from whynan.tracing.batches import guilty_samples, tensors_in
-from whynan.tracing.hooks.active import active_mode, while_tracing
-from whynan.tracing.mode import TracingMode
-from whynan.tracing.origins import Batch, Flow, Origin, OriginKind
-from whynan.tracing.tracer import Options, Tracer
+from whynan.results.finding import BadValue
+from whynan.torch_internals.samplers import Indices
+from whynan.tracing.labels import Share
+from whynan.tracing.origins import Exported, Flow, Origin, OriginKind
+from whynan.tracing.samples import Batch, bad_samples
+from whynan.tracing.thread import TracedThread, traced_thread
+from whynan.tracing.tracer import Tracer, tick
 from whynan.values import floats
 
-Installer = Callable[[], AbstractContextManager[None]]
 MAX_SHARED_TENSORS = 128
 """How many of the workers' tensors the tape may keep alive. Each holds a file descriptor."""
-
-
-def install(patches: Patches, installed: Installer) -> None:
-    @while_tracing
-    def start_workers(mode: TracingMode, start: Function, *args: Any) -> None:
-        loop = functools.partial(_traced_worker_loop, installed, mode.tracer.options)
-        original = entry_points.swap_worker_loop(loop)
-        try:
-            start(*args)
-        finally:
-            entry_points.swap_worker_loop(original)
-
-    entry_points.wrap_worker_start(patches, start_workers)
-    entry_points.wrap_fetch(patches, _fetch)
-    entry_points.wrap_next_batch(patches, _next_batch)
-
-
-def _traced_worker_loop(installed: Installer, options: Options, *args: Any, **kwargs: Any) -> None:
-    # Symptoms are left to the training process, which gets the origins with each batch.
-    tracer = Tracer(replace(options, budget=options.budget // 8), lambda alarm: None, say)
-    with installed(), tracer.on_this_thread():
-        entry_points.run_worker_loop(*args, **kwargs)
-
-
-@while_tracing
-def _next_batch(mode: TracingMode, advance: Function, iterator: Any) -> Any:
-    before, mode.fetching = mode.fetching, True
-    try:
-        data = advance(iterator)
-    finally:
-        mode.fetching = before
-    tracer = mode.tracer
-    if tracer.labels.by_storage:
-        with tracer.guarded("look at a batch"):
-            for tensor in tensors_in(data):
-                for flow in getattr(tracer.labels.label_of(tensor), "flows", ()):
-                    if flow.origin.site.op is _IN_WORKER and flow.origin.account:  # workers run ahead
-                        flow.origin.account = replace(flow.origin.account, step=tracer.step)
-    return data
-
-
-@while_tracing
-def _fetch(mode: TracingMode, fetch: Function, fetcher: Any, indices: Any) -> Any:
-    before, mode.fetching = mode.fetching, True
-    try:
-        data = fetch(fetcher, indices)
-    finally:
-        mode.fetching = before
-    tracer = mode.tracer
-    with tracer.guarded("look at a batch"):
-        rows = entry_points.fetched_indices(fetcher, indices)
-        batch = Batch(len(rows), tuple(str(row) for row in rows)) if rows else None
-        if torch.utils.data.get_worker_info() is None or before:
-            _deliver(tracer, data, batch)
-        else:
-            return _Parcel(
-                data, batch, [sent for tensor in tensors_in(data) for sent in _send(tracer, tensor)]
-            )
-    return data
-
-
-def _deliver(tracer: Tracer, data: Any, batch: Batch | None) -> None:
-    for tensor in tensors_in(data) if batch else ():
-        assert batch is not None
-        tracer.batches.register(tensor, batch)
-        if (values := floats(tensor)) is not None and tracer.labels.label_of(values):
-            shares = tracer.labels.shares(values, values)
-            marked = [(flow._replace(samples=guilty_samples(mask, batch)), mask) for flow, mask in shares]
-            if marked:
-                tracer.labels.label(values, marked)
-
-
 _IN_WORKER = pseudo_op("DataLoader worker")
 
 
+class LoaderTracking(Listener):
+    def next_batch(self, iterator: Any, advance: Advance) -> tuple[Any, Indices]:
+        if (thread := traced_thread()) is None:
+            return advance()
+        with _loading(thread):
+            data, indices = advance()
+        if thread.tracer.labels.by_storage:
+            with thread.tracer.own_work("look at a batch"):
+                _set_step(thread.tracer, data)
+        return data, indices
+
+    def fetch_samples(self, fetch: Callable[[], Any], indices: Callable[[], Indices]) -> Any:
+        if (thread := traced_thread()) is None:
+            return fetch()
+        # A dataset may use a DataLoader of its own, whose batches stay in the worker.
+        is_sent = torch.utils.data.get_worker_info() is not None and not thread.is_loading
+        with _loading(thread):
+            data = fetch()
+        tracer = thread.tracer
+        with tracer.own_work("look at a batch"):
+            batch = Batch.of(indices())
+            if is_sent:
+                return _Envelope(
+                    data, batch, [sent for each in tensors_in(data) for sent in _send(tracer, each)]
+                )
+            _register(tracer, data, batch)
+        return data
+
+
+@contextlib.contextmanager
+def _loading(thread: TracedThread) -> Iterator[None]:
+    before, thread.is_loading = thread.is_loading, True
+    try:
+        yield
+    finally:
+        thread.is_loading = before
+
+
+def _set_step(tracer: Tracer, data: Any) -> None:
+    """Date a worker's origins by the step that gets their batch. It may have arrived some steps earlier."""
+    for label in filter(None, map(tracer.labels.label_of, tensors_in(data))):
+        for origin in (flow.origin for flow in label.flows if flow.origin.exported):
+            origin.site = origin.site._replace(step=tracer.steps.finished)
+
+
+def _register(tracer: Tracer, data: Any, batch: Batch | None) -> None:
+    """Remember a batch's tensors, and put in their flows which samples hold the bad values."""
+    if batch is None:
+        return
+    for tensor in tensors_in(data):
+        tracer.batches.register(tensor, batch)
+        if (values := floats(tensor)) is not None and (shares := tracer.labels.shares(values, values)):
+            marked = [(flow._replace(samples=bad_samples(mask, batch)), mask) for flow, mask in shares]
+            tracer.labels.label(values, marked)
+
+
 @dataclass
-class _Sent:
-    """An origin on its way from a worker. Its code and evidence stay there, so it is diagnosed first."""
+class _SentShare:
+    """One origin's elements in a tensor, on their way from a worker. Its site and evidence stay there."""
 
     tensor: Tensor
     mask: Tensor
     kind: OriginKind
     value: BadValue
-    worked: bool
-    account: Finding
-    keepsake: object
+    saw_arithmetic: bool
+    exported: Exported
 
 
-def _send(tracer: Tracer, tensor: Tensor) -> list[_Sent]:
-    values, archive = floats(tensor), tracer.archive
-    shares = [] if values is None else tracer.labels.shares(values, values)
-    return [
-        _Sent(
-            tensor,
-            mask,
-            flow.origin.kind,
-            flow.value,
-            flow.worked,
-            archive.account(flow.origin),
-            archive.keepsake(flow.origin),
-        )
-        for flow, mask in shares
-    ]
+def _send(tracer: Tracer, tensor: Tensor) -> Iterator[_SentShare]:
+    if (values := floats(tensor)) is not None:
+        for flow, mask in tracer.labels.shares(values, values):
+            exported = tracer.exporter.export(flow.origin)
+            yield _SentShare(tensor, mask, flow.origin.kind, flow.value, flow.saw_arithmetic, exported)
 
 
 @dataclass
-class _Parcel:
-    """A batch with its origins. It unpickles as the bare batch, so the program never sees it."""
+class _Envelope:
+    """A worker's batch with its labels. It unpickles as the bare batch, so the program never sees it."""
 
     data: Any
     batch: Batch | None
-    sent: list[_Sent]
+    sent: list[_SentShare]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack, (self.data, self.batch, self.sent)
+        return _receive, (self.data, self.batch, self.sent)
 
 
-def _unpack(data: Any, batch: Batch | None, sent: list[_Sent]) -> Any:
-    if (mode := active_mode()) is None:
+def _receive(data: Any, batch: Batch | None, sent: list[_SentShare]) -> Any:
+    if (thread := traced_thread()) is None:
         return data
-    tracer = mode.tracer
-    with tracer.guarded("receive a batch"):
-        shares: dict[Tensor, list[tuple[Flow, Tensor]]] = {}
+    tracer = thread.tracer
+    with tracer.own_work("receive a batch"):
+        by_tensor: dict[Tensor, list[Share]] = {}
         for item in sent:
-            site = Site(_IN_WORKER, None, 0, None, False, None, tracer.tick(), tracer.step, None)
-            origin = Origin(item.kind, site, item.value, "data", account=item.account, keepsake=item.keepsake)
-            shares.setdefault(item.tensor, []).append(
-                (Flow.start(origin)._replace(worked=item.worked), item.mask)
-            )
-        for tensor, labels in shares.items():
+            site = Site(_IN_WORKER, None, 0, None, False, None, tick(), tracer.steps.finished, None)
+            flow = Flow.start(Origin(item.kind, site, item.value, "data", exported=item.exported))
+            share = (flow._replace(saw_arithmetic=item.saw_arithmetic), item.mask)
+            by_tensor.setdefault(item.tensor, []).append(share)
+        for tensor, shares in by_tensor.items():
             if (values := floats(tensor)) is not None:
                 tracer.labels.forget(values)
-                tracer.labels.label(values, labels)
-        _deliver(tracer, data, batch)
-        tracer.tape.age(sum(1 for _ in tensors_in(data)) * tracer.tape.budget // MAX_SHARED_TENSORS)
+                tracer.labels.label(values, shares)
+        _register(tracer, data, batch)
+        tracer.tape.charge(len(tensors_in(data)) * tracer.tape.budget // MAX_SHARED_TENSORS)
     return data

@@ -1,64 +1,63 @@
-"""Carrying the tracing into threads, which do not inherit a dispatch mode."""
+"""Carrying the tracing into other threads, which do not inherit a dispatch mode."""
 
 from __future__ import annotations
 
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from whynan.torch_internals.dispatch import untraced
+from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Patches
-from whynan.torch_internals.process_groups import FUTURE
-from whynan.tracing.hooks.active import while_tracing
-from whynan.tracing.mode import TracingMode
+from whynan.tracing.mode import trace_this_thread
+from whynan.tracing.thread import TracedThread, while_tracing
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(threading.Thread, "start", _start)
-    patches.wrap(ThreadPoolExecutor, "submit", _submit)
-    patches.wrap(FUTURE, "then", _then)
+    patches.wrap(Patch.THREAD_START, _start)
+    patches.wrap(Patch.POOL_SUBMIT, _submit)
+    patches.wrap(Patch.FUTURE_THEN, _then)
 
 
-def _traced(mode: TracingMode, function: Function) -> Function:
-    tracer, fetching = mode.tracer, mode.fetching
+def _traced(parent: TracedThread, function: Function) -> Function:
+    """Wrap a function so that it is traced on whichever thread runs it."""
+    tracer, is_loading = parent.tracer, parent.is_loading
     caller = tracer.user_code.innermost(sys._getframe())
-    started_by = mode.started_by if caller is None else (caller.f_code, caller.f_lasti)
+    started_by = parent.started_by if caller is None else (caller.f_code, caller.f_lasti)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        if tracer.closed:
+        if tracer.is_closed:
             return function(*args, **kwargs)
-        with tracer.on_this_thread() as own:
-            own.fetching, own.started_by = fetching, started_by
+        with trace_this_thread(tracer) as thread:
+            thread.is_loading, thread.started_by = is_loading, started_by
             return function(*args, **kwargs)
 
     return run
 
 
 @while_tracing
-def _start(mode: TracingMode, start: Function, thread: Any) -> None:
-    mode.nodes.tag_newest()
-    traced = _traced(mode, thread.run)
+def _start(parent: TracedThread, start: Function, child: Any) -> None:
+    parent.nodes.tag_newest()
+    traced = _traced(parent, child.run)
 
     def run() -> None:
-        del thread.run  # breaks the reference cycle
+        del child.run  # This breaks the reference cycle.
         traced()
 
-    thread.run = run
-    start(thread)
+    child.run = run
+    start(child)
 
 
 @while_tracing
 def _submit(
-    mode: TracingMode, submit: Function, pool: Any, task: Function, /, *args: Any, **kwargs: Any
+    parent: TracedThread, submit: Function, pool: Any, task: Function, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """A pool's threads may be older than the tracing, or outlive it, so each task is traced instead."""
-    mode.nodes.tag_newest()
+    """Trace the task and not the pool's threads, which may be older than the tracing, or outlive it."""
+    parent.nodes.tag_newest()
     with untraced():
-        return submit(pool, _traced(mode, task), *args, **kwargs)
+        return submit(pool, _traced(parent, task), *args, **kwargs)
 
 
 @while_tracing
-def _then(mode: TracingMode, then: Function, future: Any, callback: Function) -> Any:
-    """A collective's callbacks run on the backend's threads, where DDP's hooks write the gradients."""
-    return then(future, _traced(mode, callback))
+def _then(parent: TracedThread, then: Function, future: Any, callback: Function) -> Any:
+    """Trace a collective's callback. It runs on the backend's thread, where DDP's hooks write gradients."""
+    return then(future, _traced(parent, callback))

@@ -1,0 +1,148 @@
+"""The events of a training step, and the base class for listening to them."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from whynan.torch_internals.patching import Function
+from whynan.torch_internals.samplers import Indices
+
+Advance = Callable[[], tuple[Any, Indices]]
+"""Takes a DataLoader's next batch, and returns it with its dataset indices."""
+
+
+@dataclass
+class StepCounter:
+    """How many optimizer updates have been applied. A session has one, which all its parts read."""
+
+    finished: int = 0
+
+
+@dataclass(eq=False, kw_only=True, slots=True, weakref_slot=True)
+class Backward:
+    """One backward pass, started by `backward` or by `autograd.grad`."""
+
+    roots: Sequence[Any]
+    """The tensors, or gradient edges, that are differentiated."""
+    losses: Sequence[Tensor]
+    """The one-element roots, as they were before a GradScaler multiplied them."""
+    inputs: Sequence[Any]
+    accumulates: bool
+    """True for `backward`, which adds to `.grad`, and False for `autograd.grad`, which returns."""
+    creates_graph: bool
+    is_nested: bool
+    """Whether it runs inside another pass, as a reentrant checkpoint's does."""
+    scaler: GradScaler | None
+    """The enabled scaler that has scaled a loss since it was last updated."""
+    gradients: Sequence[Tensor | None] = ()
+    """Afterwards, what `autograd.grad` returns."""
+
+
+@dataclass(eq=False, kw_only=True, slots=True, weakref_slot=True)
+class Update:
+    """One call of `optimizer.step`, or one that a GradScaler left out."""
+
+    optimizer: Optimizer
+    scaler: GradScaler | None = None
+    """The enabled scaler whose `step` made the call."""
+    has_closure: bool = False
+    outer: Update | None = None
+    """The update of another optimizer that this one is a part of."""
+    is_vetoed: bool = False
+
+
+class Listener:
+    """Each method is an event. A subclass overrides those it needs, and only their hooks are installed.
+
+    Listeners are called in the order in which they subscribed. An exception from one reaches the program.
+    """
+
+    optimizers: Sequence[Optimizer] | None = None
+    """The optimizers whose updates it hears of. None stands for each that is not stepped by another."""
+    follows_indices = False
+    """Whether `next_batch` needs to know the dataset indices, which takes more hooks."""
+
+    def hears_this_thread(self) -> bool:
+        """Return whether the running thread's events are this listener's business."""
+        return True
+
+    def optimizer_created(self, optimizer: Optimizer) -> None: ...
+
+    def before_backward(self, backward: Backward) -> None: ...
+
+    def backward_ended(self, backward: Backward, error: BaseException | None) -> None:
+        """The engine has returned or raised. Clean up here: it always follows `before_backward`."""
+
+    def after_backward(self, backward: Backward) -> None:
+        """The pass has succeeded."""
+
+    def before_update(self, update: Update) -> None:
+        """`optimizer.step` was called. Its closure, if it has one, has yet to run."""
+
+    def allows(self, update: Update) -> bool:
+        """The gradients are complete; return False to veto the update.
+
+        It is asked again after each call of a closure. It is asked too, with no `before_update` or
+        `after_update`, where a GradScaler has left the update out.
+        """
+        return True
+
+    def after_update(self, update: Update) -> None:
+        """`optimizer.step` has returned, whether or not the update was vetoed."""
+
+    def scaler_updated(self, scaler: GradScaler) -> None: ...
+
+    def enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A module is about to be called. Unless the result is None, `leave_module` gets it afterwards.
+
+        This runs very often, so `hears_this_thread` is not consulted.
+        """
+
+    def leave_module(self, module: nn.Module, entered: Any, succeeded: bool) -> None: ...
+
+    def next_batch(self, iterator: Any, advance: Advance) -> tuple[Any, Indices]:
+        """Return the batch with which a DataLoader's iterator answers `next`, and its indices."""
+        return advance()
+
+    def fetch_samples(self, fetch: Callable[[], Any], indices: Callable[[], Indices]) -> Any:
+        """Return `fetch()`, which calls the dataset and the collate function, in a worker or not."""
+        return fetch()
+
+    def worker_main(self) -> Function | None:
+        """Return what DataLoader workers should run in place of `run_worker_loop`. It must pickle."""
+        return None
+
+
+subscribers: dict[str, tuple[Listener, ...]] = defaultdict(tuple)
+"""The listeners that override each event, by its name."""
+
+
+def hearing(event: str) -> list[Listener]:
+    """Return the listeners to tell of an event on this thread."""
+    return [listener for listener in subscribers[event] if listener.hears_this_thread()]
+
+
+@dataclass
+class ThreadProgress(threading.local):
+    """What the hooks on one thread need to tell one another."""
+
+    backward_passes: int = 0
+    scaler: GradScaler | None = None
+    """The GradScaler that has scaled a loss, until it is updated."""
+    unscaled: list[Tensor] = field(default_factory=list)
+    """The losses that it was last given, until they are differentiated."""
+    stepping: GradScaler | None = None
+    """The scaler whose `step` is running."""
+    reached_optimizer: bool = False
+    """Whether that call has gone on to `optimizer.step`."""
+
+
+progress = ThreadProgress()

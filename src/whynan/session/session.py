@@ -1,0 +1,158 @@
+"""The session: the options, findings and history of one run, whichever entry point began it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from torch import nn
+
+from whynan.distributed.print_once import claim_printing, mark_printed, say_once
+from whynan.distributed.stopping import JobStop
+from whynan.errors import NonFiniteError
+from whynan.events.listener import StepCounter
+from whynan.recording.recorder import Recorder
+from whynan.reports.printing import print_finding
+from whynan.reports.text import say
+from whynan.results.finding import Finding, distinct
+from whynan.results.history import Alert, History
+from whynan.session.options import Options
+
+
+class Session:
+    """It holds no model and no optimizer, so that both can be freed while its results are still wanted."""
+
+    def __init__(
+        self, options: Options, *, models: Iterable[nn.Module] = (), step: int = 0, is_quiet: bool = False
+    ) -> None:
+        """The history names layers from `models`, if any are given.
+
+        `step` counts the updates made already.
+        """
+        self.options = options
+        self.steps = StepCounter(step)
+        self.recorder = Recorder(self.steps, models, options.writer, self._warn, options.user_code)
+        self.notes: list[str] = []
+        """What whynan changed or could not do."""
+        self.job_stop = JobStop()
+        self.skipped = 0
+        """How many steps were dropped."""
+        self.is_quiet = is_quiet
+        """Whether notes and warnings are only kept, because someone else does the printing."""
+        self.stop_remark = ""
+        """A sentence to add when the run stops for a finding that was printed earlier."""
+        self.may_print: Callable[[Finding], bool] = lambda finding: True
+        """Is asked once about each origin, so that a program's child processes need not all print it."""
+        self.printed_here: set[object] = set()
+        """The keys of the findings that this process has printed."""
+        self._dealt_with: set[object] = set()
+        """The keys of those that this process or another has printed."""
+        self._fatal: dict[object, Finding] = {}
+        self._nonfatal: dict[object, Finding] = {}
+        self._adopted: list[Session] = []
+
+    def adopt(self, other: Session) -> None:
+        """Count another session's results among this one's, as `run --watch` does with each watcher's."""
+        other.may_print, other._dealt_with = self.may_print, self._dealt_with
+        self._adopted.append(other)
+
+    @property
+    def family(self) -> list[Session]:
+        """This session, and those that it has adopted."""
+        return [self, *self._adopted]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """One for each distinct origin. Those that stop a run come first."""
+        return distinct(f for each in self.family for f in (*each._fatal.values(), *each._nonfatal.values()))
+
+    @property
+    def all_notes(self) -> list[str]:
+        return list(dict.fromkeys(note for each in self.family for note in each.notes))
+
+    @property
+    def history(self) -> History:
+        """This run's history. Of several trainings, it is that of one that failed, or else the longest."""
+        chosen = max(self.family, key=lambda each: (bool(each._fatal), each.steps.finished))
+        return chosen.recorder.history()
+
+    def add(self, findings: Iterable[Finding], *, is_fatal: bool = True) -> list[Finding]:
+        """Keep the findings of origins that were not met before, and return those."""
+        new = []
+        for finding in findings:
+            if finding.key not in self._fatal and (is_fatal or finding.key not in self._nonfatal):
+                self._nonfatal.pop(finding.key, None)
+                (self._fatal if is_fatal else self._nonfatal)[finding.key] = finding
+                new.append(finding)
+        return new
+
+    def note(self, message: str) -> None:
+        if message not in self.notes:
+            self.notes.append(message)
+            if not self.is_quiet:
+                say_once(message)
+
+    def _warn(self, alert: Alert) -> None:
+        if not self.is_quiet:
+            say_once(alert.text, alert.kind)
+
+    def print_new(self, findings: Iterable[Finding]) -> bool:
+        """Print the findings that no rank or child process has printed. Return whether there were any."""
+        new = []
+        for finding in findings:
+            if finding.key not in self._dealt_with:
+                self._dealt_with.add(finding.key)
+                if claim_printing(finding) and self.may_print(finding):
+                    new.append(finding)
+        if new:
+            print_finding(*new)
+        self.printed_here.update(finding.key for finding in new)
+        return bool(new)
+
+    def print_stop(self, findings: Sequence[Finding]) -> None:
+        """Say why the run stops, without repeating a report."""
+        if not self.print_new(findings) and findings[0].symptom:
+            remarks = [each.stop_remark for each in self.family if each.stop_remark]
+            reason = f"stopped, because {findings[0].symptom.text}. Its origin is reported above."
+            say(" ".join([reason, *remarks[:1]]))
+
+    def error(self, findings: Sequence[Finding], *, stops_all_ranks: bool = True) -> NonFiniteError:
+        """Return the error to raise.
+
+        In a distributed job the ranks agree on it, and one prints the report.
+        """
+        if stops_all_ranks and (agreed := self.job_stop.agree(findings, self.print_stop)):
+            self._accept(agreed)
+            self._dealt_with.update(finding.key for finding in findings)
+            return agreed
+        return NonFiniteError(*findings, history=self.history if findings[0].divergence else None)
+
+    def stopped_elsewhere(self, error: BaseException | None) -> NonFiniteError | None:
+        """Return what to raise in place of `error`, if another rank's stop broke a collective."""
+        for each in self.family:
+            if agreed := each.job_stop.behind(error):
+                each._accept(agreed)
+                return agreed
+        return None
+
+    def _accept(self, agreed: NonFiniteError) -> None:
+        """Put first the findings that the ranks stop for, which one of them has printed."""
+        theirs = {finding.key: finding for finding in agreed.findings}
+        self._fatal = theirs | {key: finding for key, finding in self._fatal.items() if key not in theirs}
+        mark_printed(finding for finding in agreed.findings if finding.key not in self._dealt_with)
+        self._dealt_with.update(theirs)
+
+
+class Results:
+    """The base of what the entry points return. It shows the user a session's results, and nothing else."""
+
+    _session: Session | None
+
+    @property
+    def findings(self) -> list[Finding]:
+        """One for each distinct origin. Those that stop a run come first."""
+        return self._session.findings if self._session else []
+
+    @property
+    def history(self) -> History:
+        """The loss, the learning rate and each layer's magnitudes over the steps."""
+        return self._session.history if self._session else History()

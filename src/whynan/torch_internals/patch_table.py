@@ -1,0 +1,181 @@
+"""The table of every attribute that whynan replaces. Nothing here imports torch.
+
+`python -m whynan.torch_internals.patch_table docs/patches.md` writes the manual's page from it.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+
+class When(enum.Enum):
+    """When a patch is in place. The values are the headings of the manual's page."""
+
+    TRAINING = "While a step is traced or watched"
+    TRACING = "While tracing, which includes the replay of a failed step"
+    INDICES = "While following a DataLoader: `watch`, the callbacks and `whynan run --watch`"
+    RUN = "Under `whynan run`"
+    RUN_WATCH = "Under `whynan run --watch`, once the program has imported the library"
+    FIX = "In the processes that `whynan fix` starts"
+
+
+_LOADER = "torch.utils.data.dataloader"
+_FETCH = "torch.utils.data._utils.fetch"
+_SOURCE_LOADER = "importlib.machinery:SourceFileLoader"
+
+
+class Patch(enum.Enum):
+    """One attribute: its owner as "module:Class" or "module:", its name, when it is replaced, and why."""
+
+    def __init__(self, path: str, attribute: str, when: When, purpose: str) -> None:
+        self.path, self.attribute, self.when, self.purpose = path, attribute, when, purpose
+
+    @functools.cached_property
+    def owner(self) -> Any:
+        """The module or class that has the attribute. This imports the module if need be."""
+        module, _, name = self.path.partition(":")
+        owner = sys.modules.get(module) or importlib.import_module(module)
+        return getattr(owner, name) if name else owner
+
+    # fmt: off
+    BACKWARD = ("torch.autograd:", "_engine_run_backward", When.TRAINING,
+        "See each backward pass, whether `backward` or `grad` started it")
+    SCALE = ("torch.amp:GradScaler", "scale", When.TRAINING,
+        "Learn the unscaled loss, and that a scaler will handle an overflow")
+    SCALER_STEP = ("torch.amp:GradScaler", "step", When.TRAINING,
+        "See an update that the scaler leaves out")
+    SCALER_UPDATE = ("torch.amp:GradScaler", "update", When.TRAINING,
+        "See the end of a scaled step, and a scale that collapses")
+
+    OPTIMIZER_INIT = ("torch.optim:Optimizer", "__init__", When.TRACING,
+        "Record where an optimizer is made. `whynan run --watch` finds optimizers by it too")
+    MODULE_CALL = ("torch.nn:Module", "_call_impl", When.TRACING,
+        "Know which module is running. A module hook would turn off the transformer's fast path")
+    CUSTOM_NODE = ("torch.autograd.function:BackwardCFunction", "__init__", When.TRACING,
+        "Tie a custom Function's node to its line")
+    SGD = ("torch.optim.sgd:", "sgd", When.TRACING,
+        "Run an update untraced where its operands prove that it stays finite")
+    ADAM = ("torch.optim.adam:", "adam", When.TRACING,
+        "The same, for Adam and AdamW")
+    TOLIST = ("torch:Tensor", "tolist", When.TRACING,
+        "See a bad value leave for Python, which dispatches no op")
+    NUMPY = ("torch:Tensor", "numpy", When.TRACING,
+        "See it leave for NumPy")
+    PICKLE = ("torch:Tensor", "__reduce_ex__", When.TRACING,
+        "See it saved")
+    PRINT = ("torch._tensor_str:", "_str", When.TRACING,
+        "See it printed")
+    FROM_BUFFER = ("torch:", "frombuffer", When.TRACING,
+        "See a bad value come in on borrowed memory, which dispatches no op")
+    FROM_DLPACK = ("torch:", "from_dlpack", When.TRACING,
+        "The same, from another array library")
+    SET_ANOMALY = ("torch:", "set_anomaly_enabled", When.TRACING,
+        "Suspend `detect_anomaly`, which raises on harmless values")
+    IS_ANOMALY = ("torch:", "is_anomaly_enabled", When.TRACING,
+        "Answer with the program's own setting, which `detect_anomaly` saves and restores")
+    IS_ANOMALY_NAN = ("torch:", "is_anomaly_check_nan_enabled", When.TRACING,
+        "The same, for its `check_nan`")
+    COMPILE = ("torch:", "compile", When.TRACING,
+        "Learn that the program compiles, without importing dynamo beforehand")
+    STANCE = ("torch._dynamo.eval_frame:", "_stance", When.TRACING,
+        "Run compiled functions eagerly, so that their lines can be seen")
+    COMPILED_CALL = ("torch._dynamo.eval_frame:", "_callback_from_stance", When.TRACING,
+        "Learn that a compiled function ran eagerly, to say so")
+    THREAD_START = ("threading:Thread", "start", When.TRACING,
+        "Trace a new thread. Before torch is imported, `whynan run` imports it at this point")
+    POOL_SUBMIT = ("concurrent.futures:ThreadPoolExecutor", "submit", When.TRACING,
+        "Trace a task on a pool's thread")
+    FUTURE_THEN = ("torch._C:Future", "then", When.TRACING,
+        "Trace the callbacks in which DDP's hooks write the gradients")
+    FETCH_MAP = (f"{_FETCH}:_MapDatasetFetcher", "fetch", When.TRACING,
+        "Know which samples a batch is made of, and send a worker's labels with it")
+    FETCH_ITERABLE = (f"{_FETCH}:_IterableDatasetFetcher", "fetch", When.TRACING,
+        "Send a worker's labels with the batch of an iterable dataset")
+    START_WORKERS = (f"{_LOADER}:_MultiProcessingDataLoaderIter", "__init__", When.TRACING,
+        "Trace a DataLoader's workers")
+    WORKER_LOOP = ("torch.utils.data._utils.worker:", "_worker_loop", When.TRACING,
+        "The same; it is replaced only while the workers start")
+
+    NEXT_BATCH = (f"{_LOADER}:_BaseDataLoaderIter", "__next__", When.INDICES,
+        "See each batch delivered, or deliver it again for a replay. Tracing uses it too")
+    START_LOADER = (f"{_LOADER}:DataLoader", "__iter__", When.INDICES,
+        "Follow a new iterator's indices from its first batch")
+    NEXT_INDICES = (f"{_LOADER}:_BaseDataLoaderIter", "_next_index", When.INDICES,
+        "Note the indices that workers are given at once; it is replaced only while a loader starts")
+
+    PROCESS_START = ("multiprocessing.process:BaseProcess", "start", When.RUN,
+        "Run the program's child processes under whynan too")
+    POPEN = ("subprocess:Popen", "__init__", When.RUN,
+        "Put whynan in the command of a rank that the program launches. Other commands are left as they are")
+
+    TRAINER_TRAIN = ("transformers.trainer:Trainer", "train", When.RUN_WATCH,
+        "Add whynan's callback")
+    LIGHTNING_FIT = ("lightning.pytorch.trainer.trainer:Trainer", "fit", When.RUN_WATCH,
+        "Add whynan's callback")
+    PYTORCH_LIGHTNING_FIT = ("pytorch_lightning.trainer.trainer:Trainer", "fit", When.RUN_WATCH,
+        "Add whynan's callback")
+    ACCELERATE_SHARD = ("accelerate.data_loader:DataLoaderShard", "__iter__", When.RUN_WATCH,
+        "See each batch as the loop gets it, since this loader reads one ahead")
+    ACCELERATE_DISPATCHER = ("accelerate.data_loader:DataLoaderDispatcher", "__iter__", When.RUN_WATCH,
+        "The same")
+
+    SOURCE_TO_CODE = (_SOURCE_LOADER, "source_to_code", When.FIX,
+        "Compile the edited text in place of the file's")
+    GET_CODE = (_SOURCE_LOADER, "get_code", When.FIX,
+        "Neither read nor write bytecode for an edited file")
+    OPEN_CODE = ("io:", "open_code", When.FIX,
+        "Give `runpy` the edited text")
+    GET_LINES = ("linecache:", "getlines", When.FIX,
+        "Quote the edited text")
+    SPAWN_DATA = ("multiprocessing.spawn:", "get_preparation_data", When.FIX,
+        "Carry the edits into spawned processes")
+    # fmt: on
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.path.replace(':', '.').rstrip('.')}.{self.attribute}"
+
+
+_INTRODUCTION = """\
+<!-- Written by `python -m whynan.torch_internals.patch_table docs/patches.md`. -->
+# What whynan patches
+
+whynan replaces the attributes below while it works, and puts each back afterwards. A torch attribute is wrapped once,
+however many traces and watchers are running. `guard` and `watch` put their patches in for each step and take them out
+after it. If other code has wrapped an attribute in the meantime, whynan's wrapper stays beneath it and passes calls through.
+"""
+_OTHER_CHANGES = """\
+## Other changes
+
+| change | when | purpose |
+| --- | --- | --- |
+| A dispatch mode, and two entries in each autograd node's `metadata` | tracing | See each op, and tie a node to its line |
+| A pair of optimizer step hooks: global, or on each watched optimizer | tracing, watching | See each update, and veto it |
+| Global hooks for the registration of parameters and buffers | tracing | See a bad value come in from a checkpoint |
+| Callbacks of `os.register_at_fork`, which cannot be removed | from the first use | Leave a forked child untraced, and with no lock held |
+| A `_next_index` attribute on a DataLoader's iterator, which stays | watching | Know each batch's dataset indices |
+| Attributes on a Trainer, its optimizer, or Lightning's loops | the callbacks | See each step, and run it again |
+| A finder on `sys.meta_path` | `whynan run` | Start when the program imports torch or a framework |
+| `sys.argv`, `sys.path[0]` and `sys.modules["__main__"]` | `whynan run` | Run the program as python would |
+| A search of the heap with `gc.get_objects` | tracing, watching | Find the model, DDP wrapper or Accelerator that nothing points to |
+| An `atexit` callback | a watched loop left in mid-step | Say that its exception was not explained |
+| Closing the process group's connections | a job that stops | Free the ranks that wait in a collective |
+"""
+
+
+def page() -> str:
+    """Return the manual's page of patches, as Markdown."""
+    sections = [_INTRODUCTION]
+    for when in When:
+        rows = [f"| `{patch.full_name}` | {patch.purpose} |\n" for patch in Patch if patch.when is when]
+        sections.append(f"## {when.value}\n\n| attribute | purpose |\n| --- | --- |\n{''.join(rows)}")
+    return "\n".join([*sections, _OTHER_CHANGES])
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_text(page(), encoding="utf-8")

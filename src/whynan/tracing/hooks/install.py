@@ -1,0 +1,73 @@
+"""Putting the tracer's hooks in place for as long as any tracer runs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from whynan.events.listener import Listener, StepCounter
+from whynan.events.subscriptions import subscribed
+from whynan.reports.text import say
+from whynan.torch_internals.compiling import eager_execution
+from whynan.torch_internals.dispatch import innermost_mode
+from whynan.torch_internals.patching import Function, Patches, Shared
+from whynan.torch_internals.samplers import run_worker_loop
+from whynan.tracing.hooks import anomaly, external_tensors, host_reads, optimizer_fast_path, threads, training
+from whynan.tracing.hooks.loaders import LoaderTracking
+from whynan.tracing.mode import trace_this_thread
+from whynan.tracing.observer import Exporter, Observer
+from whynan.tracing.thread import traced_thread
+from whynan.tracing.tracer import Capture, Tracer
+
+
+def _install() -> Callable[[], None]:
+    with contextlib.ExitStack() as undo:
+        patches = Patches()
+        undo.callback(patches.undo)
+        for part in (host_reads, optimizer_fast_path, threads, training):
+            part.install(patches)
+        for listener in (training.TrainingTracking(), LoaderTracking(), _WorkerTracing()):
+            undo.enter_context(subscribed(listener))
+        undo.enter_context(external_tensors.hooked(patches))
+        undo.enter_context(anomaly.suspended())
+        undo.enter_context(eager_execution(_note_compiled_call))
+        return undo.pop_all().close
+
+
+TRACER_HOOKS = Shared(_install)
+
+
+class _WorkerTracing(Listener):
+    """Gives each DataLoader worker that a traced thread starts a tracer of its own."""
+
+    def worker_main(self) -> Function | None:
+        if (thread := traced_thread()) is None:
+            return None
+        capture = replace(thread.tracer.capture, budget=thread.tracer.capture.budget // 8)
+        return functools.partial(_run_traced_worker, capture, thread.tracer.exporter.for_worker())
+
+
+def _run_traced_worker(capture: Capture, exporter: Callable[[], Exporter], *args: Any, **kwargs: Any) -> None:
+    # Symptoms are left to the training process, which gets the labels with each batch.
+    tracer = Tracer(capture, observer=Observer(), exporter=exporter(), on_note=say, steps=StepCounter())
+    with TRACER_HOOKS, trace_this_thread(tracer):
+        run_worker_loop(*args, **kwargs)
+
+
+def _note_compiled_call() -> None:
+    if thread := traced_thread():
+        thread.tracer.ran_compiled_code = True
+        thread.tracer.on_note("compiled code runs eagerly while traced, so results may differ by rounding")
+
+
+def _leave_forked_child_untraced() -> None:
+    while (mode := innermost_mode()) is not None:
+        mode.remove()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_forked_child_untraced)

@@ -1,0 +1,154 @@
+"""Keeping each traced thread's state up to date: its backward pass, its update and its running modules."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import traceback
+import weakref
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from whynan.batches import tensors_in
+from whynan.events.listener import Backward, Listener, Update
+from whynan.graph.calls import Call
+from whynan.graph.sites import Scope, place_of
+from whynan.models import named_weights
+from whynan.ops.traits import pseudo_op
+from whynan.torch_internals.entry_points import is_module_call
+from whynan.torch_internals.patch_table import Patch
+from whynan.torch_internals.patching import Function, Patches
+from whynan.tracing.nodes import SITE, TracedBackward
+from whynan.tracing.samples import Batch
+from whynan.tracing.thread import TracedThread, traced_thread, while_tracing
+from whynan.tracing.tracer import Tracer, tick
+
+MAX_CALLERS = 16
+"""How many frames are searched for the module that a call belongs to."""
+_BACKWARD, _MODEL = pseudo_op("backward"), pseudo_op("model")
+_make = tuple.__new__
+
+
+class _ModelCall(NamedTuple):
+    """How things stood when an outermost module was called."""
+
+    clock: int
+    bad_results: int
+    is_first: bool
+
+
+class TrainingTracking(Listener):
+    def before_backward(self, backward: Backward) -> None:
+        if thread := traced_thread():
+            thread.nodes.tag_newest()
+            site, before = thread.site(_BACKWARD, sys._getframe()), thread.tracer.bad_results
+            thread.backward = TracedBackward(site, backward.creates_graph, thread.backward, before)
+            thread.passes[backward] = thread.backward
+
+    def backward_ended(self, backward: Backward, error: BaseException | None) -> None:
+        if (thread := traced_thread()) and (ended := thread.passes.get(backward)):
+            thread.backward = ended.outer
+            if ended.outer is None:
+                thread.tracer.tape.end_pass()
+            thread.nodes.tag_newest()
+            for hook in ended.hooks:
+                hook.remove()
+
+    def before_update(self, update: Update) -> None:
+        if thread := traced_thread():
+            with thread.tracer.own_work("let go of a step's operands"):
+                thread.tracer.evidence.end_step()
+            thread.update = update
+
+    def after_update(self, update: Update) -> None:
+        if thread := traced_thread():
+            thread.update = None
+            thread.update_origins.clear()
+
+    def enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (thread := traced_thread()) is None:
+            return None
+        outer = thread.scope
+        if outer is None and thread.backward is None and not thread.is_loading:
+            return thread, None, _enter_model(thread, module, (args, kwargs))
+        first_run = thread.checkpoint_site() if outer is None else None
+        thread.scope = _make(Scope, (weakref.ref(module), first_run.scope if first_run else outer))
+        return thread, outer, None
+
+    def leave_module(self, module: nn.Module, entered: Any, succeeded: bool) -> None:
+        thread, thread.scope, call = entered
+        if call is not None and succeeded:
+            _leave_model(thread, module, call)
+
+
+def _enter_model(thread: TracedThread, module: nn.Module, arguments: Any) -> _ModelCall:
+    tracer, owner, is_first = thread.tracer, None, False
+    with tracer.own_work("look at a model's input"):
+        owner = _owner(module)
+        model = module if owner is None else owner
+        is_first = id(model) not in tracer.names.models
+        tracer.names.models[id(model)] = model
+        inputs = [tensor for tensor in tensors_in(arguments) if not tensor.is_nested and tensor.dim()]
+        batch = tracer.batches.identify(inputs, tick())
+        # A loss module, or the second half of a model, goes on with the batch that is running.
+        if batch or not any(tensor.grad_fn is not None for tensor in inputs[:1]):
+            thread.batch = batch or (Batch(len(inputs[0])) if inputs else None)
+    tracer.observer.before_model()
+    thread.scope = Scope(weakref.ref(module), None if owner is None else Scope(weakref.ref(owner), None))
+    return _ModelCall(tick(), tracer.bad_results, is_first)
+
+
+def _leave_model(thread: TracedThread, module: nn.Module, call: _ModelCall) -> None:
+    tracer = thread.tracer
+    # Scopes refer to modules weakly. After `Net()(x).backward()` their paths are still wanted, so the
+    # tape keeps the model alive for a while.
+    tracer.tape.add(Call(thread.site(_MODEL, None), (module,), {}, None, None, tracer.tape.overhead))
+    if call.is_first and tracer.labels.by_storage:
+        with tracer.own_work("look at a model's weights"):
+            _note_unwritten_weight(tracer, module)
+    if tracer.bad_results != call.bad_results:
+        tracer.observer.after_model(module, call.clock)
+
+
+def _note_unwritten_weight(tracer: Tracer, model: nn.Module) -> None:
+    """Mention a parameter that was never initialized. It is NaN only by chance, which tracing changes."""
+    for name, parameter in named_weights(model):
+        if site := tracer.labels.never_written(parameter):
+            where = f" at {os.path.basename(place.file)}:{place.line}" if (place := place_of(site)) else ""
+            tracer.on_note(
+                f"the parameter {name} was allocated{where} and no op has written it, "
+                "so it holds whatever was in memory, which in another run may be NaN"
+            )
+            return
+
+
+def _owner(module: nn.Module) -> nn.Module | None:
+    """Return the outermost module whose method, such as `training_step`, is calling `module`."""
+    owner = None
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), MAX_CALLERS):
+        if frame.f_code.co_varnames[:1] == ("self",) and not is_module_call(frame.f_code):
+            caller = frame.f_locals.get("self")
+            if _holds(caller, module if owner is None else owner):
+                owner = caller
+    return owner
+
+
+def _holds(holder: Any, module: nn.Module) -> bool:
+    if holder is module or not issubclass(type(holder), nn.Module):  # isinstance would wake lazy proxies.
+        return False
+    return hasattr(holder, "training") and any(each is module for each in holder.modules())
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(Patch.CUSTOM_NODE, _tag_custom_node)
+
+
+@while_tracing
+def _tag_custom_node(thread: TracedThread, initialize: Function, node: Any) -> None:
+    """Give a custom Function's node the site of its `apply`. Its forward may run no op that could."""
+    initialize(node)
+    thread.nodes.tag_newest()
+    name = type(node).__name__.removesuffix("Backward")
+    setattr(node, SITE, thread.site(pseudo_op(name), sys._getframe()))

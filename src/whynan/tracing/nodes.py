@@ -1,0 +1,113 @@
+"""Tying each autograd node to the line that made it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, cast
+
+from torch import Tensor
+
+from whynan.graph.calls import leaves
+from whynan.graph.sites import Site
+from whynan.ops.traits import pseudo_op
+from whynan.torch_internals.autograd import ENGINE_CODE, node_number
+from whynan.torch_internals.tensors import base_of
+from whynan.tracing.origins import Origin
+
+SITE = "whynan_site"
+ORIGINS = "whynan_origins"
+"""The keys in a node's metadata: its forward op's site, and the bad values which that op made."""
+MAX_UNREACHABLE = 8192
+MAX_NODES_PER_OP = 4
+_CHECKPOINT_FILE = os.path.join("torch", "utils", "checkpoint.py")
+
+
+@dataclass(eq=False)
+class TracedBackward:
+    """What the tracer knows of a backward pass while it runs."""
+
+    site: Site
+    creates_graph: bool
+    outer: TracedBackward | None
+    """The pass that was running when this one began."""
+    bad_results_before: int
+    nested_leaves: list[Tensor] = field(default_factory=list)
+    """The parameters that passes nested in this one have reached."""
+    hooks: list[Any] = field(default_factory=list)
+    """Handles of hooks on nodes, to be removed when the pass ends."""
+    pending: dict[int, list[Origin]] = field(default_factory=dict)
+    """Origins inside a node that is still running and may yet mask them, by the `id` of its forward site."""
+
+    def is_recomputing(self, frame: FrameType | None) -> bool:
+        """Return whether code that runs with grad enabled inside this pass is a checkpoint's forward pass."""
+        while self.creates_graph and frame is not None and frame.f_code is not ENGINE_CODE:
+            if frame.f_code.co_filename.endswith(_CHECKPOINT_FILE):
+                return True
+            frame = frame.f_back
+        return not self.creates_graph
+
+
+class NodeSites:
+    """Tags one thread's autograd nodes with the sites of the ops that made them.
+
+    Autograd gives a result its `grad_fn` only after the dispatch handler has returned. So the handler
+    leaves the result in `newest`, and it is tagged when the next op or hook comes by.
+    """
+
+    def __init__(self) -> None:
+        self.newest: tuple[Any, Site, int] | None = None
+        """The last result, its site, and the number of nodes made by then."""
+        self.newest_origins: list[Origin] = []
+        self._number = -1
+        self._unreachable: dict[int, Site] = {}
+
+    def tag_newest(self) -> None:
+        if (newest := self.newest) is None:
+            return
+        result, site, number = newest
+        self.newest = None
+        # An in-place op's node is made before autograd clones its operand, which is an op too.
+        if number != self._number or site.op.in_place:
+            self._number = number
+            if type(result) is not Tensor:
+                result = next((leaf for leaf in leaves(result) if isinstance(leaf, Tensor)), None)
+            try:
+                node = None if result is None else (base_of(result) if site.op.in_place else result).grad_fn
+            except RuntimeError:
+                node = None
+            if node is None:
+                self._remember(number, site)
+            else:
+                metadata: Any = node.metadata
+                if metadata.setdefault(SITE, site) is site and self.newest_origins:
+                    metadata[ORIGINS] = self.newest_origins
+        if self.newest_origins:
+            self.newest_origins = []
+
+    def _remember(self, number: int, site: Site) -> None:
+        # Under torch.func and DTensor the node hangs on a wrapper that the handler never sees.
+        self._unreachable[number] = site
+        if len(self._unreachable) > MAX_UNREACHABLE:
+            del self._unreachable[next(iter(self._unreachable))]
+
+    def site_of(self, node: Any, backward: TracedBackward | None) -> Site:
+        """Return the site of the op that made a node. It has no line if the node is older than the tracing.
+
+        A node that could not be tagged is matched by its sequence number and its name.
+        """
+        if (tagged := node.metadata.get(SITE)) is not None:
+            return cast(Site, tagged)
+        name = node.name().rpartition("::")[2]
+        if name == "AccumulateGrad" and backward is not None:
+            return backward.site
+        site: Site | None = getattr(node, SITE, None)
+        if site is None:
+            number = node_number(node)
+            later = (self._unreachable.get(number + gap) for gap in range(1, MAX_NODES_PER_OP + 1))
+            matching = (s for s in later if s and name.lower().startswith(s.op.name.replace("_", "")))
+            unknown = Site(pseudo_op(name.partition("Backward")[0]), None, 0, None, False, None, 0, 0, None)
+            site = next(matching, unknown)
+        node.metadata[SITE] = site
+        return site

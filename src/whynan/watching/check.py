@@ -1,0 +1,280 @@
+"""The check of a watched step: one sync before each update, and a veto if anything is bad."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from torch.optim import LBFGS, Optimizer
+
+from whynan import faults
+from whynan.events.listener import Backward, Listener, Update
+from whynan.reports.text import say
+from whynan.results.finding import Symptom
+from whynan.session.options import Options
+from whynan.symptoms import policy
+from whynan.torch_internals.dispatch import untraced
+from whynan.torch_internals.samplers import Indices
+from whynan.values import all_finite
+from whynan.watching import batch_copies
+from whynan.watching.run import WatchedRun
+from whynan.watching.snapshot import BufferCopies, RandomState, Rollback
+from whynan.watching.step import Failure, MicroBatch, Reached, Step
+from whynan.watching.training import Training
+
+MANY_VETOES = 100
+SURVEY_EVERY = 100
+"""Once in so many micro-batches the models are searched for new modules, and the weights are scanned."""
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _own_work(
+    method: Callable[Concatenate[StepCheck, _P], _T],
+) -> Callable[Concatenate[StepCheck, _P], _T | None]:
+    """Hide a method's ops from any tracer.
+
+    After a bug in one such method, they all do nothing and give None.
+    """
+
+    @functools.wraps(method)
+    def contained(self: StepCheck, /, *args: _P.args, **kwargs: _P.kwargs) -> _T | None:
+        if self.is_disabled:
+            return None
+        try:
+            with untraced():
+                return method(self, *args, **kwargs)
+        except Exception as error:
+            self.is_disabled = True
+            step = self._session.steps.finished
+            say(f"stopped watching at step {step}, after a fault of its own ({faults.describe(error)})")
+            return None
+
+    return contained
+
+
+class StepCheck(Listener):
+    """Decides whether `step` has failed.
+
+    Its owner subscribes it while a micro-batch runs, and acts on that.
+    """
+
+    def __init__(self, training: Training, run: WatchedRun, options: Options) -> None:
+        self.optimizers = training.optimizers
+        self.step = Step()
+        self.buffers_before = BufferCopies()
+        self.is_disabled = False
+        """It is set by a bug of its own. The ranks still vote then, or the others would wait for ever."""
+        self._training, self._run, self._options = training, run, options
+        self._session, self._peers = run.session, run.peers
+        self._thread = threading.get_ident()
+        self._micro_batches_begun = 0
+        self._weights_are_due = False
+        self._bad_state: list[str] = []
+        self._is_only_suspect = False
+        self._lbfgs_rollback: Rollback | None = None
+
+    def hears_this_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def begin(self, batch: Any, indices: Indices) -> None:
+        """Begin a micro-batch. Call this once it is fetched, since fetching may draw random numbers."""
+        self._thread = threading.get_ident()
+        self.step.reached, self.step.vetoes = Reached.FORWARD, 0
+        self.step.updates.clear()
+        self._take_snapshot(batch, indices)
+
+    @_own_work
+    def _take_snapshot(self, batch: Any, indices: Indices) -> None:
+        step, training = self.step, self._training
+        is_due = self._micro_batches_begun % SURVEY_EVERY == SURVEY_EVERY - 1
+        if is_due or self._micro_batches_begun == 1:  # The first step may make modules and buffers lazily.
+            training.survey()
+        self._weights_are_due |= is_due
+        self._micro_batches_begun += 1
+        self._run.weights.begin(training)
+        self._run.buffers.begin(training)
+        if not step.micro_batches:
+            self._peers.begin_step(training)
+            step.number = self._session.steps.finished
+            self.buffers_before.save(training.modules)
+        step.micro_batches.append(
+            MicroBatch(batch_copies.keep(batch), RandomState(training.accelerators), indices)
+        )
+
+    # The events.
+
+    @_own_work
+    def before_backward(self, backward: Backward) -> None:
+        if backward.accumulates and not backward.is_nested:
+            step = self.step
+            step.reached, step.scaler = max(step.reached, Reached.BACKWARD), backward.scaler
+            step.has_unchecked_gradients = True
+            step.losses += self._session.recorder.before_backward(backward)
+
+    @_own_work
+    def before_update(self, update: Update) -> None:
+        # L-BFGS moves the weights between its closure calls, before a later one can fail.
+        self._lbfgs_rollback = Rollback(update.optimizer) if isinstance(update.optimizer, LBFGS) else None
+
+    def allows(self, update: Update) -> bool:
+        step = self.step
+        step.reached, step.scaler = Reached.UPDATE, update.scaler
+        if not step.is_vetoed:
+            self._decide(self._read(update), update.optimizer)
+        if step.failure is None or not step.is_vetoed:
+            return True
+        step.vetoes += 1
+        if step.vetoes == MANY_VETOES:
+            say(
+                f"has vetoed {MANY_VETOES} updates since {step.failure.symptom.text}; "
+                "it will say why when the loop asks for its next batch"
+            )
+        return False
+
+    @_own_work
+    def after_update(self, update: Update) -> None:
+        rollback, self._lbfgs_rollback = self._lbfgs_rollback, None
+        if update.is_vetoed and rollback is not None:
+            rollback.restore()
+        self.step.updates[id(update.optimizer)] += 1
+        self._session.recorder.after_update(update)
+
+    # The checks that the owner asks for, where no update has made one.
+
+    def check_gradients(self) -> None:
+        """Check gradients that have not come to an update, if all ranks can agree on that now."""
+        symptom = self._scan(None)
+        if self._peers.can_agree_now(symptom):
+            self._decide(symptom, None)
+        elif symptom is None:
+            self.step.losses = []
+
+    def check_weights(self) -> None:
+        self._is_only_suspect = False
+        self._decide(self._weight_symptom(), None)
+
+    def check_alone(self, error: BaseException | None) -> None:
+        """Check a step that was broken off, perhaps by `error`. The other ranks are not consulted."""
+        step = self.step
+        if not step.is_vetoed:
+            symptom = self._scan(None) if step.has_unchecked_gradients else None
+            symptom = None if self._is_only_suspect else symptom
+            symptom = symptom or (policy.of_exception(error) if error else self._weight_symptom())
+            if symptom is not None:
+                step.failure = self._failure(symptom, None)
+                step.failure.is_solitary = not self._peers.alone
+        if step.failure is not None and step.is_vetoed:
+            step.failure.error = error
+
+    # How a check is made.
+
+    @_own_work
+    def _read(self, update: Update) -> Symptom | None:
+        """Make the update's one check.
+
+        It rides on the recorder's sync, and scans again only if that trips.
+        """
+        self._is_only_suspect = False
+        recorder = self._session.recorder
+        if recorder.has_read(update):  # Its closure has been called again.
+            return self._scan(update.optimizer)
+        reading = recorder.read(update, self._run.buffers.to_scan(self._training))
+        is_clean = reading.loss_is_finite and reading.gradients_are_finite and not reading.extras_may_be_bad
+        symptom = None if is_clean else self._scan(update.optimizer)
+        if symptom is None and self._weights_are_due:
+            self._weights_are_due = False
+            return self._weight_symptom()
+        return symptom
+
+    @_own_work
+    def _scan(self, optimizer: Optimizer | None) -> Symptom | None:
+        """Apply the symptom policy to the losses, the gradients and the buffers, element by element."""
+        step, training = self.step, self._training
+        self._is_only_suspect = False
+        gradients = [(each, each.grad) for each in training.parameters(optimizer) if each.grad is not None]
+        if all_finite([*step.losses, *(g for _, g in gradients), *self._run.buffers.to_scan(training)]):
+            return None
+        if symptom := policy.of_losses(step.losses):
+            return symptom
+        bad = [(parameter, gradient) for parameter, gradient in gradients if not all_finite([gradient])]
+        if bad and not policy.is_absorbed(step.scaler):
+            return policy.of_gradients(bad, training.name_of, step.losses, step.scaler)
+        return self._buffer_symptom()
+
+    def _buffer_symptom(self) -> Symptom | None:
+        training = self._training
+        found = self._run.buffers.examine(training, self.buffers_before)
+        unexplained = found.older
+        if found.suspects and any(batch_copies.harmed_tensors(self.step.micro_batches)):
+            # Missing data may only have been moved there, which a value cannot tell.
+            self._run.buffers.exempt(training)
+            unexplained, found.suspects = [*found.older, *found.suspects], []
+        for buffer in unexplained:
+            text = policy.of_state("buffer", training.name_of(buffer), buffer).text
+            self._session.note(f"{text}. It may be meant, so it is no longer checked. `whynan run` can tell.")
+        if not (bad := found.statistics or (found.suspects if self.step.failure is None else [])):
+            return None
+        self._is_only_suspect = not found.statistics
+        return policy.of_state("buffer", training.name_of(bad[0]), bad[0])
+
+    @_own_work
+    def _weight_symptom(self) -> Symptom | None:
+        if (found := self._run.weights.symptom(self._training)) is None:
+            return None
+        symptom, (name, state_key) = found
+        if (
+            state_key and self._options.on_failure == "skip"
+        ):  # The weights are sound, and the run is to go on.
+            if not self._bad_state:
+                self._session.note(f"{symptom.text}. That cannot be skipped, and training goes on with it.")
+            self._bad_state = [name]
+            return None
+        self._bad_state = [name] if state_key else []
+        return symptom
+
+    def _decide(self, own: Symptom | None, optimizer: Optimizer | None) -> None:
+        """Agree with the other ranks on a symptom, and if there is one, make it the step's failure."""
+        step, peers = self.step, self._peers
+        step.losses, step.has_unchecked_gradients = [], False
+        if (symptom := peers.agree(own, optimizer)) is None:
+            return
+        failure = step.failure = self._failure(symptom, optimizer)
+        failure.has_lost_weights = peers.any(failure.has_lost_weights)
+        failure.no_replay_reason, failure.is_solitary = peers.obstacle, peers.obstacle is not None
+        if peers.any(self.is_disabled):  # That rank has kept no batch.
+            failure.no_replay_reason = "whynan had stopped watching on one of the ranks"
+        if not peers.any(own is not None and not self._is_only_suspect) and not failure.has_lost_weights:
+            failure.rollbacks = self._copy_weights() or []
+
+    @_own_work
+    def _copy_weights(self) -> list[Rollback]:
+        return [Rollback(each) for each in self._training.optimizers]
+
+    def _failure(self, symptom: Symptom, optimizer: Optimizer | None) -> Failure:
+        step, now = self.step, self._session.steps.finished
+        bad_weights = self._gone_bad() or (self._bad_state if symptom.kind == "parameter" else [])
+        return Failure(
+            symptom=symptom,
+            step=step.number if step.micro_batches else now,
+            micro_batches=step.micro_batches,
+            optimizer=optimizer,
+            own_updates=step.updates[id(optimizer)],
+            after_an_update=bool(step.micro_batches) and now > step.number,
+            scaler=step.scaler,
+            bad_weights=bad_weights,
+            has_lost_weights=bool(bad_weights),
+        )
+
+    @_own_work
+    def _gone_bad(self) -> list[str]:
+        return self._run.weights.gone_bad(self._training)
+
+    @_own_work
+    def bad_inputs(self) -> str:
+        """Say what is wrong with the batches of a step that has not come to its update, if anything is."""
+        if self.step.reached is Reached.UPDATE:
+            return ""
+        return " ".join(batch_copies.describe_bad_inputs(self.step.micro_batches))

@@ -1,0 +1,180 @@
+"""A watcher's findings: a replay's with what only the watcher knows, or what was seen without a trace."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from whynan.diagnosis.divergence import reconsider
+from whynan.diagnosis.explain_origin import elements_of
+from whynan.diagnosis.optimizer import division_evidence, explain_update, first_bad_tensor, local_state
+from whynan.diagnosis.wording import number
+from whynan.distributed.store import own_rank
+from whynan.results.finding import Finding, Fix, Operand, OriginPlace, Subject
+from whynan.results.history import History
+from whynan.session.remedies import Remedies
+from whynan.symptoms.traced import UpdatedWeight
+from whynan.torch_internals.samplers import Indices
+from whynan.tracing.elements import BadElements
+from whynan.values import bad_mask, first_index, floats, worst_value
+from whynan.watching.batch_copies import describe_bad_inputs, inputs_of
+from whynan.watching.step import Failure
+from whynan.watching.training import Training
+
+MAX_INDICES = 16
+MAX_NAMES = 3
+
+
+def in_context(finding: Finding, failure: Failure, indices: Indices) -> Finding:
+    """Return a replay's finding with the batch that it came from, and with what could not be rewound."""
+    if finding.rank not in (None, own_rank()):  # This rank's batch has nothing to do with it.
+        return finding
+    if failure.after_an_update:
+        note = "An update had already gone ahead in this step, so the replay began from the weights after it."
+        finding = finding.noted(note)
+    if finding.subject is not None:
+        return _older_than_the_step(finding, finding.subject, failure)
+    if not indices or finding.samples or finding.divergence or finding.origin is None:
+        return finding
+    listed = ", ".join(map(str, indices[:MAX_INDICES]))
+    more = f" and {len(indices) - MAX_INDICES:,} more" if len(indices) > MAX_INDICES else ""
+    return finding.noted(
+        f"The batch was made of dataset {'index' if len(indices) == 1 else 'indices'} {listed}{more}."
+    )
+
+
+def _older_than_the_step(finding: Finding, subject: Subject, failure: Failure) -> Finding:
+    """Explain a tensor that was bad already when the replay first read it."""
+    if given := next((each for each in inputs_of(failure.micro_batches) if each.subject == subject), None):
+        values = floats(given.tensor)
+        return dataclasses.replace(
+            finding,
+            cause="bad-input",
+            samples=None if values is None else given.samples(bad_mask(values.data)),
+            explanation="It came in with the batch, so no line of the step is to blame.",
+            fix=Fix("Look at where it is loaded or computed. `whynan run` traces that too."),
+        )
+    explanation = "It was there before the step began, so no line of the step is to blame."
+    advice = "Run under `whynan run`, which sees it made."
+    if subject.kind == "weight":
+        explanation = "It was there before the first watched step, so training did not make it."
+        advice = f"Look at how the weight is initialised or loaded. {advice}"
+    elif subject.kind != "buffer":
+        explanation = (
+            "It was there when the replay began, so whynan blames no line of the step. If the step writes "
+            "this tensor, as it would a recurrent state, the failed run may have left it there."
+        )
+        advice += " A tensor that is a buffer, or an argument of a guarded function, is rewound too."
+    return dataclasses.replace(finding, explanation=explanation, fix=Fix(advice))
+
+
+def not_reproduced(failure: Failure, history: History) -> Finding:
+    suspects = [
+        "state outside the snapshot (a step counter, a carried tensor, a torch.Generator, gradients kept "
+        "from earlier steps)",
+        "a nondeterministic kernel",
+        "faulty hardware",
+    ]
+    if failure.after_an_update:
+        suspects.insert(0, "an update that had already gone ahead in this step")
+    finding = Finding(
+        headline="the step failed, and did not fail again when it was replayed",
+        unexplained="not-reproduced",
+        step=failure.step,
+        symptom=failure.symptom,
+        explanation="With the same batch, weights, buffers and random state, the replay stayed finite. "
+        f"So the failure depends on something else: {', '.join(suspects[:-1])}, or {suspects[-1]}.",
+        fix=Fix(
+            "Run under whynan.trace(), which needs no replay. If it fails at a different step each time, "
+            "try torch.use_deterministic_algorithms(True), and another machine."
+        ),
+    )
+    return reconsider(finding, history)
+
+
+def only_compiled(failure: Failure) -> Finding:
+    return Finding(
+        headline="only the compiled code fails: the same step is finite when run eagerly",
+        unexplained="only-compiled",
+        step=failure.step,
+        symptom=failure.symptom,
+        explanation="The step ran code made by torch.compile. Its eager replay, with the same batch, "
+        "weights, buffers and random state, stayed finite. Compiled kernels fuse and reorder arithmetic, so "
+        "they round and overflow differently. They also draw other random numbers, so a fault that depends "
+        "on dropout or on state outside the snapshot would look the same.",
+        fix=Fix(
+            'Compile with backend="aot_eager", then with backend="eager", to find the stage that fails, and '
+            "keep the part at fault out of compilation with torch.compiler.disable."
+        ),
+    )
+
+
+def not_replayed(failure: Failure, history: History) -> Finding:
+    advice = "Put the step in a function under @whynan.guard, or run the script under `whynan run`."
+    if failure.is_solitary:
+        advice = "Run the script under `whynan run`, which needs no replay."
+    elif failure.error is None and failure.optimizer is not None:
+        advice += " If the loop breaks on a bad loss, let it go on: the update is vetoed anyway."
+    finding = Finding(
+        headline="the step failed, and could not be replayed",
+        unexplained="not-replayed",
+        step=failure.step,
+        symptom=failure.symptom,
+        explanation=f"{failure.no_replay_reason}. So the origin is unknown.",
+        fix=Fix(advice),
+        notes=tuple(describe_bad_inputs(failure.micro_batches)),
+    )
+    return reconsider(finding, history)
+
+
+def bad_weight(failure: Failure, training: Training, history: History, remedies: Remedies) -> Finding:
+    """Explain a weight, or its optimizer state, that went bad after its gradient had passed the check."""
+    name, others = failure.bad_weights[0], failure.bad_weights[1:]
+    weight = training.weights()[name]
+    optimizer = training.optimizer_of(weight)
+    updated = None if optimizer is None else UpdatedWeight(optimizer, weight, name)
+    key, values = (updated and first_bad_tensor(updated)) or ("", floats(weight.data))
+    assert values is not None
+    index = first_index(bad := bad_mask(values))
+    state = local_state(updated) if updated else {}
+    operands = tuple(Operand(each, number(tensor[index].item())) for each, tensor in state.items())
+    notes = ["Bad weights cannot be skipped, since whynan keeps no copy of them. Go back to a checkpoint."]
+    if others:
+        more = f" and {len(others) - MAX_NAMES} more" if len(others) > MAX_NAMES else ""
+        notes.insert(0, f"It is in {', '.join(others[:MAX_NAMES])}{more} too.")
+    holder = f"the optimizer's {key} for {name}" if key else f"the weight {name}"
+    seen = Finding(
+        headline=f"{holder} already held {worst_value(values)} when the step began",
+        subject=Subject("weight", name),
+        step=failure.step,
+        symptom=failure.symptom,
+        elements=dataclasses.replace(
+            elements_of(BadElements.of(bad, values[index], None)), operands=operands
+        ),
+        explanation="It was finite when watching began, and so was every gradient since. Either an "
+        "update made this value, or other code that writes to the weight did.",
+        fix=Fix("Run under whynan.trace(), which sees the write itself."),
+        notes=tuple(notes),
+    )
+    if updated is None or (finding := explain_update(seen, updated)) is None:
+        return reconsider(seen, history)
+    records = [record for record in history.optimizers if record.kind == type(optimizer).__name__]
+    place = records[0].stepped if len(records) == 1 else None
+    earliest, latest = _steps_to_blame(history) if not key else (0, max(history.steps - 1, 0))
+    when = [f"The update may have been any from step {earliest} to {latest}."] if earliest < latest else []
+    finding = dataclasses.replace(
+        finding,
+        phase="optimizer",
+        step=latest,
+        notes=(f"The optimizer was updating {name}.", *when, *notes),
+        origin=OriginPlace(op="step", **place.span()) if place else None,
+        subject=None if place else seen.subject,
+    )
+    return remedies.add_untraced(reconsider(finding, history), division_evidence(updated, latest), history)
+
+
+def _steps_to_blame(history: History) -> tuple[int, int]:
+    """Return the first and last steps whose update may have made a bad weight. It may lie unused for long."""
+    points = [p for series in history.series if series.quantity == "weight" for p in series.points()]
+    found = min((step for step, size in points if not math.isfinite(size)), default=history.steps)
+    return max((step for step, _ in points if step < found), default=0), max(found - 1, 0)

@@ -1,0 +1,78 @@
+"""What outlasts one watcher, since a loop usually makes a new `watch` for each epoch."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
+
+from torch.optim import Optimizer
+
+from whynan.session.options import Options
+from whynan.session.session import Results, Session
+from whynan.watching.buffers import BufferCheck
+from whynan.watching.peers import Peers
+from whynan.watching.training import Training
+from whynan.watching.weights import WeightCheck
+
+
+class State(enum.Enum):
+    """Where a watcher stands.
+
+    IDLE -> RUNNING <-> PAUSED -> IDLE, and after a failure IDLE -> REPLAYING -> IDLE.
+    """
+
+    IDLE = enum.auto()
+    """Between micro-batches. No hook is installed."""
+    RUNNING = enum.auto()
+    """A micro-batch has begun, and its events are being checked."""
+    PAUSED = enum.auto()
+    """A micro-batch has begun, but its hooks are out until it is resumed or ended."""
+    REPLAYING = enum.auto()
+    """A failed step is running again, under the tracer."""
+
+
+class WatchedRun:
+    """A session, and what its watchers have learnt.
+
+    It holds no model and no optimizer, so both can be freed.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.peers = Peers(session.job_stop)
+        self.weights = WeightCheck()
+        self.buffers = BufferCheck()
+        self.state = State.IDLE
+        """That of the watcher which acted last."""
+        self.abandon: Callable[[], None] | None = None
+        """While RUNNING, the function that ends the micro-batch, for another watcher that wants to begin."""
+        self.skipped_in_a_row = 0
+        self.micro_batches_per_step = (1, 1)
+        """In the last two steps, since an epoch's last step is often a short one."""
+        for callback in on_new_run:
+            callback(self)
+
+    @classmethod
+    def of(cls, training: Training, options: Options) -> WatchedRun:
+        """Return the run that belongs to the training's first optimizer, beginning one if need be."""
+        first = training.optimizers[0]
+        if first not in _by_optimizer:
+            _by_optimizer[first] = cls(Session(options, models=training.models))
+        elif options.writer is not None:  # An epoch may bring a writer of its own.
+            _by_optimizer[first].session.recorder.writer = options.writer
+        return _by_optimizer[first]
+
+
+class WatchResults(Results):
+    """What a watched run has shown so far. Everything that watches the same optimizer shares it."""
+
+    @property
+    def skipped(self) -> int:
+        """How many steps were dropped."""
+        return self._session.skipped if self._session else 0
+
+
+_by_optimizer: WeakKeyDictionary[Optimizer, WatchedRun] = WeakKeyDictionary()
+on_new_run: list[Callable[[WatchedRun], None]] = []
+"""Each is told of every new run, so that `whynan run --watch` can report on them all."""
