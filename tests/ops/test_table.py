@@ -58,9 +58,12 @@ def test_an_end_of_a_domain_is_listed_exactly_if_torch_fails_there(spec):
     for end, _ in finite_ends(spec):
         x = leaf(end)
         result = function_of(spec)(x)
-        result.backward()
         assert (end in spec.poles) == (not result.isfinite())
-        assert (end in spec.singular_at) == bool(result.isfinite() and not x.grad.isfinite())
+        singular = False
+        if result.isfinite() and result.requires_grad:  # Torch has no derivative for some special functions.
+            result.backward()
+            singular = not x.grad.isfinite()
+        assert (end in spec.singular_at) == singular
 
 
 @rows_with("poles")

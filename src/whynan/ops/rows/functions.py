@@ -84,6 +84,13 @@ ROWS = [
     replace(_CLAMPED, name="erfinv", domain=Interval(-1, 1), poles=(-1, 1)),
     replace(_CLAMPED, name="logit", domain=Interval(0, 1), poles=(0, 1), logarithmic=True),
     replace(_CLAMPED, name="ndtri", kernels=("special_ndtri",), domain=Interval(0, 1), poles=(0, 1)),
+    replace(
+        _CLAMPED,
+        name="modified_bessel_k1",
+        kernels=("special_modified_bessel_k1",),
+        domain=Interval(0),
+        poles=(0,),
+    ),
     replace(_GAMMA, name="lgamma", aliases=("gammaln",)),
     replace(_GAMMA, name="digamma", aliases=("psi",)),
     replace(_GAMMA, name="polygamma", critical=Argument("self", 1)),
