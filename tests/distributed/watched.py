@@ -115,7 +115,7 @@ def testing_its_own_loss():
 
 
 def one_rank_watched():
-    voting.ROLL_CALL = 0.5
+    voting.ROLL_CALL_TIMEOUT = 0.5
     run = Run("ddp")
     train(run, "watch") if dist.get_rank() == 0 else run.train()
     save("one rank watched", fingerprint=run.fingerprint())

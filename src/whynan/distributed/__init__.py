@@ -1,1 +1,1 @@
-"""Agreeing between the processes of a torch.distributed job: who made a value, and who says so."""
+"""Coordinate the ranks of a torch.distributed job: which made a bad value, and which prints the report."""

@@ -1,4 +1,4 @@
-"""Making one list out of the findings of several ranks."""
+"""Merge the findings of several ranks into one list."""
 
 from __future__ import annotations
 
@@ -13,22 +13,26 @@ _PHASES = (*get_args(Phase), None)
 
 
 def merge(by_rank: Mapping[int, Sequence[Finding]], *, count_makers: bool = True) -> list[Finding]:
-    """The distinct origins of one symptom, earliest first, each as told by the lowest rank that made it.
+    """Return the distinct origins of one symptom, earliest first.
 
-    A rank that only received the value has less to say, and is heard only if no other knows more.
+    Each comes from the lowest rank that made it. Only the most specific findings are kept, so one from a rank
+    that merely received the value is dropped if another rank knows its origin. With `count_makers`, a fault
+    that occurred on several ranks gets a note that lists them.
     """
-    told = [(rank, findings) for rank, findings in sorted(by_rank.items()) if findings]
-    told.sort(key=lambda entry: (*_earliness(entry[1][0]), entry[1][0].rank != entry[0]))
-    confessed = {rank for rank, findings in told if any(each.rank == rank for each in findings)}
+    reports = [(rank, findings) for rank, findings in sorted(by_rank.items()) if findings]
+    reports.sort(key=lambda entry: (*_sort_key(entry[1][0]), entry[1][0].rank != entry[0]))
+    ranks_with_own_finding = {
+        rank for rank, findings in reports if any(each.rank == rank for each in findings)
+    }
     every = [
         each
-        for rank, findings in told
+        for rank, findings in reports
         for each in findings
-        if each.origin or each.rank == rank or each.rank not in confessed
+        if each.origin or each.rank == rank or each.rank not in ranks_with_own_finding
     ]
-    best = min(map(_ignorance, every), default=0)
+    best = min(map(_vagueness, every), default=0)
     merged = []
-    for finding in distinct(each for each in every if _ignorance(each) == best):
+    for finding in distinct(each for each in every if _vagueness(each) == best):
         makers = sorted({each.rank for each in every if each.key == finding.key and each.rank is not None})
         if count_makers and len(makers) > 1:
             finding = finding.noted(f"The same happened on {listing(makers)}.")
@@ -37,17 +41,17 @@ def merge(by_rank: Mapping[int, Sequence[Finding]], *, count_makers: bool = True
 
 
 def listing(ranks: Sequence[int]) -> str:
-    """Such as "rank 1" or "ranks 0, 2 and 3"."""
+    """Return "rank 1" or "ranks 0, 2 and 3"."""
     if len(ranks) == 1:
         return f"rank {ranks[0]}"
-    named = [
-        *map(str, ranks[:MAX_NAMED]),
-        *([f"{len(ranks) - MAX_NAMED:,} more"] if ranks[MAX_NAMED:] else []),
-    ]
+    named = [str(rank) for rank in ranks[:MAX_NAMED]]
+    if len(ranks) > MAX_NAMED:
+        named.append(f"{len(ranks) - MAX_NAMED:,} more")
     return f"ranks {', '.join(named[:-1])} and {named[-1]}"
 
 
-def _ignorance(finding: Finding) -> int:
+def _vagueness(finding: Finding) -> int:
+    """Return 0 for a finding with an origin or a cause, and up to 3 for those that say less."""
     if finding.origin is not None or finding.cause is not None:
         return 0
     if finding.rank is not None:  # it names a tensor that was already bad there
@@ -55,9 +59,9 @@ def _ignorance(finding: Finding) -> int:
     return 2 if finding.related else 3  # it saw the value arrive, or saw nothing
 
 
-def _earliness(finding: Finding) -> tuple[float, ...]:
+def _sort_key(finding: Finding) -> tuple[float, ...]:
     return (
-        _ignorance(finding),
+        _vagueness(finding),
         math.inf if finding.step is None else finding.step,
         _PHASES.index(finding.phase),
     )

@@ -1,4 +1,4 @@
-"""Saying a thing once for the whole job, though every rank may have it to say."""
+"""Print a message on one rank only, though every rank may be about to print it."""
 
 from __future__ import annotations
 
@@ -18,57 +18,64 @@ from whynan.distributed.store import (
 from whynan.reports.text import say
 from whynan.results.finding import Finding, distinct
 
-DEFERENCE = 1.0
-"""Seconds for which a rank waits for one with a better claim."""
+GRACE_PERIOD = 1.0
+"""Seconds for which a rank waits to let another rank go first."""
 
 
 def claim_printing(finding: Finding) -> bool:
-    """Whether it falls to this rank to print a finding. The maker goes first: it has the frames to debug."""
+    """Return whether this rank should print `finding`.
+
+    The rank that made the bad value gets the first chance, because it has the frames to debug.
+    """
     with contextlib.suppress(Unreachable):
         if store := job_store():
-            key = _telling(store, finding.key)
+            key = _next_claim_key(store, finding.key)
             if finding.rank != store.rank:
-                wait_until(lambda: store.count(key), DEFERENCE)
+                wait_until(lambda: store.count(key), GRACE_PERIOD)
             if not store.claim(key):
                 return False
-            record(store, [finding], stopped=False)
+            post_findings(store, [finding], stopped=False)
     return True
 
 
 def mark_printed(findings: Iterable[Finding]) -> None:
-    """Count these as printed by another rank, so that every rank's next trace may tell of them again."""
+    """Count `findings` as printed by another rank, which keeps this rank's claim keys in step with it."""
     with contextlib.suppress(Unreachable):
         if store := job_store():
             for finding in findings:
-                _telling(store, finding.key)
+                _next_claim_key(store, finding.key)
 
 
 def say_once(message: str, topic: str = "") -> None:
-    """Print a remark, unless another rank has made one on the same `topic`, or the very same."""
+    """Print `message`, unless another rank has printed it, or one on the same `topic`."""
     with contextlib.suppress(Unreachable):
         if store := job_store():
-            if not store.claim(_telling(store, topic or message)):
+            if not store.claim(_next_claim_key(store, topic or message)):
                 return
         elif own_rank():  # the store has gone with the process group, so it falls to rank 0
             return
     say(message)
 
 
-def record(store: JobStore, findings: Iterable[Finding], *, stopped: bool) -> None:
-    """Leave findings for whichever rank writes the report."""
+def post_findings(store: JobStore, findings: Iterable[Finding], *, stopped: bool) -> None:
+    """Put findings in the store, for whichever rank writes the report."""
     key = "findings/stopping" if stopped else "findings/passing"
     for finding in findings:
         if store.claim(f"{key}/{digest(finding.key)}"):
             store.add_line(key, pack([finding]))
 
 
-def recorded(store: JobStore) -> list[Finding]:
-    """The findings of all ranks, those that stopped the job first."""
+def posted_findings(store: JobStore) -> list[Finding]:
+    """Return the findings of all ranks, those that stopped the job first."""
     lines = [*store.lines("findings/stopping"), *store.lines("findings/passing")]
     return distinct(finding for line in lines for finding in unpack(line))
 
 
-def _telling(store: JobStore, subject: object) -> str:
-    """The key for one telling of `subject`. A rank's next trace may tell of it again."""
+def _next_claim_key(store: JobStore, subject: object) -> str:
+    """Count one more attempt by this rank to print `subject`, and return the key to claim for it.
+
+    The nth attempts of all ranks share a key. So one rank prints each time, and a later trace can print the
+    same subject again.
+    """
     key = f"told/{digest(subject)}"
     return f"{key}/{store.count(f'{key}/by {store.rank}', 1)}"

@@ -1,8 +1,8 @@
-"""Finding the rank that made a value which a collective delivered.
+"""Find the rank that made a bad value which a collective delivered.
 
-The maker may have no symptom of its own: under FSDP the bad gradient can fall in another rank's
-shard. So a rank that is about to send bad values posts their diagnosis first, under the number of
-the collective, which every member of the group knows. Whoever has the values can find the post.
+That rank may have no symptom of its own: under FSDP the bad gradient can fall in another rank's shard. So a
+rank that is about to send bad values first posts their diagnosis in the job's store. The key holds the
+collective's sequence number, which every member of the group knows, so any receiver can find the post.
 """
 
 from __future__ import annotations
@@ -24,28 +24,30 @@ MAX_POSTED = 256
 MAX_ORIGINS = 4
 
 _messages: Counter[tuple[str, int, int]] = Counter()
-"""How many sends or receives there have been, by group, origin and destination."""
+"""The number of sends or receives so far, by group, source rank and destination rank."""
 _counted_by_gloo: Counter[str] = Counter()
-"""How many of a group's operations were messages, which not every member took part in."""
+"""By group, the sends and receives that Gloo has added to its sequence number, on two ranks only."""
 
 
 class CollectiveProvenance:
+    """Posts findings for the bad values that this rank sends, and looks up those for what it receives."""
+
     def __init__(self) -> None:
-        self._names: dict[int, str] = {}
+        self._keys_by_clock: dict[int, str] = {}
         self._posted: deque[str] = deque()
 
     def announce(self, call: Call, sent: list[Flow], explain: Callable[[Flow], Finding]) -> None:
-        """Call this before each collective is issued, with the flows that this rank puts into it."""
-        if (name := _name(call)) is None:
+        """Note a collective that is about to be issued, and post a finding for the flows that it sends."""
+        if (name := _collective_key(call)) is None:
             return
-        self._names[call.site.clock] = name
-        if len(self._names) > MAX_REMEMBERED:
-            del self._names[next(iter(self._names))]
+        self._keys_by_clock[call.site.clock] = name
+        if len(self._keys_by_clock) > MAX_REMEMBERED:
+            del self._keys_by_clock[next(iter(self._keys_by_clock))]
         if sent and (store := job_store()):
             self._post(store, name, sent, explain)
 
     def trace_back(self, received: Finding, collective: Site) -> list[Finding]:
-        """The senders' findings for a value that `collective` wrote, with this rank's symptom."""
+        """Return the senders' findings for a value that `collective` wrote, with this rank's symptom."""
         if (store := job_store()) is None:
             return [received]
         symptom = received.symptom and replace(
@@ -82,14 +84,14 @@ class CollectiveProvenance:
             store.remove(f"{oldest}/senders")
 
     def _sent_by(self, store: JobStore, collective: Site) -> list[Finding]:
-        if (name := self._names.get(collective.clock)) is None:
+        if (name := self._keys_by_clock.get(collective.clock)) is None:
             return []
         posts = [unpack(line) for line in store.lines(name)]
         return merge({post[0].rank or 0: post for post in posts}, count_makers=False)
 
 
-def _name(call: Call) -> str | None:
-    """The same on every rank that takes part in `call`, and for no other call."""
+def _collective_key(call: Call) -> str | None:
+    """Return a store key that is the same on every rank that takes part in `call`, and unique to it."""
     arguments = call.named()
     if (group := group_in(arguments)) is None:
         return None

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from whynan.distributed.print_once import record, recorded
-from whynan.distributed.stopping import SPEAKER, STRAGGLERS, is_lost_connection
+from whynan.distributed.print_once import post_findings, posted_findings
+from whynan.distributed.stopping import REPORT_TIMEOUT, STRAGGLER_TIMEOUT, is_lost_connection
 from whynan.distributed.store import JobStore, Unreachable, job_store, own_rank, wait_until
 from whynan.errors import NonFiniteError
 from whynan.results.finding import Finding
@@ -43,33 +43,33 @@ def _finish_together(
     store: JobStore, findings: Sequence[Finding], ending: BaseException | None, outlet: Outlet | None
 ) -> bool:
     crashed = ending is not None and not (isinstance(ending, SystemExit) and not ending.code)
-    record(store, findings, stopped=isinstance(ending, NonFiniteError))
+    post_findings(store, findings, stopped=isinstance(ending, NonFiniteError))
     store.count("finished", 1)
     is_writer = outlet is not None and store.rank == 0  # its history compares from run to run
     if (is_writer and not crashed) or (isinstance(ending, NonFiniteError) and ending.was_printed):
-        wait_until(lambda: store.count("finished") >= store.size, STRAGGLERS)
+        wait_until(lambda: store.count("finished") >= store.size, STRAGGLER_TIMEOUT)
     if is_writer:
         store.post("report/begun")
     if outlet and (crashed or store.read("report/begun")):
         _write_once(store, outlet)
     is_last = store.count("left", 1) >= store.size
     may_fail = crashed or is_last or not dist.is_torchelastic_launched()
-    return may_fail and bool(findings or recorded(store))
+    return may_fail and bool(findings or posted_findings(store))
 
 
 def _write_once(store: JobStore, outlet: Outlet) -> None:
     """Write the report, unless it is up to date. One that is late with a new finding writes it again."""
-    findings = recorded(store)
+    findings = posted_findings(store)
     edition = f"report/{len(findings)}"
     if store.rank != 0:
         store.read(f"{edition}/written", 0.5)
     if not store.claim(edition):
-        store.read(f"{edition}/written", SPEAKER)
+        store.read(f"{edition}/written", REPORT_TIMEOUT)
         return
     outlet.write(findings)
     store.post(f"{edition}/written")
-    if len(recorded(store)) > len(findings):  # that edition may have been out before this one
-        outlet.write(recorded(store))
+    if len(posted_findings(store)) > len(findings):  # that edition may have been out before this one
+        outlet.write(posted_findings(store))
 
 
 def _writes_unadvised(findings: Sequence[Finding], ending: BaseException | None, outlet: Outlet) -> bool:

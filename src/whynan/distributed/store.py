@@ -1,4 +1,4 @@
-"""A notice store that all ranks share. Unlike a collective, it needs no other rank to take part."""
+"""The key-value store that all ranks share. Unlike a collective, using it needs no other rank to join in."""
 
 from __future__ import annotations
 
@@ -21,24 +21,24 @@ Unreachable = RuntimeError
 """What the store raises once its host has gone. Each rank then acts as if it were alone."""
 
 _ranks: dict[int, int] = {}
-"""By process, the rank that it had when a store was last seen."""
+"""By process id, the rank that the process had when it last reached a store."""
 
 
 @dataclass(frozen=True)
 class JobStore:
-    """Each method returns only once the store has answered, so what it did is there for all to see."""
+    """A torch.distributed store. Each method is synchronous, so all ranks see its effect at once."""
 
     store: Any
     rank: int
     size: int
 
     def post(self, key: str, text: str = "posted") -> str:
-        """The first text posted under a key stays there, and is returned."""
+        """Set `key` unless it is set already, and return the text that it then holds."""
         return str(self.store.compare_set(key, "", text).decode())
 
-    def read(self, key: str, patience: float = 0.0) -> str | None:
-        """What is posted under `key`, now or within `patience` seconds."""
-        return self.store.get(key).decode() if wait_until(lambda: self.store.check([key]), patience) else None
+    def read(self, key: str, timeout: float = 0.0) -> str | None:
+        """Return the text under `key`, or None if none is there within `timeout` seconds."""
+        return self.store.get(key).decode() if wait_until(lambda: self.store.check([key]), timeout) else None
 
     def add_line(self, key: str, line: str) -> None:
         self.store.append(key, line + "\n")
@@ -51,10 +51,11 @@ class JobStore:
         self.store.delete_key(key)
 
     def count(self, key: str, change: int = 0) -> int:
+        """Add `change` to the counter under `key`, and return its new value."""
         return int(self.store.add(key, change))
 
     def claim(self, key: str) -> bool:
-        """True for the first rank to ask, once."""
+        """Return True for the first call with this key on any rank, and False for all others."""
         return self.count(key, 1) == 1
 
 
@@ -64,13 +65,13 @@ def is_in_a_job() -> bool:
 
 
 def job_store() -> JobStore | None:
-    """The store of this process's job, or None where it is alone."""
+    """Return the store of this process's job, or None outside a distributed job."""
     if not dist.is_available():
         return None
     store = None
     # torchrun's own store is there before the process group is made, and after it is destroyed.
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and os.environ.get("WORLD_SIZE", "1") != "1":
-        store = _launchers_store(os.getpid())
+        store = _torchrun_store(os.getpid())
     elif is_in_a_job():
         store = JobStore(prefixed("whynan", default_store()), dist.get_rank(), dist.get_world_size())
     if store:
@@ -79,14 +80,14 @@ def job_store() -> JobStore | None:
 
 
 def own_rank() -> int | None:
-    """This process's rank, even after its process group has been destroyed."""
+    """Return this process's rank, even after its process group has been destroyed."""
     job_store()
     return _ranks.get(os.getpid())
 
 
 @functools.cache
-def _launchers_store(process: int) -> JobStore | None:
-    """Cached by process, because a forked child must not share its parent's connection."""
+def _torchrun_store(process: int) -> JobStore | None:
+    """Connect to torchrun's store. Cached by process id: a forked child must not share the connection."""
     environment = os.environ
     try:
         store = connect(environment["MASTER_ADDR"], int(environment["MASTER_PORT"]))
@@ -96,9 +97,12 @@ def _launchers_store(process: int) -> JobStore | None:
         return None
 
 
-def wait_until(condition: Callable[[], object], patience: float) -> bool:
-    """Polls, since the store's own wait logs a warning when it times out."""
-    deadline, pause = time.monotonic() + patience, 0.005
+def wait_until(condition: Callable[[], object], timeout: float) -> bool:
+    """Return whether `condition` comes to hold within `timeout` seconds.
+
+    This polls, because the store's own `wait` logs a warning when it times out.
+    """
+    deadline, pause = time.monotonic() + timeout, 0.005
     while not condition():
         if time.monotonic() >= deadline:
             return False
@@ -108,12 +112,12 @@ def wait_until(condition: Callable[[], object], patience: float) -> bool:
 
 
 def digest(subject: object) -> str:
-    """A short key that is the same on every rank."""
+    """Return a short hash of `subject` that is the same on every rank."""
     return hashlib.sha256(repr(subject).encode()).hexdigest()[:32]
 
 
 def pack(findings: Iterable[Finding]) -> str:
-    """One line of JSON."""
+    """Return `findings` as one line of JSON."""
     return json.dumps(codec.encode(list(findings)))
 
 

@@ -1,4 +1,4 @@
-"""Finding out whether a training step is tied to other ranks' steps."""
+"""Find out whether a training step communicates with other ranks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ from whynan.torch_internals.process_groups import all_groups, is_joining, operat
 
 
 class Topology:
-    """A model is tied by its wrapper or its mesh. Any other step is tied if it issues a collective."""
+    """Which ranks a step is tied to, that is, must run in lockstep with.
+
+    A model ties its steps to the ranks of its DDP or FSDP wrapper, or of its device mesh. Any other step is
+    tied to the groups in which it issues a collective.
+    """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         wrappers: list[Any] = _wrappers_around(parameters)
@@ -30,20 +34,20 @@ class Topology:
         self._issued = {group.group_name: operations_issued(group) for group in all_groups()}
 
     def span(self) -> int:
-        """How many ranks the step is tied to so far, this one included."""
+        """Return how many ranks the step is tied to so far, this one included."""
         return self._span if self._span == dist.get_world_size() else max(self._span, self.reach())
 
     def reach(self) -> int:
-        """The size of the largest group in which the step has issued a collective so far."""
+        """Return the size of the largest group in which the step has issued a collective so far."""
         used = (g for g in all_groups() if operations_issued(g) != self._issued.get(g.group_name, 0))
         return max((group.size() for group in used), default=1)
 
     def is_on_the_side(self, parameters: Sequence[Tensor]) -> bool:
-        """Whether these lie outside a shared model, so that one rank might update them by itself."""
+        """Return whether `parameters` are outside the distributed model, so a rank may update them alone."""
         return self._span > 1 and self._shared.isdisjoint(map(id, parameters))
 
     def obstacle(self) -> str | None:
-        """Why the ranks of a tied step cannot vote on it. Every rank that asks gets the same answer."""
+        """Return why the ranks of a tied step cannot vote on it, or None. Every rank gets the same answer."""
         if any(is_joining(wrapper()) for wrapper in self._wrappers):
             return "DDP runs under Join, so a rank that is out of data would not take part"
         return "The model spans only some of the ranks" if self.span() < dist.get_world_size() else None
