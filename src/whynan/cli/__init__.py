@@ -13,6 +13,7 @@ from whynan.results.codec import FormatError
 FOUND = 3
 """The exit status when there is a finding."""
 MISUSED = 2
+"""The exit status for a wrong command line or an unreadable file."""
 
 COMMANDS = {
     "run": "run a script as python would, and say where its NaN or Inf came from",
@@ -44,7 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             module = import_module(f"whynan.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(execute=module.execute)
-            arguments = [name, *(command.get_default("settle") or list)(arguments[1:])]
+            if preprocess := command.get_default("preprocess"):
+                arguments = [name, *preprocess(arguments[1:])]
     options = parser.parse_args(arguments)
     try:
         status: int = options.execute(options)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from whynan.cli import UsageError
 from whynan.cli.pages import add_html_option, html_path, write_page
-from whynan.reports.comparison import lines
+from whynan.reports.comparison import comparison_lines
 from whynan.reports.text import show
 from whynan.results.history import History, compare
 from whynan.results.report import Report, load
@@ -27,7 +27,7 @@ def execute(options: argparse.Namespace) -> int:
         raise UsageError(f"{options.a} and {options.b} recorded no magnitude at the same step")
     runs = [(str(options.a), a), (str(options.b), b)]
     if options.html is None:
-        show(lines(comparison, runs), sys.stdout)
+        show(comparison_lines(comparison, runs), sys.stdout)
     else:
         from whynan.reports.html import comparison_page
 

@@ -12,7 +12,8 @@ from whynan.results import files
 
 
 def add_html_option(parser: argparse.ArgumentParser, default: str, reports: int) -> None:
-    parser.set_defaults(settle=lambda words: _with_html_settled(words, reports))
+    """Add `--html [FILE]` to a command that takes `reports` positional arguments."""
+    parser.set_defaults(preprocess=lambda words: _disambiguate_html(words, reports))
     parser.add_argument(
         "--html",
         nargs="?",
@@ -22,15 +23,18 @@ def add_html_option(parser: argparse.ArgumentParser, default: str, reports: int)
     )
 
 
-def _with_html_settled(words: Sequence[str], reports: int) -> list[str]:
-    """`--html` takes the next word as its file only if that leaves enough words to be the reports."""
+def _disambiguate_html(words: Sequence[str], reports: int) -> list[str]:
+    """Return `words` with `--html` changed to `--html=` if no file follows it.
+
+    Otherwise argparse would take the report in `show --html run.json` for the option's value.
+    """
     names = [word for word in words if not word.startswith("-")]
     takes_none = len(names) == reports and not any(name.endswith(".html") for name in names)
     return ["--html=" if takes_none and word == "--html" else word for word in words]
 
 
 def html_path(given: str, default: Path, reports: Sequence[Path]) -> Path:
-    """Where the page goes, which is never over a report that it was made from."""
+    """Return the path to write the page to. Refuse one that is unwritable, or is one of `reports`."""
     path = Path(given) if given else default
     if reason := files.why_unwritable(path):
         raise UsageError(f"cannot write {path}: {reason}")

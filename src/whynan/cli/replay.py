@@ -25,6 +25,7 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _replay(folder: Path, capsule: capsules.Capsule) -> bool:
+    """Replay one capsule, print the outcome, and return whether its failure recurred."""
     piece = capsule.slice
     if piece is None:
         print_finding(capsule.finding)
@@ -53,5 +54,5 @@ def _replay(folder: Path, capsule: capsules.Capsule) -> bool:
     return result.recurs
 
 
-def _warn(verdict: str, text: str) -> None:
-    show([[(f"whynan: {verdict}. ", "bold red"), (text, "")]])
+def _warn(heading: str, text: str) -> None:
+    show([[(f"whynan: {heading}. ", "bold red"), (text, "")]])

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     report = load(options.report)
     if options.html is None:
-        show(_lines(report), sys.stdout)
+        show(_report_lines(report), sys.stdout)
     else:
         from whynan.reports.html import report_page
 
@@ -32,13 +32,22 @@ def execute(options: argparse.Namespace) -> int:
     return 0
 
 
-def _lines(report: Report) -> list[Line]:
+def _report_lines(report: Report) -> list[Line]:
     remarks = [] if report.findings else ["found no NaN or Inf that matters"]
     warnings = [alert.text for alert in report.history.alerts] if report.history else []
-    # The warnings came before any failure, and would read as forecasts of a second one after it.
-    blocks = [_said([*remarks, *warnings]), *map(terminal.lines, report.findings), _said(report.notes)]
-    return [line for block in blocks if block for line in ([], *block)][1:]
+    # Warnings go first. Printed after the failure that they predicted, they would seem to predict another.
+    blocks = [
+        _message_lines([*remarks, *warnings]),
+        *map(terminal.lines, report.findings),
+        _message_lines(report.notes),
+    ]
+    lines: list[Line] = []
+    for block in blocks:
+        if lines and block:
+            lines.append([])
+        lines += block
+    return lines
 
 
-def _said(remarks: Sequence[str]) -> list[Line]:
+def _message_lines(remarks: Sequence[str]) -> list[Line]:
     return [[("whynan: ", "bold"), (remark, "")] for remark in remarks]

@@ -89,32 +89,32 @@ class WatchCallback(Callback, _lightning.Callback):  # type: ignore[misc, name-d
         self._detach()
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
-        self._detach()  # all that is called where the Tuner ends a fit
+        self._detach()  # When the Tuner ends a fit, Lightning calls only this hook.
 
     def _run_batch(self, trainer: Any, watcher: FrameworkWatcher, run: Callable[..., Any], *args: Any) -> Any:
-        """Stands in for the optimization loop's `run`, whose last argument is those of `training_step`."""
+        """Replace the optimization loop's `run`. Its last argument is the keywords of `training_step`."""
         *position, inputs = args
         module, step = trainer.lightning_module, trainer.global_step
         accumulates = trainer.fit_loop._should_accumulate()
         if "any" in inputs:
             watcher.no_replay_reason = "Here training_step draws its own batches from dataloader_iter"
 
-        def again(**inputs: Any) -> None:
+        def replay_batch(**inputs: Any) -> None:
             with _replaying(trainer, step, accumulates), _restoring_requires_grad(module):
                 run(*position, OrderedDict(inputs))
 
-        def first_time() -> Any:
+        def run_batch() -> Any:
             with _restoring_requires_grad(module):
                 return run(*args)
 
         watcher.begin_batch(
             {} if watcher.no_replay_reason else inputs,
-            again,
+            replay_batch,
             indices=self._loader.indices if _fetches_on_demand(trainer.train_dataloader) else None,
             step=step,
             batches_per_step=trainer.accumulate_grad_batches if module.automatic_optimization else None,
         )
-        if (result := watcher.attempt(first_time)) is None:
+        if (result := watcher.attempt(run_batch)) is None:
             return {}
         watcher.end_batch()
         return result
@@ -131,9 +131,9 @@ def _why_unwatchable(trainer: Any) -> str | None:
 
 
 def _fetches_on_demand(loader: Any) -> bool:
-    """Return whether the batch in training is the last fetched.
+    """Return whether the batch in training is always the last one fetched.
 
-    In a loader of no length, Lightning reads ahead.
+    Lightning prefetches from a loader that has no length.
     """
     return isinstance(loader, DataLoader) and isinstance(loader.batch_sampler, Sized)
 
@@ -152,7 +152,7 @@ def _restoring_requires_grad(module: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _replaying(trainer: Any, step: int, accumulates: bool) -> Iterator[None]:
-    """Show a batch the Trainer as it first saw it, and keep it out of the counts, logs and profile."""
+    """Rewind the Trainer to the batch, and keep the replay out of its counts, logs and profile."""
     module, epochs = trainer.lightning_module, trainer.fit_loop.epoch_loop
     if module.automatic_optimization:
         progress = epochs.automatic_optimization.optim_progress

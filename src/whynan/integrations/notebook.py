@@ -52,7 +52,7 @@ def _options(line: str) -> dict[str, Any]:
 
 
 def _compile(shell: Any, body: str) -> Iterator[CodeType]:
-    """The cell's statements, under the cell's name and with the line numbers that its editor shows."""
+    """Compile the cell's statements, under its name and with the line numbers that its editor shows."""
     # IPython has taken away the magic's own line, and its transformation drops leading blank lines.
     blank_lines = body[: len(body) - len(body.lstrip())].count("\n")
     source = "\n" * (1 + blank_lines) + shell.transform_cell(body)

@@ -37,13 +37,13 @@ class WatchCallback(Callback, TrainerCallback):
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._detach()  # Trainer tells no callback of an exception that ends an earlier call
+        self._detach()  # If an earlier train() raised, Trainer called no callback to end it.
         trainer = _calling_trainer()
         if trainer is None or (reason := _why_unwatchable(trainer)):
             say(f"is not watching this training, because {reason if trainer else 'no Trainer called it'}")
             return
         optimizer = trainer.optimizer
-        steps = _TrainerMethods(
+        methods = _TrainerMethods(
             trainer, self._start(trainer.model, [optimizer], state.global_step), self._detach
         )
         self._loggers: list[Any] = [
@@ -52,11 +52,11 @@ class WatchCallback(Callback, TrainerCallback):
             if isinstance(each, tuple(INTEGRATION_TO_CALLBACK.values()))
         ]
         for owner, name, replacement in (
-            (trainer, "get_batch_samples", steps.fetch),
-            (trainer, "training_step", steps.train),
-            (optimizer, "step", steps.update),
+            (trainer, "get_batch_samples", methods.fetch),
+            (trainer, "training_step", methods.train),
+            (optimizer, "step", methods.update),
         ):
-            self._until_detached(shadowed(owner, name, steps.around(getattr(owner, name), replacement)))
+            self._until_detached(shadowed(owner, name, methods.around(getattr(owner, name), replacement)))
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._watcher is not None:
@@ -71,10 +71,10 @@ class WatchCallback(Callback, TrainerCallback):
         if self._watcher is None or not self._log or "loss" not in kwargs.pop("logs", {}):
             return
         for step, scalars in self._watcher.take_scalars(state.global_step - 1):
-            then = copy.copy(state)
-            then.global_step = step + 1  # Trainer files a step under the count that includes it
+            state_at_step = copy.copy(state)
+            state_at_step.global_step = step + 1  # Trainer numbers its logged steps from 1.
             for logger in self._loggers:
-                logger.on_log(args, then, control, logs=dict(scalars), **kwargs)
+                logger.on_log(args, state_at_step, control, logs=dict(scalars), **kwargs)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._detach()
@@ -85,9 +85,9 @@ class WatchCallback(Callback, TrainerCallback):
 
 
 def _calling_trainer() -> Any:
-    """Return the Trainer on the stack.
+    """Return the Trainer on the call stack.
 
-    It hands a callback neither itself nor the batch, and a replay needs both.
+    Trainer passes a callback neither itself nor the batch, and a replay needs both.
     """
     frame = inspect.currentframe()
     while frame is not None:
@@ -109,7 +109,11 @@ def _why_unwatchable(trainer: Trainer) -> str | None:
 
 
 class _TrainerMethods:
-    """Stands in for three of a Trainer's methods. No hook stays in torch while none of them runs."""
+    """Replacements for a Trainer's `get_batch_samples` and `training_step`, and its optimizer's `step`.
+
+    Each takes the original method first. Hooks are installed in torch only while one of them runs. The last
+    micro-batch of a step is paused after `train`, while Trainer clips the gradients, and ends in `update`.
+    """
 
     def __init__(self, trainer: Any, watcher: FrameworkWatcher, detach: Callable[[], None]) -> None:
         self._trainer, self._watcher, self._detach = trainer, watcher, detach
@@ -120,6 +124,8 @@ class _TrainerMethods:
         """Whether an exception has ended the current step, and it is being skipped."""
 
     def around(self, original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a method that calls `replacement`, except in a replay, and detaches if that raises."""
+
         @functools.wraps(original)  # a scheduler looks for its own mark on `optimizer.step`
         def call(*args: Any, **kwargs: Any) -> Any:
             if self._watcher.state is State.REPLAYING:
@@ -133,6 +139,7 @@ class _TrainerMethods:
         return call
 
     def fetch(self, fetch: Callable[..., Any], epoch: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        """Fetch one step's batches, and note the dataset indices of each."""
         if epoch is not self._epoch:
             self._epoch, self._indexed = epoch, with_indices(lambda: epoch)
         self._indices.clear()
@@ -146,17 +153,18 @@ class _TrainerMethods:
     def train(
         self, train: Callable[..., Tensor], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Tensor:
+        """Run one micro-batch under the watcher, and return its loss: NaN if the step is being skipped."""
         trainer, watcher = self._trainer, self._watcher
         is_last = trainer.accelerator.sync_gradients
 
-        def again(inputs: Any) -> None:
+        def replay_batch(inputs: Any) -> None:
             with contextlib.nullcontext() if is_last else trainer.accelerator.no_sync(model):
                 train(model, inputs, *args, **kwargs)
 
         if not self._dropping:
             watcher.begin_batch(
                 {"inputs": inputs},
-                again,
+                replay_batch,
                 indices=self._indices.popleft() if self._indices else None,
                 step=trainer.state.global_step,
                 batches_per_step=trainer.args.gradient_accumulation_steps,
@@ -170,14 +178,15 @@ class _TrainerMethods:
         self._dropping = True
         loss = torch.tensor(torch.nan, device=trainer.args.device)  # Trainer leaves it out of its mean
         scaler = trainer.accelerator.scaler
-        return loss if scaler is None else cast(Tensor, scaler.scale(loss))  # its first use sets it up
+        return loss if scaler is None else cast(Tensor, scaler.scale(loss))  # `scale` initializes it
 
     def update(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run the optimizer's update under the watcher, unless the step is being skipped."""
         watcher = self._watcher
         if self._dropping:
             self._dropping = False
             if (scaler := self._trainer.accelerator.scaler) is not None:
-                scaler.update(scaler.get_scale())  # it has unscaled, and would refuse to do so again
+                scaler.update(scaler.get_scale())  # or else its next `unscale_` would raise
             return None
         watcher.resume()
         result = watcher.attempt(lambda: update(*args, **kwargs))

@@ -1,7 +1,7 @@
 """Activation magnitudes, read from the autograd graph just before the backward pass.
 
-Module hooks would turn off fused paths, upset torch.compile and end up in pickled models. The graph
-already holds the activations, so a layer's is taken to be the first tensor saved downstream of it.
+Module hooks would turn off fused paths, upset torch.compile and end up in pickled models. The graph already
+holds the activations, so a layer's output is taken to be the first tensor saved downstream of it.
 """
 
 from __future__ import annotations
@@ -18,10 +18,10 @@ from whynan.torch_internals.autograd import CAN_READ_SAVED, output_dtype, saved_
 from whynan.torch_internals.tensors import is_plain
 from whynan.values import floats
 
-PATIENCE = 300
-"""The walk ends after so many nodes without a new layer, so an unrolled loop costs only its last ticks."""
+MAX_NODES_BETWEEN_LAYERS = 300
+"""The walk ends after this many nodes without a new layer, so it sees only the end of an unrolled RNN."""
 MAX_PARAMETERS = 4
-"""A node with more is a whole compiled region or a fused stack, and no layer."""
+"""A node with more parameters is a whole compiled region or a fused stack, and is not taken for a layer."""
 
 _REARRANGING = ("TBackward", "ToCopy", "Transpose", "Permute", "View", "Expand", "Unsqueeze", "Reshape")
 _MASKING = ("MaskedFill", "Where")
@@ -41,7 +41,12 @@ class Activations:
 
 
 def sample_activations(roots: Sequence[Tensor], wanted: set[int]) -> Activations:
-    """Walk up from `roots`, no further than to the parameters whose ids are `wanted`, if any are."""
+    """Return the largest activation of each layer in the autograd graph of `roots`.
+
+    The walk is breadth-first, from the loss toward the inputs. A node that takes a parameter is a layer. Few
+    nodes save their own output, so `downstream` carries to each node the nearest tensor that a later node
+    saved, which stands in for it. If `wanted` has any parameter ids, the walk ends once all are seen.
+    """
     found = Activations()
     if not CAN_READ_SAVED:
         return found
@@ -49,8 +54,11 @@ def sample_activations(roots: Sequence[Tensor], wanted: set[int]) -> Activations
     downstream: dict[Any, Tensor | None] = dict.fromkeys(queue)
     peaks: dict[int, Tensor] = {}
     seen: set[int] = set()
-    patience = PATIENCE
-    while queue and (patience := patience - 1) and not (wanted and seen >= wanted):
+    nodes_left = MAX_NODES_BETWEEN_LAYERS
+    while queue and not (wanted and seen >= wanted):
+        nodes_left -= 1
+        if not nodes_left:
+            break
         node = queue.popleft()
         saved = {name: t for name, t in saved_tensors(node) if name != "tensors" and _is_measurable(t)}
         activation = next((saved[name] for name in _RESULTS if name in saved), downstream[node])
@@ -66,7 +74,8 @@ def sample_activations(roots: Sequence[Tensor], wanted: set[int]) -> Activations
         if len(parameters) > MAX_PARAMETERS or seen.issuperset(parameters):
             continue
         seen.update(parameters)
-        patience, layer = PATIENCE, parameters[0]
+        nodes_left = MAX_NODES_BETWEEN_LAYERS
+        layer = parameters[0]
         if activation is not None:
             if id(activation) not in peaks:
                 peaks[id(activation)] = _peak(activation)

@@ -1,4 +1,4 @@
-"""Gathering many magnitudes on their devices, and bringing them to Python in one transfer."""
+"""Compute many magnitudes on their devices, and read them with one sync."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from whynan.torch_internals.tensors import norms
 
 
 class BatchedRead:
-    """Each request returns a list, which `complete` fills. Call it with gradients disabled."""
+    """Deferred `.item()` calls. Use it with gradients disabled.
+
+    `scalars` and `norms` each return a list of zeros, which `complete` fills in.
+    """
 
     def __init__(self) -> None:
         self._waiting: dict[torch.device, list[tuple[Tensor, list[float], int]]] = defaultdict(list)
@@ -45,23 +48,27 @@ class BatchedRead:
         for side in filter(None, (on_cpu, others)):
             vectors = [torch.stack([tensor for tensor, _, _ in entries]) for entries in side]
             first = vectors[0]
-            joined = torch.cat([vector.to(first.device) for vector in vectors]) if vectors[1:] else first
+            joined = torch.cat([vector.to(first.device) for vector in vectors]) if len(vectors) > 1 else first
             for (_, results, index), value in zip(itertools.chain(*side), joined.tolist(), strict=True):
                 results[index] = float(value)
 
 
 def rescale_inf_norms(found: list[float], tensors: Sequence[Tensor]) -> None:
-    """Work out each infinite norm again on the rescaled tensor, so only a bad tensor's stays infinite."""
-    suspects = [index for index, norm in enumerate(found) if norm == math.inf]
-    if not suspects:
+    """Recompute, in place, each norm in `found` that is infinite only because its squares overflowed.
+
+    The tensor is divided by its largest magnitude first, so only one that holds an Inf keeps an infinite
+    norm.
+    """
+    infinite = [index for index, norm in enumerate(found) if norm == math.inf]
+    if not infinite:
         return
     read = BatchedRead()
-    peaks = [tensors[index].abs().amax() for index in suspects]
+    peaks = [tensors[index].abs().amax() for index in infinite]
     sizes = read.scalars(peaks)
-    shares = read.scalars(
-        [norms([tensors[index] / peak])[0] for index, peak in zip(suspects, peaks, strict=True)]
+    scaled_norms = read.scalars(
+        [norms([tensors[index] / peak])[0] for index, peak in zip(infinite, peaks, strict=True)]
     )
     read.complete()
-    for index, size, share in zip(suspects, sizes, shares, strict=True):
+    for index, size, scaled_norm in zip(infinite, sizes, scaled_norms, strict=True):
         if math.isfinite(size):
-            found[index] = min(size * share, torch.finfo(torch.float64).max)
+            found[index] = min(size * scaled_norm, torch.finfo(torch.float64).max)

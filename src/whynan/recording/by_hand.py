@@ -1,4 +1,4 @@
-"""Recording a program that has no optimizer, and updates its weights by hand: `w -= rate * w.grad`."""
+"""Record a program that has no optimizer, and updates its weights by hand: `w -= lr * w.grad`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from whynan.torch_internals.autograd import leaves_behind
 from whynan.values import floats
 
 MAX_IDLE_PASSES = 64
-"""A program whose leaves stay as they are for so many backward passes is not training."""
+"""A program whose leaf tensors stay unchanged for this many backward passes is not training."""
 
 
 class ByHand:
@@ -25,13 +25,13 @@ class ByHand:
         self.defaults: dict[str, Any] = {}
         self.param_groups: list[dict[str, list[Tensor]]] = [{"params": []}]
         self._recorder = recorder
-        self._sizes: list[float] = []
+        self._last_norms: list[float] = []
         self._idle_passes = 0
 
     def before_backward(self, backward: Backward) -> None:
         if self._idle_passes > MAX_IDLE_PASSES:
             return
-        if self._measure() != self._sizes:
+        if self._leaf_norms() != self._last_norms:
             self._recorder.after_update(self._update())
             self._idle_passes = 0
         self._idle_passes += 1
@@ -45,12 +45,12 @@ class ByHand:
             self.param_groups[0]["params"] = []
             return
         self._recorder.read(self._update())
-        self._sizes = self._measure()
+        self._last_norms = self._leaf_norms()
 
     def _update(self) -> Update:
         return Update(optimizer=cast(Optimizer, self))
 
-    def _measure(self) -> list[float]:
+    def _leaf_norms(self) -> list[float]:
         read = BatchedRead()
         with torch.no_grad():
             sizes = read.norms([v for v in map(floats, self.param_groups[0]["params"]) if v is not None])

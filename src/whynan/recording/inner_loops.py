@@ -16,16 +16,14 @@ MAX_LINES = 8
 
 
 class InnerLoops:
-    """The latest step's losses, by the line that differentiated them.
-
-    They stay on their devices until read.
-    """
+    """The latest step's losses, by the line that called backward. They stay on their devices until read."""
 
     def __init__(self) -> None:
         self._step = 0
         self._by_line: dict[tuple[CodeType, int] | None, dict[int, Tensor]] = {}
 
     def note(self, step: int, frame: FrameType | None, loss: Tensor) -> None:
+        """Add a loss. When full, drop the line with the fewest losses, or thin out the older losses."""
         if step != self._step:
             self._step, self._by_line = step, {}
         line = None if frame is None else (frame.f_code, frame.f_lasti)
@@ -38,6 +36,7 @@ class InnerLoops:
         losses[next(reversed(losses), -1) + 1] = loss
 
     def loops(self, *, in_lbfgs: bool) -> tuple[InnerLoop, ...]:
+        """Return the losses of each line that called backward more than twice."""
         repeated = {line: dict(losses) for line, losses in list(self._by_line.items()) if len(losses) > 2}
         with untraced(), torch.no_grad():
             read = BatchedRead()

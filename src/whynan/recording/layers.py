@@ -1,4 +1,4 @@
-"""Naming the layer that each of an optimizer's parameters belongs to."""
+"""Name the layer that each of an optimizer's parameters belongs to."""
 
 from __future__ import annotations
 
@@ -17,18 +17,18 @@ def layer_names(models: list[nn.Module], parameters: Sequence[Tensor]) -> dict[i
     paths = _paths(models, set(map(id, parameters)))
     for index, parameter in enumerate(parameters):
         if id(parameter) not in paths:
-            paths[id(parameter)] = (_variable(parameter) or f"parameter {index}",)
-    return _group(paths)
+            paths[id(parameter)] = (_global_name(parameter) or f"parameter {index}",)
+    return _merge_layers(paths)
 
 
-def _variable(value: object) -> str | None:
+def _global_name(value: object) -> str | None:
     """Return the script's or the notebook's own name for `value`, if it is a global there."""
     variables = list(getattr(sys.modules.get("__main__"), "__dict__", {}).items())
     return next((name for name, held in variables if held is value and name[:1] != "_"), None)
 
 
-def _name(model: nn.Module) -> str:
-    return _variable(model) or type(model).__name__
+def _model_name(model: nn.Module) -> str:
+    return _global_name(model) or type(model).__name__
 
 
 def _paths(models: list[nn.Module], wanted: set[int]) -> dict[int, tuple[str, ...]]:
@@ -37,7 +37,7 @@ def _paths(models: list[nn.Module], wanted: set[int]) -> dict[int, tuple[str, ..
     if len(owners) == 1:
         return owners[0][1]
     result: dict[int, tuple[str, ...]] = {}
-    kinds = [_name(model) for model, _ in owners]
+    kinds = [_model_name(model) for model, _ in owners]
     for index, (kind, (_, paths)) in enumerate(zip(kinds, owners, strict=True)):
         prefix = kind if kinds.count(kind) == 1 else f"{kind}#{kinds[: index + 1].count(kind)}"
         for key, path in paths.items():
@@ -52,12 +52,15 @@ def _own_paths(model: nn.Module, wanted: set[int]) -> dict[int, tuple[str, ...]]
         if id(parameter) in wanted:
             parts = tuple(name.split("."))
             is_layer = is_leaf and parts[-1].startswith(("weight", "bias"))
-            paths[id(parameter)] = parts[:-1] or ((_name(model),) if is_layer else parts)
+            paths[id(parameter)] = parts[:-1] or ((_model_name(model),) if is_layer else parts)
     return paths
 
 
-def _group(paths: dict[int, tuple[str, ...]]) -> dict[int, str]:
-    """Cut the paths short, and then join neighbours, until few enough remain."""
+def _merge_layers(paths: dict[int, tuple[str, ...]]) -> dict[int, str]:
+    """Return a layer name for each path, with at most MAX_LAYERS distinct names.
+
+    Paths are cut to a smaller depth first. If too many remain, neighbours share a name: "h.0 to h.3".
+    """
     depth = max(map(len, paths.values()), default=1)
 
     def layers(depth: int) -> list[tuple[str, ...]]:

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from whynan.results.history import MAX_POINTS, Quantity, Series
 
 Key = tuple[Quantity, str | None]
-"""A quantity, and a layer or None for the whole."""
+"""A quantity, and a layer or None for the whole model."""
 
 
 @dataclass(slots=True)
 class Row:
+    """The magnitudes recorded in one step."""
+
     count: int
     """How many steps its own optimizer had taken."""
     step: int
@@ -22,6 +24,8 @@ class Row:
 
 
 class Log:
+    """One optimizer's rows, at most MAX_POINTS of them."""
+
     def __init__(self) -> None:
         self.rows: list[Row] = []
 
@@ -31,14 +35,15 @@ class Log:
         self.rows.append(row)
 
     def _thin(self, now: int) -> None:
-        """Drop a quarter, so that the gaps widen with the distance from either end of the run.
+        """Drop a quarter of the rows, so that the gaps widen with the distance from either end of the run.
 
-        Multiples of high powers of two stay longest, so two runs keep the same steps.
+        Rows whose count is a multiple of a high power of two stay longest, so two runs keep the same steps.
         """
 
         def worth(row: Row) -> float:
             distance = min(now - row.count, 8 * row.count)
-            return (row.count & -row.count) / distance if distance else math.inf
+            power_of_two = row.count & -row.count  # the largest that divides the count
+            return power_of_two / distance if distance else math.inf
 
         kept = sorted(self.rows, key=worth)[MAX_POINTS // 4 :]
         self.rows = sorted(kept, key=lambda row: row.count)
@@ -46,7 +51,8 @@ class Log:
     def series(self, optimizer: int, only: Collection[Key] | None = None) -> dict[Key, Series]:
         columns: dict[Key, dict[int, float]] = defaultdict(dict)
         for row in self.rows:
-            for key in row.values if only is None else row.values.keys() & only:
+            keys = row.values.keys() if only is None else row.values.keys() & only
+            for key in keys:
                 columns[key][row.step] = row.values[key]
         return {
             (quantity, layer): Series(

@@ -1,4 +1,4 @@
-"""Everything recorded about one optimizer: what to sample when, and what came of it."""
+"""The record of one optimizer: which magnitudes to sample in which step, and their log."""
 
 from __future__ import annotations
 
@@ -25,28 +25,38 @@ from whynan.torch_internals.tensors import norms
 from whynan.values import floats
 
 EVERY = 16
-"""Loss, rate and gradients are kept at every step. The rest is sampled once in so many steps."""
-BURST = 8
-"""So many steps in a row are sampled at the start, and after the loss or the gradient reaches a new high."""
-PROBES = 128
-"""How many elements of each parameter stand for it when an update is measured."""
-LATEST_RESETS = 8
-"""How many checks decide whether gradients go unreset, as they do with one zero_grad for each epoch."""
+"""The loss, learning rate and gradients are recorded at every step, and the rest once in this many."""
+BURST_STEPS = 8
+"""This many steps in a row are sampled at the start, and after the loss or the gradient jumps."""
+PROBE_ELEMENTS = 128
+"""The size of a probe: the elements of a parameter that are copied to estimate the norm of its update."""
+RESET_WINDOW = 8
+"""How many recent checks decide whether zero_grad is missing, or is called only once for each epoch."""
 
 
 @dataclass
 class Sample:
-    """Magnitudes on their way from the device, each list with the ids of the parameters it tells of."""
+    """One step's magnitudes, which are filled in when their `BatchedRead` completes."""
 
     lists: dict[str, tuple[Sequence[int], list[float]]] = field(default_factory=dict)
+    """By quantity, the ids of some parameters and a magnitude for each."""
     probes: dict[int, Tensor] = field(default_factory=dict)
     half: set[int] = field(default_factory=set)
+    """The ids of the parameters whose layers compute in float16."""
 
     def of(self, name: str) -> Iterable[tuple[int, float]]:
+        """Return (parameter id, magnitude) pairs for the quantity `name`."""
         return zip(*self.lists.get(name, ((), ())), strict=True)
 
 
 class Track:
+    """The history of one optimizer. Parameters are keyed by `id` throughout.
+
+    In each step the recorder calls `request`, completes the read, and calls `enter`. To avoid copying the
+    weights, an update's norm is estimated from probes: a sampled step copies a few elements of each
+    parameter, and the next step measures how far they moved. So an update is logged one step late.
+    """
+
     def __init__(self, optimizer: Optimizer, record: OptimizerRecord) -> None:
         self.optimizer = weakref.ref(optimizer)
         self.record = record
@@ -55,13 +65,13 @@ class Track:
         self.layers: dict[int, str] = {}
         self.limits: dict[Quantity, float] = {}
         self.count = 0
-        self._order: dict[str, int] = {}
-        self._burst_until = BURST
+        self._layer_order: dict[str, int] = {}
+        self._burst_until = BURST_STEPS
         self._highs = [math.inf, math.inf]
         self._probes: dict[int, Tensor] = {}
-        self._shares: dict[int, float] = {}
+        self._probe_scales: dict[int, float] = {}
         self._leftovers: dict[int, Tensor] | None = None
-        self._stale: deque[set[str]] = deque(maxlen=LATEST_RESETS)
+        self._stale: deque[set[str]] = deque(maxlen=RESET_WINDOW)
         self._shapes: dict[int, torch.Size] = {}
 
     @property
@@ -70,14 +80,15 @@ class Track:
         return self.count % EVERY == 0 or self.count < self._burst_until
 
     def name_layers(self, parameters: Sequence[Tensor], names: dict[int, str]) -> None:
+        """Set each parameter's layer, and derive what depends on the parameters' shapes and dtypes."""
         for name in names.values():
-            if len(self._order) < MAX_LAYERS:
-                self._order.setdefault(name, len(self._order))
-        last = next(reversed(self._order), "")
-        self.layers = {key: name if name in self._order else last for key, name in names.items()}
+            if len(self._layer_order) < MAX_LAYERS:
+                self._layer_order.setdefault(name, len(self._layer_order))
+        last = next(reversed(self._layer_order), "")
+        self.layers = {key: name if name in self._layer_order else last for key, name in names.items()}
         self._shapes = {id(p): p.shape for p in parameters}
-        sizes = {key: weight.numel() for key, weight in _weights(parameters).items()}
-        self._shares = {key: math.sqrt(max(size / PROBES, 1)) for key, size in sizes.items()}
+        sizes = {key: weight.numel() for key, weight in _values_by_id(parameters).items()}
+        self._probe_scales = {key: math.sqrt(max(size / PROBE_ELEMENTS, 1)) for key, size in sizes.items()}
         dtypes = {p.dtype for p in parameters if p.is_floating_point()} or {torch.float32}
         self.limits = dict.fromkeys(get_args(Quantity), min(torch.finfo(dtype).max for dtype in dtypes))
 
@@ -93,10 +104,11 @@ class Track:
         return True
 
     def look_for_leftovers(self, parameters: Sequence[Tensor]) -> None:
-        """Before a backward pass, measure what the gradients still hold.
+        """Measure the norm of each `.grad` before a backward pass, to detect a missing zero_grad.
 
-        They were reset if they were empty before any one pass of the step, which is what tells a
-        missing zero_grad from accumulation. Values decide, since `.data.zero_()` leaves no other trace.
+        The smallest norm over the step's passes is kept. Under gradient accumulation that is 0, before the
+        first pass, and without zero_grad it never is. Values decide, since `.data.zero_()` leaves no other
+        trace.
         """
         before, self._leftovers = self._leftovers, {}
         for parameter in parameters:
@@ -106,13 +118,15 @@ class Track:
                 self._leftovers[key] = size if before is None else torch.minimum(size, before[key])
 
     def forget(self) -> None:
+        """Drop what `look_for_leftovers` has measured in this step."""
         self._leftovers = None
 
     def request(self, read: BatchedRead, parameters: Sequence[Tensor], seen: Activations | None) -> Sample:
+        """Queue on `read` the magnitudes that are due in this step, and return where they will arrive."""
         sample = Sample()
         if not (self.due or self._probes):
             return sample
-        weights = _weights(parameters)
+        weights = _values_by_id(parameters)
         probes = _probe(weights)
         changes = self._changes(probes)
         sample.lists["update"] = list(changes), read.norms(list(changes.values()))
@@ -137,8 +151,11 @@ class Track:
         }
 
     def measure_last_update(self, parameters: Sequence[Tensor]) -> None:
-        """Measure the latest update now. The next step would, but after a ruinous update there is none."""
-        changes, read = self._changes(_probe(_weights(parameters)) if self._probes else {}), BatchedRead()
+        """Measure the latest update now. The next step would, but a run that has failed has none."""
+        changes, read = (
+            self._changes(_probe(_values_by_id(parameters)) if self._probes else {}),
+            BatchedRead(),
+        )
         sizes = read.norms(list(changes.values()))
         read.complete()
         rescale_inf_norms(sizes, list(changes.values()))
@@ -147,16 +164,17 @@ class Track:
 
     def _note_update(self, changes: Iterable[tuple[int, float]]) -> None:
         self.log.rows[-1].values |= self._norms(
-            "update", ((k, size * self._shares[k]) for k, size in changes)
+            "update", ((k, size * self._probe_scales[k]) for k, size in changes)
         )
 
     def rescale_weight_norms(self, sample: Sample, parameters: Sequence[Tensor]) -> None:
         keys, found = sample.lists.get("weight", ((), []))
         if math.inf in found:
-            weights = _weights(parameters)
+            weights = _values_by_id(parameters)
             rescale_inf_norms(found, [weights[key] for key in keys])
 
     def enter(self, step: int, values: dict[Key, float], sample: Sample) -> Row:
+        """Log `values` and a completed `sample` as the row of `step`, and return that row."""
         for quantity in ("gradient", "weight"):
             values |= self._norms(quantity, sample.of(quantity))
         values |= self._peaks("activation", sample.of("activation"))
@@ -198,36 +216,39 @@ class Track:
             self.record,
             resets_checked=self.record.resets_checked + 1,
             resets_missed=self.record.resets_missed + bool(stale),
-            never_reset=tuple(sorted(often, key=self._order.__getitem__)),
+            never_reset=tuple(sorted(often, key=self._layer_order.__getitem__)),
         )
 
     def _burst_after_a_new_high(self, values: dict[Key, float]) -> None:
+        """Start a burst of sampling if the loss or the gradient is over twice its slowly decaying maximum."""
         for index, size in enumerate((values.get(("loss", None)), values.get(("gradient", None)))):
             if size is not None and math.isfinite(size := abs(size)):
                 high = size if self._highs[index] == math.inf else self._highs[index]
                 if size > 2 * high:
-                    self._burst_until = self.count + BURST
+                    self._burst_until = self.count + BURST_STEPS
                 self._highs[index] = max(size, 0.997 * high)
 
     def series(self, index: int) -> list[Series]:
-        def place(series: Series) -> tuple[int, int]:
-            layer = -1 if series.layer is None else self._order[series.layer]
+        def position(series: Series) -> tuple[int, int]:
+            layer = -1 if series.layer is None else self._layer_order[series.layer]
             return get_args(Quantity).index(series.quantity), layer
 
-        return sorted(self.log.series(index).values(), key=place)
+        return sorted(self.log.series(index).values(), key=position)
 
 
-def _weights(parameters: Sequence[Tensor]) -> dict[int, Tensor]:
+def _values_by_id(parameters: Sequence[Tensor]) -> dict[int, Tensor]:
     return {id(p): values for p in parameters if (values := floats(p)) is not None}
 
 
 def _probe(weights: dict[int, Tensor]) -> dict[int, Tensor]:
-    return {key: t.take(_spread(t.numel(), t.device)) for key, t in weights.items() if t.numel()}
+    return {key: t.take(_probe_indices(t.numel(), t.device)) for key, t in weights.items() if t.numel()}
 
 
 @functools.lru_cache(maxsize=256)
-def _spread(size: int, device: torch.device) -> Tensor:
+def _probe_indices(size: int, device: torch.device) -> Tensor:
     """Return indices spread evenly over a tensor. Golden-ratio strides never line up with its rows."""
     golden = (math.sqrt(5) - 1) / 2
-    picks = range(size) if size <= PROBES else [int(n * golden % 1 * size) for n in range(PROBES)]
+    picks = (
+        range(size) if size <= PROBE_ELEMENTS else [int(n * golden % 1 * size) for n in range(PROBE_ELEMENTS)]
+    )
     return torch.tensor(picks, device=device)

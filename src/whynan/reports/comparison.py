@@ -1,4 +1,4 @@
-"""Where two runs part ways, in words and as a table."""
+"""The comparison of two runs, in sentences and as a table."""
 
 from __future__ import annotations
 
@@ -10,67 +10,71 @@ from rich.cells import cell_len
 from whynan.reports.figures import figure
 from whynan.reports.terminal import WIDTH
 from whynan.reports.text import Line, inert
-from whynan.results.history import APART, Comparison, Gap, History
+from whynan.results.history import APART_FACTOR, Comparison, Gap, History
 from whynan.results.report import Report
 
 MAX_ROWS = 8
 
 
-def verdict(comparison: Comparison) -> list[str]:
-    """A headline, then sentences that support it."""
+def summary(comparison: Comparison) -> list[str]:
+    """Return a headline, then sentences that support it."""
     first, partings = comparison.first_difference, comparison.partings
     if first is None:
         return ["the runs agree at every step that both recorded"]
     if not partings:
         return [
             f"the runs differ from step {first.step}, but do not part ways",
-            f"It begins in {_name(first)}: {_values(first)}.",
-            f"No magnitude stays more than {APART:g} times apart.",
+            f"It begins in {_series_name(first)}: {_both_values(first)}.",
+            f"No magnitude stays more than {APART_FACTOR:g} times apart.",
         ]
-    lead = leading(partings)
+    lead = leading_gap(partings)
     headline = f"the runs part ways at step {lead.step}"
     if first.step < lead.step:
         before = f"Until then they differed only slightly or briefly, from step {first.step} on"
-        return [f"{headline}, in {_name(lead)}", f"{before} ({_name(first)}: {_values(first)})."]
-    if first.a.quantity == "lr":  # it sets off the rest
+        return [
+            f"{headline}, in {_series_name(lead)}",
+            f"{before} ({_series_name(first)}: {_both_values(first)}).",
+        ]
+    if first.a.quantity == "lr":  # a different learning rate causes the other differences
         effects = tuple(gap for gap in partings if gap.a.quantity != "lr")
-        follows = f" Then {_name(leading(effects))} follows." if effects else ""
-        return [f"{headline}, in {_name(first)}", f"It is {_values(first)}.{follows}"]
-    return [f"{headline}, in {_name(lead)}", f"It is {_values(lead)}."]
+        follows = f" Then {_series_name(leading_gap(effects))} follows." if effects else ""
+        return [f"{headline}, in {_series_name(first)}", f"It is {_both_values(first)}.{follows}"]
+    return [f"{headline}, in {_series_name(lead)}", f"It is {_both_values(lead)}."]
 
 
-def leading(partings: tuple[Gap, ...]) -> Gap:
-    """The earliest. Of those that part in one step, a layer says more than the model as a whole."""
+def leading_gap(partings: tuple[Gap, ...]) -> Gap:
+    """Return the earliest gap. Within one step, a layer's is preferred to the whole model's."""
     first = partings[0]
     return next((gap for gap in partings if gap.step == first.step and gap.a.layer is not None), first)
 
 
-def lines(comparison: Comparison, runs: list[tuple[str, Report]]) -> list[Line]:
-    headline, *sentences = verdict(comparison)
+def comparison_lines(comparison: Comparison, runs: list[tuple[str, Report]]) -> list[Line]:
+    headline, *sentences = summary(comparison)
     result: list[Line] = [[("whynan: ", "bold"), (headline, "bold")]]
     result += [[(row, "")] for row in textwrap.wrap(" ".join(sentences), WIDTH)]
     result.append([])
     for letter, (name, report) in zip("AB", runs, strict=True):
-        result.append([(f"  {letter}  ", "bold"), (name, "cyan"), (f"  {fate(report)}", "")])
+        result.append([(f"  {letter}  ", "bold"), (name, "cyan"), (f"  {describe_run(report)}", "")])
     if comparison.partings:
         result += [[], *_table(comparison.partings)]
     return result
 
 
-def _name(gap: Gap) -> str:
+def _series_name(gap: Gap) -> str:
     return gap.a.name + (f" (optimizer {gap.a.optimizer + 1})" if gap.a.optimizer else "")
 
 
-def _values(gap: Gap) -> str:
+def _both_values(gap: Gap) -> str:
     a, b = figure(gap.a_value), figure(gap.b_value)
     if a == b:
         a, b = f"{gap.a_value:.6g}", f"{gap.b_value:.6g}"
     return f"{a} in A, {b} in B"
 
 
-def fate(report: Report) -> str:
+def describe_run(report: Report) -> str:
+    """Return how a run went: "120 steps, last loss 3.2, failed at step 119 [overflow]"."""
     history = report.history or History()
-    words = [f"{history.steps:,} step{'s' * (history.steps != 1)}"]
+    words = ["1 step" if history.steps == 1 else f"{history.steps:,} steps"]
     if (loss := history.whole("loss")) and loss.values:
         words.append(f"last loss {figure(loss.values[-1])}")
     if report.findings:
@@ -81,10 +85,15 @@ def fate(report: Report) -> str:
 
 
 def table_cells(partings: tuple[Gap, ...]) -> list[tuple[str, str, str, str, str]]:
-    rows = [("From step", f"Stays over {APART:g} times apart", "A", "B", "B / A")]
+    rows = [("From step", f"Stays over {APART_FACTOR:g} times apart", "A", "B", "B / A")]
     for gap in partings:
         ratio = gap.b_value / gap.a_value if gap.a_value else math.inf
-        cells = _name(gap).removeprefix("the "), figure(gap.a_value), figure(gap.b_value), figure(ratio)
+        cells = (
+            _series_name(gap).removeprefix("the "),
+            figure(gap.a_value),
+            figure(gap.b_value),
+            figure(ratio),
+        )
         rows.append((str(gap.step), inert(cells[0]), *cells[1:]))
     return rows
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 
 def figure(value: float) -> str:
-    """A magnitude to three digits, as people write it: 0.0123, 4,560, 1.2e18."""
+    """Return a magnitude to three significant digits: 0.0123, 4,560, 1.2e18."""
     if 1000 <= abs(value) < 1e6:
         return f"{float(f'{value:.3g}'):,.0f}"
     return f"{value:.3g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")

@@ -12,16 +12,16 @@ from whynan.results.finding import Finding
 from whynan.results.history import History
 
 _displays: dict[object, str] = {}
-"""The display of each fault, by cell, so that telling of one again replaces it."""
+"""The display id of each finding, by cell, so that showing it again updates that display."""
 
 
 def bundle(findings: Sequence[Finding], history: History | None = None) -> dict[str, str]:
-    """The forms of `findings`, from which a front end takes the richest that it can show."""
+    """Return `findings` as a MIME bundle, with text and HTML."""
     return {"text/plain": "\n\n".join(map(str, findings)), "text/html": findings_fragment(findings, history)}
 
 
 def display(findings: Sequence[Finding], history: History | None = None) -> bool:
-    """Show `findings` under the running cell of a notebook, and say whether that was possible."""
+    """Show `findings` under the running cell of a notebook, and return whether that was possible."""
     shell = ipython_shell()
     if getattr(shell, "kernel", None) is None:
         return False

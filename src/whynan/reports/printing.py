@@ -1,4 +1,4 @@
-"""Showing findings to the user, in a notebook or on stderr."""
+"""Show findings to the user, in a notebook or on stderr."""
 
 from __future__ import annotations
 

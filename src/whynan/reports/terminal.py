@@ -41,18 +41,22 @@ def render(*findings: Finding) -> str:
 
 
 def lines(first: Finding, *others: Finding) -> list[Line]:
-    """The reports of some findings. Later overflows on the way to the same symptom get a line each."""
-    repeats = [other for other in others if other.origin and _story(other) == _story(first)]
+    """Return the reports of some findings. Later overflows on the way to the same symptom get a line each."""
+    repeats = [other for other in others if other.origin and _repeat_key(other) == _repeat_key(first)]
     blocks = [*_blocks(first), _repeats(repeats, first.origin)]
     blocks += [block for other in others if other not in repeats for block in _blocks(other)]
     result: list[Line] = []
     for block in map(list, blocks):
-        result += [[], *block] if result and block else block
+        if result and block:
+            result.append([])
+        result += block
     return result
 
 
-def _story(finding: Finding) -> tuple[object, ...]:
-    return (finding.cause in ("overflow", "divergence") or finding.key, finding.phase, finding.symptom)
+def _repeat_key(finding: Finding) -> tuple[object, ...]:
+    """Return a key that is equal for findings that need only one full report between them."""
+    fault = "any overflow" if finding.cause in ("overflow", "divergence") else finding.key
+    return (fault, finding.phase, finding.symptom)
 
 
 def _blocks(finding: Finding) -> list[Iterator[Line]]:
@@ -71,7 +75,7 @@ def _module(origin: OriginPlace) -> str:
 
 
 def describe_moment(finding: Finding) -> str:
-    """When it happened: "Step 3, backward pass (second derivative), rank 1"."""
+    """Return when it happened: "Step 3, backward pass (second derivative), rank 1"."""
     parts = [] if finding.step is None else [f"step {finding.step}"]
     if finding.phase:
         derivative = {1: "", 2: " (second derivative)"}.get(finding.order, f" (derivative {finding.order})")
@@ -90,7 +94,7 @@ def _extent(elements: Elements) -> str:
     return f"{elements.count:,} of {total:,} {elements.dtype} elements{bad}, {first} {list(elements.index)}"
 
 
-def _values(elements: Elements) -> str:
+def _operand_values(elements: Elements) -> str:
     values = ", ".join(f"{operand.name} = {operand.value}" for operand in elements.operands)
     return f"{values}  ->  {elements.result}" if values else ""
 
@@ -128,7 +132,7 @@ def _origin(finding: Finding) -> Iterator[Line]:
             yield from _marked_source(library)
     elements, samples = finding.elements, finding.samples
     where = [_extent(elements) if elements else "", f"in {describe_samples(samples)}" if samples else ""]
-    for paragraph in (", ".join(filter(None, where)), _values(elements) if elements else ""):
+    for paragraph in (", ".join(filter(None, where)), _operand_values(elements) if elements else ""):
         for row in _wrap(paragraph, WIDTH - 2):
             yield [("  " + row, "")]
 
@@ -161,15 +165,17 @@ def _reasons(finding: Finding) -> Iterator[Line]:
         yield from _labelled("Ruled out", *divergence.ruled_out)
     previous = None
     for related in finding.related:
-        yield from _related(related, finding.origin, ROLES[related.role] if related.role != previous else "")
+        yield from _related_lines(
+            related, finding.origin, ROLES[related.role] if related.role != previous else ""
+        )
         previous = related.role
-    yield from _labelled("Spread", _spread(finding))
+    yield from _labelled("Spread", _spread_text(finding))
     if symptom := finding.symptom:
         place = f"{_locate(symptom.place, finding.origin)}: " if symptom.place else ""
         yield from _labelled("Symptom", place + symptom.text)
 
 
-def _related(related: Related, home: Place | None, label: str) -> Iterator[Line]:
+def _related_lines(related: Related, home: Place | None, label: str) -> Iterator[Line]:
     if home is not None and (related.file, related.line) == (home.file, home.line):
         yield from _labelled(label, f"the same line: {related.text}" if related.text else "the same line")
         return
@@ -180,7 +186,7 @@ def _related(related: Related, home: Place | None, label: str) -> Iterator[Line]
         yield [(" " * (LABEL_WIDTH + 2) + row, "")]
 
 
-def _spread(finding: Finding) -> str:
+def _spread_text(finding: Finding) -> str:
     if not finding.spread:
         return ""
     stops, value = [], finding.elements.value if finding.elements else None
@@ -203,7 +209,7 @@ def _hop(hop: Hop, home: Place | None, new_phase: bool, new_value: bool) -> str:
 
 
 def differences(before: list[str], after: list[str]) -> Iterator[tuple[str, str, str | None]]:
-    """Each line of a diff: its sign, its text, and the line that it replaces or becomes, if there is one."""
+    """Yield each line of a diff: its sign, its text, and the line that it replaces or becomes, if any."""
     for kind, old, old_end, new, new_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
         gone, come = before[old:old_end], after[new:new_end]
         sides = [(" ", gone, [])] if kind == "equal" else [("-", gone, come), ("+", come, gone)]
@@ -236,6 +242,7 @@ def _notes(finding: Finding) -> Iterator[Line]:
 
 
 def _labelled(label: str, *paragraphs: str) -> Iterator[Line]:
+    """Yield wrapped paragraphs, with `label` in the margin of the first line."""
     for paragraph in paragraphs:
         for row in _wrap(paragraph, WIDTH - LABEL_WIDTH):
             yield [(label.ljust(LABEL_WIDTH), "bold"), (row, "")]
@@ -248,6 +255,7 @@ def _wrap(text: str, width: int) -> Iterable[str]:
 
 
 def _locate(place: Place, home: Place | None) -> str:
+    """Return "file.py:12", or just "line 12" if `place` is in the same file as `home`."""
     if home is not None and place.file == home.file:
         return f"line {place.line}"
     return f"{short_path(place.file)}:{place.line}"

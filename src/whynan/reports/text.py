@@ -14,15 +14,15 @@ Line = list[tuple[str, str]]
 
 
 def inert(text: str) -> str:
-    """`text` with control characters spelled out, so that a terminal shows them and obeys none."""
+    """Return `text` with its control characters escaped, so that a terminal shows them and obeys none."""
     if text.isprintable():
         return text
     return "".join(
-        _spell(c) if unicodedata.category(c) in ("Cc", "Cf", "Cs", "Zl", "Zp") else c for c in text
+        _escape(c) if unicodedata.category(c) in ("Cc", "Cf", "Cs", "Zl", "Zp") else c for c in text
     )
 
 
-def _spell(character: str) -> str:
+def _escape(character: str) -> str:
     return character.encode("unicode_escape").decode()
 
 
@@ -47,7 +47,7 @@ def show(lines: list[Line], stream: TextIO | None = None) -> None:
 
 
 def say(message: str) -> None:
-    """One remark from whynan, on stderr."""
+    """Print "whynan: " and `message` on stderr."""
     show([[("whynan: ", "bold"), (message, "")]])
 
 

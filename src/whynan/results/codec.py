@@ -18,7 +18,7 @@ class FormatError(ValueError):
 
 
 def encode(value: Any) -> Any:
-    """JSON data for `value`. Strict JSON has no NaN or Inf, so those floats become strings."""
+    """Return `value` as JSON data. Strict JSON has no NaN or Inf, so those floats become strings."""
     if dataclasses.is_dataclass(value):
         return {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, tuple | list):
@@ -31,28 +31,31 @@ def encode(value: Any) -> Any:
 
 
 def decode(kind: type[T], data: Any, where: str) -> T:
-    """The `kind` that `data` encodes. Unknown keys are ignored, and absent ones take their defaults."""
+    """Return the `kind` that `data` encodes, or raise a `FormatError` that calls the data `where`.
+
+    Unknown keys are ignored, and absent ones take their defaults.
+    """
     try:
-        return typing.cast(T, _decode(kind, data, where))
+        return typing.cast(T, _decode_value(kind, data, where))
     except RecursionError:
         raise FormatError(f"{where} is nested too deeply") from None
 
 
-def _decode(kind: Any, data: Any, where: str) -> Any:
-    family, parts = typing.get_origin(kind), typing.get_args(kind)
-    if family in (types.UnionType, typing.Union):
+def _decode_value(kind: Any, data: Any, where: str) -> Any:
+    container, parts = typing.get_origin(kind), typing.get_args(kind)
+    if container in (types.UnionType, typing.Union):
         (present,) = (part for part in parts if part is not type(None))
-        return None if data is None else _decode(present, data, where)
-    if family is Literal:
+        return None if data is None else _decode_value(present, data, where)
+    if container is Literal:
         if data not in parts:
             raise FormatError(f"{where} should be one of {', '.join(parts)}")
         return data
-    if family is tuple:
+    if container is tuple:
         items = _expect(list, data, where)
-        return tuple(_decode(parts[0], item, f"{where}[{index}]") for index, item in enumerate(items))
-    if family is dict:
+        return tuple(_decode_value(parts[0], item, f"{where}[{index}]") for index, item in enumerate(items))
+    if container is dict:
         entries = _expect(dict, data, where).items()
-        return {key: _decode(parts[1], item, f"{where}[{key[:40]!r}]") for key, item in entries}
+        return {key: _decode_value(parts[1], item, f"{where}[{key[:40]!r}]") for key, item in entries}
     if dataclasses.is_dataclass(kind):
         return _decode_record(kind, _expect(dict, data, where), where)
     if kind is float and (data in NON_FINITE or (type(data) is int and abs(data) < 1e308)):
@@ -64,7 +67,9 @@ def _decode_record(kind: Any, data: dict[str, Any], where: str) -> Any:
     values = {}
     for field in dataclasses.fields(kind):
         if field.name in data:
-            values[field.name] = _decode(_hints(kind)[field.name], data[field.name], f"{where}.{field.name}")
+            values[field.name] = _decode_value(
+                _hints(kind)[field.name], data[field.name], f"{where}.{field.name}"
+            )
         elif field.default is field.default_factory is dataclasses.MISSING:
             raise FormatError(f"{where} has no {field.name!r}")
     return kind(**values)

@@ -100,6 +100,8 @@ class Hop(Place):
 
 @dataclass(frozen=True)
 class Operand:
+    """One operand's element, as a report shows it: the user's expression, and its value."""
+
     name: str
     value: str
 

@@ -1,4 +1,4 @@
-"""The magnitudes of a run, step by step, and where two runs part ways."""
+"""A run's magnitudes by step, and the comparison of two runs."""
 
 from __future__ import annotations
 
@@ -11,22 +11,24 @@ from whynan.results.codec import FormatError
 from whynan.results.finding import Place
 
 Quantity = Literal["lr", "input", "activation", "loss", "gradient", "update", "weight"]
-"""In the order in which one sets off the next. Input and activation are largest magnitudes;
-gradient, update and weight are 2-norms."""
+"""In causal order: each affects the next.
+
+Input and activation are largest magnitudes. Gradient, update and weight are 2-norms.
+"""
 
 MAX_OPTIMIZERS = 4
 MAX_LAYERS = 64
 MAX_POINTS = 256
-"""A recorder keeps at most so many optimizers, layers for each, and points in a series."""
+"""The most optimizers that a recorder keeps, layers for each, and points in a series."""
 
-SAME = 1e-4
+EQUAL_TOLERANCE = 1e-4
 """Values within this relative distance count as equal."""
-APART = 2.0
-"""Values beyond this factor count as apart."""
+APART_FACTOR = 2.0
+"""Values that differ by more than this factor count as apart."""
 
 
 def spoken(layer: str) -> str:
-    """A layer's name as a sentence would have it: "head", but "layer 2"."""
+    """Return a layer's name for use in a sentence: "head", but "layer 2" for "2"."""
     return f"layer {layer}" if layer[:1].isdigit() else layer
 
 
@@ -48,7 +50,7 @@ class Series:
 
     @property
     def name(self) -> str:
-        """As a sentence would have it: "the loss", "the gradient of blocks.2"."""
+        """Its name for use in a sentence: "the loss", "the gradient of blocks.2"."""
         noun = "learning rate" if self.quantity == "lr" else self.quantity
         if self.layer is None:
             return "the largest activation" if noun == "activation" else f"the {noun}"
@@ -69,15 +71,15 @@ class OptimizerRecord:
     created: Place | None = None
     """The call that constructed it. None where it was made before recording began."""
     initial_lr: float | None = None
-    """The largest rate that it was given, before any scheduler."""
+    """The largest learning rate that it was given, before any scheduler."""
     backward: Place | None = None
     stepped: Place | None = None
     resets_checked: int = 0
-    """In how many steps the recorder looked whether the previous step's gradients were still there."""
+    """The number of steps in which the recorder checked that the gradients had been zeroed."""
     resets_missed: int = 0
-    """In how many of those they were."""
+    """The number of those in which they had not."""
     never_reset: tuple[str, ...] = ()
-    """The layers where they were in at least half of the latest checks."""
+    """The layers whose gradients had not been zeroed in at least half of the latest checks."""
 
     @property
     def by_hand(self) -> bool:
@@ -86,7 +88,7 @@ class OptimizerRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class InnerLoop:
-    """The losses that one line differentiated within one optimizer step, or in a program with none."""
+    """The losses on which one line called backward within one step, or in a program with no optimizer."""
 
     step: int
     place: Place | None
@@ -107,21 +109,23 @@ class Alert:
 
 @dataclass(frozen=True, kw_only=True)
 class History:
+    """The recorded magnitudes of one run, and the warnings that they led to."""
+
     steps: int = 0
     """Optimizer steps finished, counted over all optimizers."""
     optimizers: tuple[OptimizerRecord, ...] = ()
     series: tuple[Series, ...] = ()
     alerts: tuple[Alert, ...] = ()
     inner_loops: tuple[InnerLoop, ...] = ()
-    """Those of the latest step."""
+    """The inner loops of the latest step."""
 
     def whole(self, quantity: Quantity, optimizer: int = 0) -> Series | None:
-        """The series of `quantity` for the model as a whole."""
+        """Return the series of `quantity` for the model as a whole."""
         wanted = (quantity, None, optimizer)
         return next((s for s in self.series if (s.quantity, s.layer, s.optimizer) == wanted), None)
 
     def by_layer(self, quantity: Quantity, optimizer: int = 0) -> list[Series]:
-        """The series of `quantity` for each layer, in the model's order."""
+        """Return the series of `quantity` for each layer, in the model's order."""
         wanted = (quantity, optimizer)
         return [s for s in self.series if (s.quantity, s.optimizer) == wanted and s.layer is not None]
 
@@ -148,7 +152,7 @@ class Comparison:
 
 
 def compare(a: History, b: History) -> Comparison:
-    """Where two runs part ways, judged at the steps that both recorded."""
+    """Compare two runs at the steps that both recorded."""
     others = {(s.quantity, s.layer, s.optimizer): s for s in b.series}
     shared, differences, partings = 0, [], []
     for series in a.series:
@@ -157,13 +161,13 @@ def compare(a: History, b: History) -> Comparison:
         theirs = dict(other.points())
         gaps = [Gap(series, other, step, v, theirs[step]) for step, v in series.points() if step in theirs]
         shared += bool(gaps)
-        differences += [gap for gap in gaps if abs(_distance(gap)) > SAME][:1]
+        differences += [gap for gap in gaps if abs(_log_ratio(gap)) > EQUAL_TOLERANCE][:1]
         if parting := _parting(gaps):
             partings.append(parting)
     return Comparison(
         shared=shared,
         first_difference=min(differences, key=_causal_order, default=None),
-        partings=tuple(sorted(partings, key=lambda gap: (gap.step, -abs(_distance(gap))))),
+        partings=tuple(sorted(partings, key=lambda gap: (gap.step, -abs(_log_ratio(gap))))),
     )
 
 
@@ -173,22 +177,27 @@ def _causal_order(gap: Gap) -> tuple[int, int, bool]:
     return gap.step, rank, gap.a.layer is None
 
 
-def _distance(gap: Gap) -> float:
-    """log(b / a) of the magnitudes. Zero counts as tiny and NaN as huge, so that it is always a number."""
+def _log_ratio(gap: Gap) -> float:
+    """Return log(|b| / |a|). Zero counts as tiny and NaN as huge, so the result is always finite."""
     a, b = (min(max(abs(v), 1e-30), 1e300) if v == v else 1e300 for v in (gap.a_value, gap.b_value))
     return math.log(b) - math.log(a)
 
 
 def _parting(gaps: list[Gap]) -> Gap | None:
-    """The first gap from which nine in ten stay apart on the side where the runs end."""
+    """Return the gap at which two series go apart for good, or None.
+
+    That is the earliest gap that is apart, and from which 90% of the gaps are apart in the same direction as
+    the last. The stretch must cover three points and a tenth of the series, unless the runs end more than
+    1000 times apart.
+    """
     if not gaps:
         return None
-    side = math.copysign(1, _distance(gaps[-1]))
+    side = math.copysign(1, _log_ratio(gaps[-1]))
     parting, apart = None, 0
     for count, gap in enumerate(reversed(gaps), 1):
-        if side * _distance(gap) > math.log(APART):
+        if side * _log_ratio(gap) > math.log(APART_FACTOR):
             apart += 1
-            lasting = count >= max(3, len(gaps) // 10) or abs(_distance(gaps[-1])) > math.log(1000)
+            lasting = count >= max(3, len(gaps) // 10) or abs(_log_ratio(gaps[-1])) > math.log(1000)
             if lasting and apart >= 0.9 * count:
                 parting = gap
     return parting

@@ -26,7 +26,7 @@ def writes(operator: Operator) -> bool:
 
 
 def out_of_place(operator: Operator) -> Operator | None:
-    """Return any op that returns what `operator` writes, as div.Tensor does for div_.Tensor."""
+    """Return the out-of-place form of `operator`, if it has one: div.Tensor for div_.Tensor."""
     if operator.__name__ == "native_batch_norm.default":  # it writes statistics without declaring so
         return find_aten("_native_batch_norm_legit_functional.default")
     base, _, overload = operator.__name__.partition(".")

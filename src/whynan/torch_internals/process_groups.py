@@ -27,7 +27,7 @@ def prefixed(prefix: str, store: Any) -> Any:
 
 
 def group_in(arguments: dict[str, Any]) -> Any:
-    """The process group of a collective op, given its arguments by name. None for a helper op."""
+    """Return the process group of a collective op, given its arguments by name. None if it takes none."""
     group = arguments.get("process_group", arguments.get("group_name"))
     if isinstance(group, str):
         return dist.distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined, arg-type]
@@ -35,12 +35,12 @@ def group_in(arguments: dict[str, Any]) -> Any:
 
 
 def label_of(group: Any) -> str:
-    """The same on a group's members. Its name alone will not do: the rows of a mesh can share one."""
+    """Return a key for `group` that is the same on its members. A mesh's rows can share a `group_name`."""
     return f"{group.group_name}/{dist.get_global_rank(group, 0)}"
 
 
 def operations_issued(group: Any) -> int:
-    """How many collectives this rank has issued on `group`. Gloo counts sends and receives too."""
+    """Return how many collectives this rank has issued on `group`. Gloo counts sends and receives too."""
     count: int = group._get_sequence_number_for_group()
     return count
 
@@ -55,7 +55,7 @@ def disconnect(groups: Iterable[Any]) -> None:
 
 
 def _time_out(group: Any) -> None:
-    """Gloo's abort does nothing, but it closes every connection when a receive times out."""
+    """Close a Gloo group's connections by letting a receive time out. Gloo's `abort` does nothing."""
     for distance in range(1, group.size()):
         peer = (group.rank() + distance) % group.size()
         try:
@@ -71,12 +71,12 @@ def _has_gloo(group: Any) -> bool:
 
 
 def all_groups() -> list[Any]:
-    """The groups that this rank shares with another."""
+    """Return this rank's process groups that have more than one member."""
     return [group for group in dist.distributed_c10d._world.pg_map if group.size() > 1]
 
 
 def device_for_collectives(preferred: Iterable[torch.device]) -> torch.device:
-    """One that the default group can reduce on."""
+    """Return a device that the default group can reduce on: the first of `preferred`, if any will do."""
     world: Any = dist.group.WORLD
     supported = {device.type for device in world._device_types}
     usable = (device for device in preferred if device.type in supported)
@@ -84,5 +84,5 @@ def device_for_collectives(preferred: Iterable[torch.device]) -> torch.device:
 
 
 def is_joining(wrapper: nn.Module | None) -> bool:
-    """Whether DDP runs under `Join`, where a rank out of data answers only the collectives it knows of."""
+    """Return whether DDP runs under `Join`, where a rank that is out of data joins only DDP's collectives."""
     return bool(getattr(getattr(wrapper, "_join_config", None), "enable", False))

@@ -1,4 +1,4 @@
-"""Recognising the processes that torch starts. Nothing here imports torch."""
+"""Recognise the processes that torch starts. Nothing here imports torch."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 
 def spawned_function(process: Any) -> Callable[..., object] | None:
-    """The user's function, if `process` is one that `torch.multiprocessing.spawn` is about to start."""
+    """Return the user's function, if `torch.multiprocessing.spawn` is about to start `process`."""
     wrapper = getattr(sys.modules.get("torch.multiprocessing.spawn"), "_wrap", None)
     return process._args[0] if wrapper and getattr(process, "_target", None) is wrapper else None
 

@@ -10,14 +10,29 @@ from torch._C import DispatchKey
 
 # These update their running statistics without declaring it.
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats")
-_BOUND = ("add.Tensor", "sub.Tensor", "mul.Tensor", "mm", "addmm", "t", "neg", "sigmoid", "sum.dim_IntList")
-# Taken apart under a mode, these also compute singular vectors, which changes the rounding.
-_KEPT_WHOLE = ("nuclear_norm", *(f"linalg_{name}" for name in ("svdvals", "eigvalsh", "cond", "matrix_norm")))
+_FAST_BINDINGS = (
+    "add.Tensor",
+    "sub.Tensor",
+    "mul.Tensor",
+    "mm",
+    "addmm",
+    "t",
+    "neg",
+    "sigmoid",
+    "sum.dim_IntList",
+)
+# Decomposed under a dispatch mode, these also compute singular vectors, which changes the rounding.
+_NOT_DECOMPOSED = (
+    "nuclear_norm",
+    *(f"linalg_{name}" for name in ("svdvals", "eigvalsh", "cond", "matrix_norm")),
+)
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor")
 
 
 @dataclass(frozen=True)
 class Schema:
+    """The parts of an operator's schema and tags that whynan uses."""
+
     name: str
     namespace: str = ""
     arguments: tuple[str, ...] = ()
@@ -52,13 +67,14 @@ def schema_of(func: Any) -> Schema:
         is_view=not written and any(r.alias_info for r in declared.returns),
         is_pointwise=torch.Tag.pointwise in func.tags,
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
-        is_composite=namespace == "aten" and name not in _KEPT_WHOLE and _is_only_composite(func.name()),
+        is_composite=namespace == "aten" and name not in _NOT_DECOMPOSED and _is_only_composite(func.name()),
         is_collective=namespace in _COLLECTIVES,
         changes_only_metadata=torch.Tag.inplace_view in func.tags,
     )
 
 
 def _is_only_composite(name: str) -> bool:
+    """Return whether an operator has no kernel of its own, and always decomposes into other operators."""
     if not torch._C._dispatch_has_kernel(name):
         return False
     own = (
@@ -73,8 +89,10 @@ def _is_only_composite(name: str) -> bool:
 
 
 def direct_call(func: Any) -> Any:
-    """The quickest way to an operator. Torch's own bindings parse arguments faster than `torch.ops`."""
+    """Return the fastest callable for an operator. `torch.add` parses arguments faster than `torch.ops`."""
     if type(func) is not torch._ops.OpOverload:
         return func
     namespace, _, name = func.name().partition("::")
-    return getattr(torch, name.partition(".")[0]) if namespace == "aten" and name in _BOUND else func._op
+    return (
+        getattr(torch, name.partition(".")[0]) if namespace == "aten" and name in _FAST_BINDINGS else func._op
+    )

@@ -48,17 +48,17 @@ class Page:
         )
         blocks = [
             f"# {self.cause}",
-            _fill(self.summary),
+            _wrap_markdown(self.summary),
             "## The mathematics",
-            *map(_fill, self.mathematics.strip().split("\n\n")),
+            *map(_wrap_markdown, self.mathematics.strip().split("\n\n")),
             "## A failing example",
-            _fill(self.situation),
+            _wrap_markdown(self.situation),
             f"```python\n{self.example}```",
             "## Its fix",
-            _fill(self.cure),
+            _wrap_markdown(self.cure),
             "\n".join(["```diff", *(row for row in changes if row[0] in "+-"), "```"]),
             "## In other code",
-            "\n".join(_fill(f"- {item}", indent="  ") for item in self.advice),
+            "\n".join(_wrap_markdown(f"- {item}", indent="  ") for item in self.advice),
         ]
         return "\n\n".join(blocks) + "\n"
 
@@ -69,7 +69,7 @@ def page(cause: Cause) -> Page:
 
 
 def documents() -> dict[str, str]:
-    """The files of docs/causes, by name."""
+    """Return the text of each file of docs/causes, by name."""
     pages = [page(cause) for cause in CAUSES]
     index = [
         "# Causes",
@@ -88,7 +88,7 @@ def documents() -> dict[str, str]:
     return {name: banner + text for name, text in texts.items()}
 
 
-def _fill(paragraph: str, indent: str = "") -> str:
+def _wrap_markdown(paragraph: str, indent: str = "") -> str:
     if paragraph.startswith("    "):
         return paragraph
     # A formula stays on one line, where Markdown cannot take its "- " or "* " for the start of a list.

@@ -29,7 +29,7 @@ _COMMAND = re.compile(r"`(whynan [a-z -]+)`")
 
 
 def report_page(report: Report) -> str:
-    return _report("page.html", report)
+    return _render_report("page.html", report)
 
 
 def save(report: Report, path: Path) -> None:
@@ -37,8 +37,8 @@ def save(report: Report, path: Path) -> None:
 
 
 def findings_fragment(findings: Sequence[Finding], history: History | None = None) -> str:
-    """The same report as an element of another page, whose own styles it leaves alone."""
-    return _report("fragment.html", Report(findings=tuple(findings), history=history))
+    """Return a report as an element for another page, whose own styles it leaves alone."""
+    return _render_report("fragment.html", Report(findings=tuple(findings), history=history))
 
 
 def finding_fragment(finding: Finding) -> str:
@@ -46,23 +46,23 @@ def finding_fragment(finding: Finding) -> str:
 
 
 def comparison_page(comparison: Comparison, runs: Sequence[tuple[str, Report]]) -> str:
-    """Two runs, each with its name, in the same charts."""
-    lead = words.leading(comparison.partings) if comparison.partings else None
+    """Return a page that shows two named runs in the same charts."""
+    lead = words.leading_gap(comparison.partings) if comparison.partings else None
     events = [Event("parting", "they part", lead.step)] if lead else []
     for letter, (_, report) in zip("AB", runs, strict=True):
         if report.findings and report.findings[0].step is not None:
             events.append(Event("failure", f"{letter} fails", report.findings[0].step))
     histories = [report.history or History() for _, report in runs]
-    return _render(
+    return _render_within_limit(
         "comparison.html",
         lambda budget: charts.board(histories, events, lead.a.layer if lead else None, budget),
-        verdict=words.verdict(comparison),
-        runs=[(name, words.fate(report), report) for name, report in runs],
+        verdict=words.summary(comparison),
+        runs=[(name, words.describe_run(report), report) for name, report in runs],
         table=words.table_cells(comparison.partings),
     )
 
 
-def _report(frame: str, report: Report) -> str:
+def _render_report(frame: str, report: Report) -> str:
     runs = [report.history] if report.history else []
     events = [Event("warning", "warned", alert.step) for run in runs for alert in run.alerts[:1]]
     focus = None
@@ -72,13 +72,13 @@ def _report(frame: str, report: Report) -> str:
         if finding.step is not None:
             events.append(Event("failure", "failure", finding.step))
         focus = _layer_at_fault(finding, runs)
-    return _render(
+    return _render_within_limit(
         "report.html", lambda budget: charts.board(runs, events, focus, budget), frame=frame, report=report
     )
 
 
 def _layer_at_fault(finding: Finding, runs: list[History]) -> str | None:
-    """The layer that led a divergence, or else the innermost recorded one that holds the origin."""
+    """Return the layer that led a divergence, or else the innermost recorded one that holds the origin."""
     if finding.divergence:
         return finding.divergence.layer
     if finding.origin is None or finding.origin.module is None:
@@ -88,7 +88,10 @@ def _layer_at_fault(finding: Finding, runs: list[History]) -> str | None:
     return max(layers, key=len, default=None)
 
 
-def _render(template: str, board: Callable[[Budget], charts.Board | None], **context: Any) -> str:
+def _render_within_limit(
+    template: str, board: Callable[[Budget], charts.Board | None], **context: Any
+) -> str:
+    """Render `template` with smaller and smaller budgets, until it is under MAX_BYTES."""
     for budget in budgets():
         text = _environment().get_template(template).render(budget=budget, board=board(budget), **context)
         if len(text.encode()) < MAX_BYTES:
@@ -107,7 +110,7 @@ def _environment() -> jinja2.Environment:
 
     @jinja2.pass_context
     def prose(context: jinja2.runtime.Context, text: str) -> object:
-        """whynan's own commands as code. Any other backtick may be the user's, and stays."""
+        """Mark up whynan's own commands as code. Any other backtick may be the user's, and stays."""
         escaped = environment.filters["escape"](context["budget"].clip(text))
         return environment.filters["safe"](_COMMAND.sub(r"<code>\1</code>", str(escaped)))
 

@@ -41,7 +41,7 @@ class Curve:
     outline: str
     """An SVG path. It has a gap wherever the value is 0 or not finite."""
     broken_at: int | None
-    """The position across of the first value that is not finite."""
+    """The x coordinate of the first value that is not finite."""
 
     @property
     def summary(self) -> list[str]:
@@ -62,7 +62,7 @@ class Chart:
 
 @dataclass(frozen=True)
 class Board:
-    """Charts that share their steps."""
+    """All the charts of a page, which share one axis of steps."""
 
     groups: list[tuple[str, list[Chart]]]
     """The charts of each optimizer, under its name."""
@@ -80,13 +80,13 @@ class Board:
 def board(
     runs: Sequence[History], events: Sequence[Event], focus: str | None, budget: Budget
 ) -> Board | None:
-    """The charts of `runs`, with the layer `focus` picked out, or None if there is no line to draw."""
-    chosen = _choose(runs, focus, budget)
+    """Return the charts of `runs` with the layer `focus` highlighted, or None if there is nothing to draw."""
+    chosen = _series_to_draw(runs, focus, budget)
     if all(len(series.steps) < 2 for _, series in chosen):
         return None
     steps = [step for _, series in chosen for step in (min(series.steps), max(series.steps))]
     steps += [event.step for event in events]
-    across = _Scale(min(steps), max(*steps, min(steps) + 1))
+    x_scale = _Scale(min(steps), max(*steps, min(steps) + 1))
     most_points = budget.points // len(chosen)
     groups = []
     for optimizer in sorted({series.optimizer for _, series in chosen}):
@@ -94,7 +94,7 @@ def board(
         for quantity in TITLES:
             members = [(run, s) for run, s in chosen if (s.optimizer, s.quantity) == (optimizer, quantity)]
             if members:
-                charts.append(_chart(quantity, members, across, most_points))
+                charts.append(_chart(quantity, members, x_scale, most_points))
         kinds = [record.kind for run in runs for record in run.optimizers[optimizer : optimizer + 1]]
         groups.append((f"Optimizer {optimizer + 1}" + (f": {kinds[0]}" if kinds else ""), charts))
     layers = dict.fromkeys(series.layer for _, series in chosen if series.layer is not None)
@@ -102,13 +102,13 @@ def board(
         groups=groups,
         layers={layer: index for index, layer in enumerate(layers)},
         focus=focus if focus in layers else None,
-        ticks=[(across.place(step), _step_label(step)) for step in _round_numbers(across)],
-        events=[(across.place(event.step), event) for event in events],
+        ticks=[(x_scale.place(step), _step_label(step)) for step in _round_numbers(x_scale)],
+        events=[(x_scale.place(event.step), event) for event in events],
     )
 
 
-def _choose(runs: Sequence[History], focus: str | None, budget: Budget) -> list[tuple[int, Series]]:
-    """The series that the budget has room for, each with the number of its run."""
+def _series_to_draw(runs: Sequence[History], focus: str | None, budget: Budget) -> list[tuple[int, Series]]:
+    """Return the series that the budget has room for, each with the index of its run."""
     every = {
         (run, series.optimizer, series.quantity, series.layer): (run, series)
         for run, history in enumerate(runs)
@@ -133,33 +133,35 @@ class _Scale:
         return (value - self.low) / (self.high - self.low) * SIZE
 
 
-def _chart(quantity: Quantity, members: list[tuple[int, Series]], across: _Scale, most_points: int) -> Chart:
+def _chart(quantity: Quantity, members: list[tuple[int, Series]], x_scale: _Scale, most_points: int) -> Chart:
     title, measure = TITLES[quantity]
     values = [value for _, series in members for value in series.values if _drawable(value)]
     if any(value < 0 for value in values):
         measure = "magnitude; some values are negative"
     exponents = [math.log10(abs(value)) for value in values]
     low = math.floor(min(exponents, default=0))
-    up = _Scale(low, max(math.ceil(max(exponents, default=0)), low + 1))
-    levels = [(SIZE - up.place(power), _power_label(power)) for power in _round_numbers(up)]
+    y_scale = _Scale(low, max(math.ceil(max(exponents, default=0)), low + 1))
+    levels = [(SIZE - y_scale.place(power), _power_label(power)) for power in _round_numbers(y_scale)]
     # The whole model's curve comes last, to lie on top.
     members = sorted(members, key=lambda member: member[1].layer is None)
-    curves = [_curve(series, run, across, up, most_points) for run, series in members]
+    curves = [_curve(series, run, x_scale, y_scale, most_points) for run, series in members]
     return Chart(title, measure, levels if values else [], curves)
 
 
-def _curve(series: Series, run: int, across: _Scale, up: _Scale, most_points: int) -> Curve:
+def _curve(series: Series, run: int, x_scale: _Scale, y_scale: _Scale, most_points: int) -> Curve:
     strokes = []
     for drawable, points in itertools.groupby(_thin(series, most_points), lambda point: _drawable(point[1])):
         if drawable:
-            places = (f"{across.place(s):.0f} {SIZE - up.place(math.log10(abs(v))):.0f}" for s, v in points)
+            places = (
+                f"{x_scale.place(s):.0f} {SIZE - y_scale.place(math.log10(abs(v))):.0f}" for s, v in points
+            )
             strokes.append(f"M{' '.join(places)}h0")  # h0 makes a lone point a dot
     broken = next((step for step, value in series.points() if not math.isfinite(value)), None)
-    return Curve(series, run, "".join(strokes), None if broken is None else round(across.place(broken)))
+    return Curve(series, run, "".join(strokes), None if broken is None else round(x_scale.place(broken)))
 
 
 def _thin(series: Series, most: int) -> Iterable[Point]:
-    """About `most` points. Both ends stay, and the extremes of each stretch, so no spike is lost."""
+    """Return about `most` points. Both ends stay, and the extremes of each stretch, so no spike is lost."""
     points = list(series.points())
     if len(points) <= most:
         return points
@@ -177,7 +179,7 @@ def _drawable(value: float) -> bool:
 
 
 def _round_numbers(scale: _Scale) -> range:
-    """At most MAX_TICKS multiples of 1, 2 or 5 times a power of ten."""
+    """Return at most MAX_TICKS ticks, spaced by 1, 2 or 5 times a power of ten."""
     strides = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
     stride = next(each for each in strides if scale.high - scale.low < each * MAX_TICKS)
     return range(-(-scale.low // stride) * stride, scale.high + 1, stride)

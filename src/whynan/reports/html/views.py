@@ -48,7 +48,7 @@ def source_rows(place: Place, most: int = MAX_SOURCE_LINES) -> list[CodeRow]:
 
 
 def diff_rows(edit: Edit) -> list[CodeRow]:
-    """The edit's lines, unchanged ones once. Where they pair up, the part that changes is marked."""
+    """Return the edit as a diff. Where old and new lines pair up, the part that changes is marked."""
     old, new = (text.removesuffix("\n").split("\n") if text else [] for text in (edit.before, edit.text))
     indent, result = shared_indent(old + new), []
     for sign, row, counterpart in differences(old, new):
@@ -58,7 +58,7 @@ def diff_rows(edit: Edit) -> list[CodeRow]:
 
 
 def _change(row: str, other: str) -> tuple[int, int]:
-    """The span of `row` that differs from `other`, in whole words and numbers."""
+    """Return the span of `row` that differs from `other`, in whole words and numbers."""
     words, others = (re.findall(r"\d[\d.]*(?:e-?\d+)?|\w+|\W", text) for text in (row, other))
     head = _shared_start(words, others)
     tail = _shared_start(words[head:][::-1], others[head:][::-1])
@@ -80,8 +80,8 @@ def _split(gutter: str, row: str, indent: int, start: int, end: int, kind: str =
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stop:
-    """One station of the path from precursor to symptom."""
+class PathEntry:
+    """One line on the path from precursor to symptom."""
 
     kind: str
     label: str
@@ -90,33 +90,35 @@ class Stop:
     text: str = ""
 
 
-def path(finding: Finding, budget: Budget) -> list[Stop]:
-    """The stations in the order that the value passed them, or none where there is no path to draw."""
+def path(finding: Finding, budget: Budget) -> list[PathEntry]:
+    """Return the entries in the order that the value passed them, or none if there is no path to draw."""
     related, hops = budget.few(finding.related), budget.few(finding.spread)
-    stops = [_related_stop("precursor", each) for each in related[::-1] if each.role not in AFTER_THE_ORIGIN]
+    entries = [
+        _related_entry("precursor", each) for each in related[::-1] if each.role not in AFTER_THE_ORIGIN
+    ]
     if origin := finding.origin:
         value = finding.elements.result if finding.elements else ""
-        stops.append(Stop(kind="origin", label="Origin", place=origin.library or origin, badge=value))
+        entries.append(PathEntry(kind="origin", label="Origin", place=origin.library or origin, badge=value))
     # A value is hidden in the forward pass, and comes back where the backward pass begins.
     turn = next((index for index, hop in enumerate(hops) if hop.phase == "backward"), len(hops))
-    stops += [_related_stop("related", each) for each in related if each.role == "read-it"]
-    stops += map(_hop_stop, hops[:turn])
-    stops += [_related_stop("related", each) for each in related if each.role == "hid-it"]
-    stops += map(_hop_stop, hops[turn:])
+    entries += [_related_entry("related", each) for each in related if each.role == "read-it"]
+    entries += map(_hop_entry, hops[:turn])
+    entries += [_related_entry("related", each) for each in related if each.role == "hid-it"]
+    entries += map(_hop_entry, hops[turn:])
     if symptom := finding.symptom:
-        stops.append(Stop(kind="symptom", label="Symptom", place=symptom.place, text=symptom.text))
-    return stops if len(stops) > 1 or related else []
+        entries.append(PathEntry(kind="symptom", label="Symptom", place=symptom.place, text=symptom.text))
+    return entries if len(entries) > 1 or related else []
 
 
-def _hop_stop(hop: Hop) -> Stop:
+def _hop_entry(hop: Hop) -> PathEntry:
     label = f"backward through {hop.op}" if hop.phase == "backward" else hop.op
     if hop.repeats > 1:
         label += f", {hop.repeats:,} times"
-    return Stop(kind="hop", label=label, place=hop, badge=hop.value)
+    return PathEntry(kind="hop", label=label, place=hop, badge=hop.value)
 
 
-def _related_stop(kind: str, related: Related) -> Stop:
-    return Stop(
+def _related_entry(kind: str, related: Related) -> PathEntry:
+    return PathEntry(
         kind=kind, label=ROLES[related.role], place=related, badge=related.mechanism or "", text=related.text
     )
 
@@ -151,15 +153,16 @@ def element_map(elements: Elements) -> ElementMap | None:
 
 
 def _coarsen(grid: Sequence[str]) -> list[str]:
-    """`grid` with cells merged until it fits the map."""
+    """Return `grid` with its cells merged until it fits the map."""
     tall = max(1, math.ceil(len(grid) / MAX_CELLS))
     width = max(map(len, grid), default=0)
     wide = max(1, math.ceil(width / MAX_CELLS))
-    bands = (set(grid[top : top + tall]) for top in range(0, len(grid), tall))
-    return [
-        "".join(".#"[any("#" in row[left : left + wide] for row in band)] for left in range(0, width, wide))
-        for band in bands
-    ]
+    rows = []
+    for top in range(0, len(grid), tall):
+        band = set(grid[top : top + tall])
+        are_bad = (any("#" in row[left : left + wide] for row in band) for left in range(0, width, wide))
+        rows.append("".join("#" if is_bad else "." for is_bad in are_bad))
+    return rows
 
 
 @dataclass(frozen=True)
@@ -172,7 +175,7 @@ class TreeRow:
 
 
 def module_tree(layers: tuple[Layer, ...], home: str | None) -> list[TreeRow]:
-    """The modules above `home`, and as many of those listed near it as fit."""
+    """Return rows for the modules that contain the module `home`, and as many of its neighbours as fit."""
     centre = next((index for index, layer in enumerate(layers) if layer.path == home), 0)
     first = max(0, min(centre - MAX_TREE_ROWS // 2, len(layers) - MAX_TREE_ROWS))
     paths = {layer.path for layer in layers}
