@@ -146,7 +146,7 @@ def test_compare_shows_where_two_saved_runs_part(whynan, tmp_path):
 
 @each("capsule", CAPSULES)
 def test_a_capsule_opens_whole(capsule):
-    again = json.loads(capsule_format.manifest(capsule_format.read(capsule)))
+    again = json.loads(capsule_format.manifest(capsule_format.read_capsule(capsule)))
     assert list(losses(read(capsule / "capsule.json"), again)) == []
 
 

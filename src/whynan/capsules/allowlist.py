@@ -52,7 +52,7 @@ _GROUPS = {
         view _unsafe_view reshape t transpose permute expand squeeze unsqueeze select slice diagonal flip
         cat stack gather index_select index_add scatter_add scatter_reduce view_as_real view_as_complex
     """,
-    "whole, as inference mode hands them over": """
+    "composite, which inference mode does not decompose": """
         matmul linear einsum conv1d conv2d conv3d softmax log_softmax layer_norm group_norm rms_norm
         cosine_similarity cdist cross_entropy_loss kl_div nanmean linalg_norm to type_as
     """,

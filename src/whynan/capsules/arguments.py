@@ -62,12 +62,12 @@ def tensor_named(name: str, tensors: Mapping[str, Tensor]) -> Tensor:
     return tensors[name]
 
 
-def spell(argument: SavedArgument) -> str:
+def argument_source(argument: SavedArgument) -> str:
     """Return an argument as Python source."""
     if argument.tensor is not None:
         return argument.tensor
     if argument.items is not None:
-        return f"[{', '.join(map(spell, argument.items))}]"
+        return f"[{', '.join(map(argument_source, argument.items))}]"
     if argument.constant is not None:
         return f"torch.{argument.constant}"
     value = decode_argument(argument, {})

@@ -25,7 +25,7 @@ MAX_TENSOR_BYTES = 1 << 30
 """For the file of tensors, and again for all that its ops compute."""
 MAX_OPS = 64
 MAX_ORDER = 4
-FULL = tuple(os.strerror(code).lower() for code in (errno.ENOSPC, errno.EDQUOT))
+_DISK_FULL = tuple(os.strerror(code).lower() for code in (errno.ENOSPC, errno.EDQUOT))
 """A full disk is no reason to refuse a run: there may be room by the time it fails."""
 
 
@@ -66,14 +66,14 @@ class Derivative:
 
 @dataclass(frozen=True, kw_only=True)
 class Slice:
-    """Ops that make a NaN or Inf from the saved tensors."""
+    """The few ops that make a NaN or Inf from the saved tensors, in order."""
 
     ops: tuple[SavedCall, ...]
     output: int = 0
     """Which of the last op's tensors fails, or is differentiated."""
     derivative: Derivative | None = None
     expects_nan: bool = False
-    """An infinity is not the failure here, because the operands hold one."""
+    """Whether only a NaN counts as the failure, because the operands already hold an infinity."""
     complex_tensors: tuple[str, ...] = ()
     """These are saved as pairs of real numbers, since safetensors lacks most complex types."""
     rows: tuple[int, ...] = ()
@@ -111,7 +111,7 @@ def usable_directory(directory: str | os.PathLike[str]) -> Path:
     path = Path(directory).absolute()
     nearest = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
     reason = files.why_unwritable(nearest / MANIFEST) if nearest.is_dir() else f"{nearest} is not a folder"
-    if reason and reason not in FULL:
+    if reason and reason not in _DISK_FULL:
         raise ValueError(f"cannot save capsules in {directory}: {reason}")
     return path
 
@@ -155,7 +155,7 @@ def find_capsules(path: Path) -> list[Path]:
     return inside
 
 
-def read(folder: Path) -> Capsule:
+def read_capsule(folder: Path) -> Capsule:
     """Return the capsule in a folder, or raise a FormatError that says what is wrong with it."""
     path = member(folder, MANIFEST)
     data = files.read_json(path, MAX_MANIFEST_BYTES)

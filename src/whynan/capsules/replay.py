@@ -27,7 +27,7 @@ from whynan.torch_internals.operators import enum_arguments
 
 @dataclass(frozen=True)
 class SliceResult:
-    """The counts in the last op's result, or in its derivatives."""
+    """The numbers of NaN, Inf and all elements in the last op's result, or in its derivatives."""
 
     nans: int
     infinities: int
@@ -44,11 +44,11 @@ def replay_slice(piece: Slice, saved: Mapping[str, Tensor]) -> SliceResult:
     for op in piece.ops:
         allowlist.allowed_operator(op.name)
     _check_size(piece, saved)
-    loaded, interpreter = _LoadedSlice(piece, saved), Interpreter(_checked)
+    loaded, interpreter = _LoadedSlice(piece, saved), Interpreter(_with_checked_arguments)
     for op, node in zip(piece.ops[:-1], loaded.graph.nodes, strict=False):
-        with _refusing(op):
+        with _as_format_error(op):
             interpreter.run(node)
-    with _refusing(piece.ops[-1]):
+    with _as_format_error(piece.ops[-1]):
         results = _run_last(piece, loaded, interpreter)
         nans = sum(int(result.isnan().sum()) for result in results)
         infinities = sum(int((result.isinf() & ~result.isnan()).sum()) for result in results)
@@ -67,7 +67,7 @@ class _LoadedSlice:
         for clock, op in enumerate(piece.ops):
             if nodes:
                 self._name_results(piece.ops[clock - 1], nodes[-1])
-            with _refusing(op):
+            with _as_format_error(op):
                 nodes.append(self._node(op, clock))
         self.graph = Graph(nodes)
 
@@ -90,11 +90,11 @@ class _LoadedSlice:
             raise TypeError("there are too many, or one is given twice")
         operands = set(map(id, leaves([*args, *kwargs.values()])))
         edges = {id(self._tensors[n]): e for n, e in self._edges.items() if id(self._tensors[n]) in operands}
-        call = Call(Site(operator, None, 0, None, False, None, clock, 0, None), args, kwargs, None)
+        call = Call(Site.without_source(operator, clock, step=0), args, kwargs, None)
         return GraphNode(call, edges=edges, lost=frozenset(edges))
 
 
-def _checked(node: GraphNode) -> GraphNode:
+def _with_checked_arguments(node: GraphNode) -> GraphNode:
     """Return the node, unless it has an argument that a kernel would follow without checking it."""
     call, name = node.call, node.call.func.__name__
     given = call.named()
@@ -107,9 +107,9 @@ def _checked(node: GraphNode) -> GraphNode:
 def _check_size(piece: Slice, saved: Mapping[str, Tensor]) -> None:
     """Refuse a slice that would compute too much, by running it on meta tensors, which have only shapes."""
     graph = _LoadedSlice(piece, {name: tensor.to("meta") for name, tensor in saved.items()}).graph
-    interpreter, needed = Interpreter(_checked), 0
+    interpreter, needed = Interpreter(_with_checked_arguments), 0
     for op, node in zip(piece.ops, graph.nodes, strict=True):
-        with _refusing(op):
+        with _as_format_error(op):
             if node is graph.nodes[-1] and op.name.partition(".")[0] in allowlist.SEQUENCE_KERNELS:
                 needed += _bytes_for_all_pairs(interpreter.with_new_operands(node).call.args)
             else:
@@ -139,12 +139,13 @@ def _run_last(piece: Slice, loaded: _LoadedSlice, interpreter: Interpreter) -> l
     current = interpreter.with_new_operands(last)
     tracked = differentiation.track(current, lambda operand: any(operand is each for each in inputs))
     with torch.enable_grad():
-        results = Interpreter(_checked).run(tracked) or []
+        results = Interpreter(_with_checked_arguments).run(tracked) or []
         return differentiation.gradients(results[piece.output], gradient, derivative.order)
 
 
 @contextlib.contextmanager
-def _refusing(op: SavedCall) -> Iterator[None]:
+def _as_format_error(op: SavedCall) -> Iterator[None]:
+    """Raise a FormatError that names `op` in place of any error from running it."""
     try:
         yield
     except FormatError:

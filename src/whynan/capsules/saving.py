@@ -28,16 +28,16 @@ MAX_WEIGHT_BYTES = 8 << 30
 """Writing takes about twice as much memory on the CPU."""
 
 
-def save(finding: Finding, reproduction: Reproduction, directory: Path) -> Finding:
+def save_capsule(finding: Finding, reproduction: Reproduction, directory: Path) -> Finding:
     """Write a capsule, and return the finding with its path or with a note of why there is none."""
     try:
-        folder = run_in_clean_thread(lambda: _write(finding, reproduction, directory))
+        folder = run_in_clean_thread(lambda: _write_capsule(finding, reproduction, directory))
     except Exception as error:
         return finding.noted(f"The capsule could not be saved in {directory}: {_reason(error)}.")
     return dataclasses.replace(finding, capsule=str(folder))
 
 
-def _write(finding: Finding, reproduction: Reproduction, directory: Path) -> Path:
+def _write_capsule(finding: Finding, reproduction: Reproduction, directory: Path) -> Path:
     capsule = Capsule(
         finding=finding,
         torch_version=str(torch.__version__),
@@ -58,7 +58,7 @@ def add_step(finding: Finding, state: Callable[[], Mapping[str, Any]]) -> Findin
 
     def write(folder: Path) -> None:
         found: dict[str, Tensor] = {}
-        index = {name: _describe(part, name, found) for name, part in state().items()}
+        index = {name: _encode_state(part, name, found) for name, part in state().items()}
         text = json.dumps({"whynan_capsule": VERSION, **index}, allow_nan=False)
         # The index comes last, so it never names a tensor that is not there.
         _write_tensors(folder / STEP_TENSORS, found, MAX_STEP_BYTES)
@@ -92,7 +92,7 @@ def _write_tensors(path: Path, named: Mapping[str, Tensor], max_bytes: int) -> N
     write_atomically(path, tensors.dump(named))
 
 
-def _describe(value: Any, path: str, found: dict[str, Tensor]) -> Any:
+def _encode_state(value: Any, path: str, found: dict[str, Tensor]) -> Any:
     """Return JSON data for a value, and move its tensors to `found`. Other objects keep only their type."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.dtype.char not in "gG":
         value = torch.from_numpy(value.astype(np.int64 if value.dtype.kind == "u" else value.dtype.name))
@@ -104,9 +104,9 @@ def _describe(value: Any, path: str, found: dict[str, Tensor]) -> Any:
         found[path] = value
         return {"tensor": path, **({"complex": True} if value.is_complex() else {})}
     if isinstance(value, Mapping):
-        return {str(key): _describe(item, f"{path}.{key}", found) for key, item in value.items()}
+        return {str(key): _encode_state(item, f"{path}.{key}", found) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_describe(item, f"{path}.{index}", found) for index, item in enumerate(value)]
+        return [_encode_state(item, f"{path}.{index}", found) for index, item in enumerate(value)]
     if value is None or isinstance(value, bool | int | float | str):
         return codec.encode(value)
     return {"not_saved": type(value).__name__}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator
 
-from whynan.capsules.arguments import spell
+from whynan.capsules.arguments import argument_source
 from whynan.capsules.format import TENSORS, Capsule, Derivative, SavedArgument, SavedCall, Slice
 from whynan.reports.text import inert
 
@@ -41,9 +41,9 @@ def render_script(capsule: Capsule, piece: Slice, saved: list[str]) -> str:
     result = piece.ops[-1].outputs[piece.output]
     if piece.derivative:
         rows += _differentiation(piece.derivative, result)
-        rows += ["", "for gradient in gradients:", f"    {_count('gradient')}"]
+        rows += ["", "for gradient in gradients:", f"    {_print_counts('gradient')}"]
     else:
-        rows += ["", _count(result)]
+        rows += ["", _print_counts(result)]
     return "\n".join(rows) + "\n"
 
 
@@ -56,8 +56,12 @@ def _comment(text: str) -> Iterator[str]:
 
 
 def _statement(op: SavedCall) -> str:
-    keywords = [f"{name}={spell(value)}" for name, value in op.kwargs.items() if value != SavedArgument()]
-    call = f"aten.{op.name.removesuffix('.default')}({', '.join([*map(spell, op.args), *keywords])})"
+    keywords = [
+        f"{name}={argument_source(value)}" for name, value in op.kwargs.items() if value != SavedArgument()
+    ]
+    call = (
+        f"aten.{op.name.removesuffix('.default')}({', '.join([*map(argument_source, op.args), *keywords])})"
+    )
     targets = ", ".join(op.outputs)
     return f"{f'[{targets}]' if op.name.startswith('_foreach') else targets} = {call}"
 
@@ -72,6 +76,6 @@ def _differentiation(derivative: Derivative, result: str) -> Iterator[str]:
         result, seed = "gradients", "[torch.ones_like(each) for each in gradients]"
 
 
-def _count(name: str) -> str:
+def _print_counts(name: str) -> str:
     counts = f'int({name}.isnan().sum()), "NaN and", int({name}.isinf().sum()), "Inf in"'
     return f'print("{name}:", {counts}, {name}.numel())'

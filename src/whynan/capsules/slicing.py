@@ -41,14 +41,17 @@ class Reproduction:
 
 
 def find_reproduction(finding: Finding, evidence: Evidence | None) -> Reproduction:
-    """Return the most telling slice that fails when it is run. A bug in here becomes the reason for none."""
+    """Return the most informative slice that fails when it is run, or the reason that there is none.
+
+    A bug in here is given as that reason, and is not raised.
+    """
     try:
-        return run_in_clean_thread(lambda: _find_reproduction(finding, evidence))
+        return run_in_clean_thread(lambda: _first_that_reproduces(finding, evidence))
     except Exception as error:
         return Reproduction(why_no_slice=f"cutting them out failed with {faults.describe(error)}")
 
 
-def _find_reproduction(finding: Finding, evidence: Evidence | None) -> Reproduction:
+def _first_that_reproduces(finding: Finding, evidence: Evidence | None) -> Reproduction:
     if finding.cause in ("bad-input", "uninitialized"):
         return Reproduction(why_no_slice="no arithmetic made the bad value")
     if finding.cause == "inplace":
@@ -87,7 +90,11 @@ class _SlicePlan:
 
 
 def _plans(finding: Finding, evidence: Evidence) -> Iterator[_SlicePlan]:
-    """Yield the most telling first: from the precursors on, the user's op alone, one op of its derivative."""
+    """Yield the slices to try, the most informative first.
+
+    That is the chain from the precursors to the user's op, then that op alone, then the one op of its
+    derivative that failed.
+    """
     origin = OriginGraph.of(evidence)
 
     def plain(graph: Graph, max_bytes: int = MAX_TENSOR_BYTES) -> _SlicePlan:

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    found = {folder: capsules.read(folder) for folder in capsules.find_capsules(options.capsule)}
+    found = {folder: capsules.read_capsule(folder) for folder in capsules.find_capsules(options.capsule)}
     recurred = [_replay(folder, capsule) for folder, capsule in found.items()]
     return FOUND if any(recurred) else NOT_REPRODUCED
 

@@ -40,7 +40,7 @@ def forward_op(failing: FailingOp) -> FailingOp | None:
 
 
 def diagnose_derivative(failing: FailingOp) -> Diagnosis:
-    """Return why a derivative went bad. `failing` is the call inside autograd's formula that did."""
+    """Return why a derivative went bad. `failing` is the op inside autograd's formula that made the value."""
     home = failing.call.site.home
     which = "second derivative" if failing.call.site.order == 2 else "derivative"
     if failing.evidence.is_gradient_sum or home.op.name == "backward":
@@ -50,14 +50,14 @@ def diagnose_derivative(failing: FailingOp) -> Diagnosis:
                 f"A hook casts the gradients, as DDP's compression does. They were finite, but {limit}."
             )
             return Diagnosis(
-                "overflow", "a cast of the gradients overflowed", explanation, _too_large(failing)
+                "overflow", "a cast of the gradients overflowed", explanation, _large_gradient_advice(failing)
             )
         explanation = f"The gradients that reach one tensor are added up. Each was finite, but {limit}."
         return Diagnosis(
             "overflow",
             f"a sum of gradients overflowed at {op_phrase(home)}",
             explanation,
-            _too_large(failing),
+            _large_gradient_advice(failing),
         )
     if failing.origin.masks:
         what = {"*": "0 * inf", "-": "inf - inf"}.get(failing.spec.symbol, "inf - inf or 0 * inf")
@@ -72,7 +72,7 @@ def diagnose_derivative(failing: FailingOp) -> Diagnosis:
     forward, inner = forward_op(failing), diagnose(failing)
     if not _is_at_singular_point(home.op.spec, forward):
         if inner.cause == "overflow":
-            return _overflow(failing, forward, which, inner)
+            return _derivative_overflow(failing, forward, which, inner)
         if inner.cause is None and failing.recorded is None:
             return _singular_or_overflow(failing, which)
     return _singular(failing, forward, which, inner)
@@ -116,7 +116,9 @@ def _equal_values(failing: FailingOp, which: str) -> Diagnosis | None:
     )
 
 
-def _overflow(failing: FailingOp, forward: FailingOp | None, which: str, inner: Diagnosis) -> Diagnosis:
+def _derivative_overflow(
+    failing: FailingOp, forward: FailingOp | None, which: str, inner: Diagnosis
+) -> Diagnosis:
     """Blame an extreme forward operand if there is one, and otherwise the size of the incoming gradient."""
     home = failing.call.site.home
     spec, headline = home.op.spec, f"the {which} of {op_phrase(home)} overflowed {dtype_name(failing.dtype)}"
@@ -125,7 +127,7 @@ def _overflow(failing: FailingOp, forward: FailingOp | None, which: str, inner: 
         operand = forward.critical if spec.divides else forward.most_extreme()
     if operand is None or not _EXTREME < operand.extremity < math.inf:
         lead = f"The forward value was finite, but not its {which}."
-        return Diagnosis("overflow", headline, f"{lead} {inner.explanation}", _too_large(failing))
+        return Diagnosis("overflow", headline, f"{lead} {inner.explanation}", _large_gradient_advice(failing))
     is_tiny = operand.argument == spec.critical.name and abs(operand.value or 0) < 1
     if spec.derivative and is_tiny and 0 in (*spec.poles, *spec.singular_at):
         lead = f"The derivative of {formula_of(spec)} is {spec.derivative}, and x is tiny."
@@ -135,7 +137,7 @@ def _overflow(failing: FailingOp, forward: FailingOp | None, which: str, inner: 
     return Diagnosis("overflow", headline, f"{lead} {inner.explanation}", advice, operand)
 
 
-def _too_large(failing: FailingOp) -> str:
+def _large_gradient_advice(failing: FailingOp) -> str:
     if failing.dtype == torch.float16:
         return "Use float32 or bfloat16 here, or scale the loss down."
     return "Find why the gradient grows so large. Clipping cannot help: it comes after the backward pass."

@@ -41,19 +41,19 @@ def explain_origin(origin: Origin) -> Finding:
         layers=_layers(site) if origin.kind is OriginKind.COMPUTED else (),
     )
     if origin.is_defined_nan:
-        return _defined_by_torch(finding, origin)
+        return _explain_defined_nan(finding, origin)
     if bad is not None:
         finding = replace(finding, elements=elements_of(bad), samples=bad.samples)
     if bad is not None and evidence is not None:
         # A pointwise call that was cut down has only the one element.
-        return _computed(
+        return _explain_computed(
             finding, origin, evidence, bad.index if evidence.call.outputs()[evidence.output].dim() else ()
         )
     if origin.kind is OriginKind.UNWRITTEN:
-        return _uninitialized(finding, site)
+        return _explain_uninitialized(finding, site)
     if origin.kind in (OriginKind.RECEIVED, OriginKind.UNSEEN):
-        return _unknown(finding, origin)
-    return _given(finding, origin)
+        return _explain_untraced(finding, origin)
+    return _explain_input(finding, origin)
 
 
 def elements_of(bad: BadElements) -> Elements:
@@ -81,7 +81,12 @@ def masks_written(masks: tuple[Flow, ...]) -> tuple[Related, ...]:
     return tuple({(place.file, place.line): place for place in related}.values())
 
 
-def _computed(finding: Finding, origin: Origin, evidence: Evidence, index: Index) -> Finding:
+def _explain_computed(finding: Finding, origin: Origin, evidence: Evidence, index: Index) -> Finding:
+    """Explain a value that an op computed: diagnose the element at `index`, and find its precursors.
+
+    If the op is part of one of autograd's derivative formulas, the finding speaks of the forward op that the
+    user wrote.
+    """
     assert finding.elements is not None
     site = origin.site
     failing = FailingOp(origin, evidence, evidence.call, index)
@@ -89,10 +94,16 @@ def _computed(finding: Finding, origin: Origin, evidence: Evidence, index: Index
     diagnosis = derivatives.diagnose_derivative(failing) if in_formula else diagnose(failing)
     visible = derivatives.forward_op(failing) if in_formula else failing
     is_about_one_element = diagnosis.cause != "empty-reduction" and failing.spec.family is not Family.SOFTMAX
-    elements = replace(finding.elements, operands=tuple(_operands(visible) if is_about_one_element else ()))
-    behind = precursors.find(evidence, diagnosis.bad_operand, site, at_an_edge=diagnosis.cause != "overflow")
+    elements = replace(
+        finding.elements, operands=tuple(_operands_to_show(visible) if is_about_one_element else ())
+    )
+    behind = precursors.find_precursors(
+        evidence, diagnosis.bad_operand, site, at_an_edge=diagnosis.cause != "overflow"
+    )
     if behind.unwritten is not None:
-        garbage = _uninitialized(replace(finding, elements=None, samples=None, layers=()), behind.unwritten)
+        garbage = _explain_uninitialized(
+            replace(finding, elements=None, samples=None, layers=()), behind.unwritten
+        )
         return replace(garbage, related=related_at(site, "read-it", diagnosis.headline))
     related, notes = masks_written(origin.masks) + behind.related, []
     if diagnosis.cause == "infinite-constant" and not any(flow.origin.site.direct for flow in origin.masks):
@@ -141,7 +152,7 @@ def _boolean_masks(evidence: Evidence, origin: Site) -> tuple[Related, ...]:
     return tuple(lines.values())[-MAX_MASK_LINES:]
 
 
-def _operands(failing: FailingOp | None) -> list[Operand]:
+def _operands_to_show(failing: FailingOp | None) -> list[Operand]:
     if failing is None or failing.call.only_moves or failing.call.site.home is not failing.call.site:
         return []
     named = [(failing.names[o.argument], o.value) for o in failing.operands if o.value is not None]
@@ -152,7 +163,7 @@ def _operands(failing: FailingOp | None) -> list[Operand]:
     return list(dict.fromkeys(shown))
 
 
-def _defined_by_torch(finding: Finding, origin: Origin) -> Finding:
+def _explain_defined_nan(finding: Finding, origin: Origin) -> Finding:
     """Explain a NaN that torch wrote itself, as its way of saying that there is no answer."""
     op = op_name(origin.site)
     if origin.site.node is not None:
@@ -168,7 +179,7 @@ def _defined_by_torch(finding: Finding, origin: Origin) -> Finding:
     return replace(finding, cause="infeasible", headline=f"{op} has no answer here", explanation=explanation)
 
 
-def _uninitialized(finding: Finding, allocation: Site) -> Finding:
+def _explain_uninitialized(finding: Finding, allocation: Site) -> Finding:
     return replace(
         finding,
         cause="uninitialized",
@@ -182,7 +193,7 @@ def _uninitialized(finding: Finding, allocation: Site) -> Finding:
     )
 
 
-def _given(finding: Finding, origin: Origin) -> Finding:
+def _explain_input(finding: Finding, origin: Origin) -> Finding:
     """Explain a value that the program wrote or brought in, and that no op computed."""
     if origin.kind is OriginKind.MASK:
         return replace(
@@ -208,7 +219,7 @@ def _given(finding: Finding, origin: Origin) -> Finding:
     return replace(finding, cause="bad-input", headline=headline, explanation=explanation, fix=Fix(advice))
 
 
-def _unknown(finding: Finding, origin: Origin) -> Finding:
+def _explain_untraced(finding: Finding, origin: Origin) -> Finding:
     """Say what was seen of a value whose making was not traced. No line is blamed."""
     if origin.kind is OriginKind.RECEIVED:
         headline = f"{origin.value} arrived from another rank"

@@ -43,7 +43,7 @@ def explain_update(finding: Finding, updated: UpdatedWeight) -> Finding | None:
         return None
     index = first_index(bad_mask(found[1]))
     state = {key: values[index].item() for key, values in local_state(updated).items()}
-    if (diagnosis := _diagnose(updated, state)) is None:
+    if (diagnosis := _diagnose_state(updated, state)) is None:
         return None
     headline = f"{type(updated.optimizer).__name__} made {worst_value(found[1][index])} {diagnosis.headline}"
     return replace(
@@ -57,7 +57,7 @@ def explain_update(finding: Finding, updated: UpdatedWeight) -> Finding | None:
 
 def division_evidence(updated: UpdatedWeight, step: int) -> Evidence | None:
     """Rebuild the division of an untraced Adam update from its moments, to try an edit on."""
-    state, eps = local_state(updated), _group(updated).get("eps")
+    state, eps = local_state(updated), _param_group(updated).get("eps")
     if not {"exp_avg", "exp_avg_sq"} <= state.keys() or not isinstance(eps, int | float):
         return None
     operands = (
@@ -68,12 +68,13 @@ def division_evidence(updated: UpdatedWeight, step: int) -> Evidence | None:
     result, op = torch.addcdiv(*operands), op_for(torch.ops.aten.addcdiv.default)
     if not (bad := bad_mask(result)).any():
         return None
-    call = Call(Site(op, None, 0, None, False, None, tick(), step, None), operands, {}, result)
+    call = Call(Site.without_source(op, tick(), step), operands, {}, result)
     return Evidence(call, 0, bad, result[first_index(bad)], Writes())
 
 
-def _diagnose(updated: UpdatedWeight, state: dict[str, float]) -> Diagnosis | None:
-    group, dtype = _group(updated), updated.weight.dtype
+def _diagnose_state(updated: UpdatedWeight, state: dict[str, float]) -> Diagnosis | None:
+    """Return the cause that one element's `state` shows. The headline is the end of "Adam made NaN ..."."""
+    group, dtype = _param_group(updated), updated.weight.dtype
     eps, zero = group.get("eps"), next((key for key in DENOMINATORS if state.get(key) == 0), None)
     if zero and isinstance(eps, int | float) and torch.tensor(eps, dtype=dtype) == 0:
         rounding = f"eps = {eps:g} rounds to 0 in {dtype_name(dtype)}" if eps else "eps is 0"
@@ -99,7 +100,7 @@ def _diagnose(updated: UpdatedWeight, state: dict[str, float]) -> Diagnosis | No
     return None
 
 
-def _group(updated: UpdatedWeight) -> dict[str, Any]:
+def _param_group(updated: UpdatedWeight) -> dict[str, Any]:
     groups = updated.optimizer.param_groups
     return next(group for group in groups if any(each is updated.weight for each in group["params"]))
 

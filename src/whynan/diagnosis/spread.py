@@ -13,9 +13,13 @@ MIN_REPEATS = 3
 
 
 def spread_of(hops: list[Flow], origin: Place | None) -> tuple[Hop, ...]:
-    """Return one hop per line, keeping the ends and those where the pass changes or an Inf becomes NaN."""
+    """Return at most MAX_HOPS hops to show, about one for each line that the value passed.
+
+    A turning point is a hop at which the phase changes, or an Inf becomes a NaN or the reverse. Turning
+    points and the two ends are kept first, and then the earliest of the others.
+    """
     shown: list[Hop] = []
-    turns: set[int] = set()
+    turning_points: set[int] = set()
     last = hops[0]
     where = (origin.file, origin.line, last.phase) if origin else None
     for hop in hops[1:]:
@@ -25,18 +29,21 @@ def spread_of(hops: list[Flow], origin: Place | None) -> tuple[Hop, ...]:
             continue
         here = (place.file, place.line, hop.phase)
         if turned or here != where:
-            if shown and here == where and len(shown) - 1 not in turns:
+            if shown and here == where and len(shown) - 1 not in turning_points:
                 shown.pop()
             if turned:
-                turns.add(len(shown))
+                turning_points.add(len(shown))
             passes, _ = hop.origin.visits.get(hop.site.key, (1, 0))
             repeats = passes if passes >= MIN_REPEATS else 1
             shown.append(
                 Hop(**place.span(), op=op_name(hop.site), phase=hop.phase, value=hop.value, repeats=repeats)
             )
         last, where = hop, here
-    is_echo = bool(shown) and (shown[0].value == hops[0].value or hops[0].phase == "backward")
-    if origin and is_echo and shown[0].span() == origin.span():
-        shown, turns = shown[1:], {turn - 1 for turn in turns}  # The origin's own derivative is no news.
-    ranked = sorted(range(len(shown)), key=lambda at: (at not in turns and 0 < at < len(shown) - 1, at))
+    # Leave out a first hop that is the origin's own expression, unless the value changed there.
+    adds_nothing = bool(shown) and (shown[0].value == hops[0].value or hops[0].phase == "backward")
+    if origin and adds_nothing and shown[0].span() == origin.span():
+        shown, turning_points = shown[1:], {turn - 1 for turn in turning_points}
+    ranked = sorted(
+        range(len(shown)), key=lambda at: (at not in turning_points and 0 < at < len(shown) - 1, at)
+    )
     return tuple(shown[at] for at in sorted(ranked[:MAX_HOPS]))

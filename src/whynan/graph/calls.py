@@ -138,7 +138,7 @@ class Call(NamedTuple):
 
     def executed(self) -> Call:
         """Run the op on these very arguments, and return this call with the new result."""
-        result = without_warnings(lambda: self.func(*self.args, **self.kwargs))  # the real call gave them
+        result = without_warnings(lambda: self.func(*self.args, **self.kwargs))  # the program saw them once
         return self._replace(result=result)
 
     def run(self) -> list[Tensor]:

@@ -93,7 +93,8 @@ def _node(call: Call, evidence: Evidence, last_writes: dict[int, tuple[GraphNode
         # An argument such as the destination of `copy_` matters for its shape, dtype and device alone.
         kept = value if name in call.op.unread and not value.is_meta else evidence.intact(call, value)
         if kept is None:
-            lost.add(id(kept := value))
+            kept = value
+            lost.add(id(value))
         if storage_id(value) in last_writes:
             edges[id(kept)] = _edge(*last_writes[storage_id(value)], value)
         return kept

@@ -35,7 +35,7 @@ class OriginGraph:
 
     @classmethod
     def of(cls, evidence: Evidence | None, recent: Sequence[Call] = ()) -> OriginGraph:
-        """`recent` are the latest calls of the run, which may have come after the origin."""
+        """Return the graph of an origin's evidence. `recent` are the run's latest calls, even later ones."""
         if evidence is None:
             return cls()
         site = evidence.call.site

@@ -23,19 +23,28 @@ class Scope(NamedTuple):
 
 
 class Site(NamedTuple):
+    """Where and when one call ran."""
+
     op: Op
     code: CodeType | None
-    """The innermost user frame. None in the engine's own formulas."""
+    """The code of the innermost user frame. None inside autograd's derivative formulas."""
     offset: int
+    """That frame's `f_lasti`, which identifies the expression."""
     library: tuple[CodeType, int] | None
-    """The innermost third-party frame inside the user's."""
+    """The code and `f_lasti` of the innermost third-party frame that the user's frame called."""
     direct: bool
-    """Whether no Python frame of torch lies between the op and those frames."""
+    """Whether one of those frames called the op itself, with no Python frame of torch in between."""
     scope: Scope | None
     clock: int
+    """A number that grows with each call, so it orders calls and identifies them."""
     step: int
     node: Site | None
     """In a backward pass, the site of the op being differentiated."""
+
+    @classmethod
+    def without_source(cls, op: Op, clock: int, step: int) -> Site:
+        """Return a site for a call that no line of the program made."""
+        return cls(op, None, 0, None, False, None, clock, step, None)
 
     @property
     def home(self) -> Site:
@@ -52,14 +61,14 @@ class Site(NamedTuple):
 
     @property
     def key(self) -> tuple[object, ...]:
-        """Equal for each pass through the same expression in the same direction."""
+        """A key that is equal for each run of the same expression, forward or backward."""
         home = self.home
         library = home.library and (id(home.library[0]), home.library[1])
         return (id(home.code), home.offset, library, home.op.name, self.node is None)
 
 
 def place_of(site: Site) -> Place | None:
-    """The user's line for a site, or the library's where no user code was running."""
+    """Return the user's line for a site, or the library's if no user code was running."""
     home = site.home
     if home.code is not None:
         return place_at(home.code, home.offset)
@@ -72,7 +81,7 @@ def library_of(site: Site) -> Place | None:
 
 
 def running_modules(site: Site) -> list[nn.Module]:
-    """The modules around a site that are still alive, outermost first."""
+    """Return the modules that were running at a site and are still alive, outermost first."""
     while site.scope is None and site.node is not None:
         site = site.node
     modules = []
@@ -84,7 +93,7 @@ def running_modules(site: Site) -> list[nn.Module]:
 
 
 def module_path(site: Site) -> str | None:
-    """The path of the innermost running module that the outermost one owns."""
+    """Return the path of the innermost running module that the outermost one owns."""
     modules = running_modules(site)
     if not modules:
         return None

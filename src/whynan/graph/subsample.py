@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ def subsampled(graph: OriginGraph, bad: Tensor | None) -> tuple[OriginGraph, Sub
     One dimension of the largest operand is cut, in every tensor that has it when aligned for broadcasting.
     The positions kept are those of its extremes, of some `bad` elements, and others evenly spaced.
     """
-    largest = max(_operands(graph), key=Tensor.numel, default=None)
+    largest = max(_origin_operands(graph), key=Tensor.numel, default=None)
     if largest is None or largest.numel() <= MAX_ELEMENTS:
         return graph, None
     allowed = [MAX_ELEMENTS * size // largest.numel() for size in largest.shape]
@@ -46,7 +47,7 @@ def subsampled(graph: OriginGraph, bad: Tensor | None) -> tuple[OriginGraph, Sub
         gradient=cut.operand("gradient", graph.gradient),
         order=graph.order,
     )
-    if any(operand.numel() > MAX_ELEMENTS for operand in _operands(small)):
+    if any(operand.numel() > MAX_ELEMENTS for operand in _origin_operands(small)):
         return None
     return small, Subsample(len(positions), largest.shape[dim], dim)
 
@@ -82,16 +83,17 @@ class _Cut:
         return self._nodes[node]
 
 
-def _operands(graph: OriginGraph) -> list[Tensor]:
+def _origin_operands(graph: OriginGraph) -> list[Tensor]:
     return [operand for node in (graph.forward, graph.failing) if node for operand in node.call.inputs()]
 
 
 def _positions(tensor: Tensor, bad: Tensor | None, dim: int, most: int) -> Tensor:
+    """Return the positions to keep along `dim`: the extremes, some bad ones, and an even spread."""
     size, others = tensor.shape[dim], [each for each in range(tensor.dim()) if each != dim]
     lows, highs = (tensor.amin(others), tensor.amax(others)) if others else (tensor, tensor)
     chosen = {int(lows.argmin()), int(highs.argmax())}
     if bad is not None and bad.dim() > dim and bad.shape[dim] == size:
         has_bad = bad.any([each for each in range(bad.dim()) if each != dim]) if bad.dim() > 1 else bad
         chosen.update(has_bad.nonzero().flatten()[: min(most // 4, 1024)].tolist())
-    spread = range(0, size, max(-(-size // (most - len(chosen))), size // 4096))
-    return torch.tensor(sorted({*chosen, *spread}))
+    stride = max(math.ceil(size / (most - len(chosen))), size // 4096)
+    return torch.tensor(sorted({*chosen, *range(0, size, stride)}))

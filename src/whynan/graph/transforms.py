@@ -20,9 +20,14 @@ def widest(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64
 
 
+def widened_value(value: Any) -> Any:
+    """Return a floating-point tensor in the `widest` dtype, and any other value as it is."""
+    return value.to(widest(value.dtype)) if is_float(value) else value
+
+
 def widened(call: Call) -> Call:
     """Return `call` with the `widest` dtype for its floating-point operands and its `dtype` arguments."""
-    wide = call.substituted(lambda _, value: value.to(widest(value.dtype)) if is_float(value) else value)
+    wide = call.substituted(lambda _, value: widened_value(value))
 
     def retyped(value: Any) -> Any:
         return widest(value) if isinstance(value, torch.dtype) and value in CHECKED else value

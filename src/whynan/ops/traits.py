@@ -25,12 +25,14 @@ class Op:
         self.spec = spec = spec_for(name) if schema.namespace in ("aten", "prims", "") else unknown_op(name)
         self.in_place = schema.name.endswith("_") and bool(schema.written)
         self.per_tensor = "_foreach_" in schema.name or (name.startswith("_fused_") and self.in_place)
+        """Whether it is a foreach or fused optimizer op, which works on each tensor of its lists apart."""
         self.is_view = (schema.is_view or schema.changes_only_metadata or name == "_unsafe_view") and (
             not spec.brings_in
         )
         self.only_views = self.is_view and not (schema.is_composite or schema.written)
         self.keeps_finite = spec.keeps_finite
         self.may_redispatch = not (spec.self_contained and schema.name == spec.name)
+        """Whether its kernel may call other ops, or make a lazily conjugated, negated or zero tensor."""
         self.moves = spec.moves and not self.per_tensor
         self.pointwise = not self.moves and (
             schema.is_pointwise
@@ -42,6 +44,7 @@ class Op:
         self.first_result_only = spec.returns_workspace
         ignores_self = spec.ignores_self or (self.in_place and spec.ignores_self_in_place)
         self.unread = frozenset([*schema.outs, *_WORKSPACE_ARGUMENTS, *(["self"] if ignores_self else [])])
+        """The arguments whose values have no part in the result, so a bad value in one is not passed on."""
         self.is_plain = not (
             schema.written
             or schema.has_tensor_lists
@@ -51,6 +54,7 @@ class Op:
             or spec.allocates
             or spec.brings_in
         )
+        """Whether it only computes new tensors from its operands, and so can take the tracer's fast path."""
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments that were given, by name."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from whynan.ops.syntax import literal
 from whynan.repair.context import AstRef, RewriteContext
+from whynan.repair.learning_rates import optimizer_records
 from whynan.repair.source import SourceFile
 from whynan.repair.variables import expanded, resolve
 
@@ -99,7 +100,7 @@ def _default(context: RewriteContext, file: SourceFile, call: ast.Call) -> AstRe
     refs = [AstRef(file, value)]
     if isinstance(value, ast.Name) and isinstance(function, ast.FunctionDef):
         refs = _values_of_parameter(context, file, function, value.id)
-    used = {record.initial_lr for record in context.history.optimizers} if context.history else set()
+    used = {record.initial_lr for record in optimizer_records(context)}
     refs = [ref for ref in refs if isinstance(rate := literal(ref.node), float | int) and rate in used]
     return refs[0] if len(refs) == 1 else None
 

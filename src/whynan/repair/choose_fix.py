@@ -44,13 +44,13 @@ def choose_fix(
     if finding.cause is None or finding.origin is None:
         return ChosenFix(finding)
     try:
-        return run_in_clean_thread(lambda: _choose(finding, evidence, history, recent))
+        return run_in_clean_thread(lambda: _best_fix(finding, evidence, history, recent))
     except Exception as error:
         note = f"No edit is offered, because looking for one failed: {faults.describe(error)}"
         return ChosenFix(finding.noted(note))
 
 
-def _choose(
+def _best_fix(
     finding: Finding, evidence: Evidence | None, history: History | None, recent: Sequence[Call]
 ) -> ChosenFix:
     small = subsampled(OriginGraph.of(evidence, recent), evidence.bad if evidence else None)

@@ -53,12 +53,17 @@ def _pattern(template: str) -> tuple[SourceFile, ast.expr]:
 
 
 def _match(file: SourceFile, node: ast.expr, patterns: SourceFile, pattern: ast.expr, match: Match) -> bool:
+    """Return whether `node` fits `pattern`, a node of the template, and note its parts in `match`.
+
+    A name in the pattern stands for any expression, but for the same one each time it occurs. An op fits any
+    spelling of that op, even one that is reached through variables.
+    """
     if isinstance(pattern, ast.Constant):
         return bool(literal(node) == pattern.value)
     if isinstance(pattern, ast.Name):
         bound = match.operands.setdefault(pattern.id, node)
         return bound is node or (calls_nothing(node) and _same_value(file, bound, node))
-    wanted, value = usage(patterns, pattern), _follow(file, node, match)
+    wanted, value = usage(patterns, pattern), _resolve_noting_variables(file, node, match)
     found = usage(file, value)
     if wanted is None or found is None or found.in_place or found.name != wanted.name:
         return False
@@ -80,7 +85,7 @@ def _same_value(file: SourceFile, one: ast.expr, other: ast.expr) -> bool:
     return Hoister(file).holds(first, last)
 
 
-def _follow(file: SourceFile, node: ast.expr, match: Match) -> ast.expr:
+def _resolve_noting_variables(file: SourceFile, node: ast.expr, match: Match) -> ast.expr:
     while isinstance(node, ast.Name) and (value := definition(file, node)):
         match.variables.append(node)
         node = value
@@ -96,7 +101,7 @@ def _past_selections(file: SourceFile, node: ast.expr, match: Match) -> ast.expr
         inner = value.value if isinstance(value, ast.Subscript) else use.subject if use and selects else None
         if inner is None:
             return node
-        match.selections.append((_follow(file, node, match), inner))
+        match.selections.append((_resolve_noting_variables(file, node, match), inner))
         node = inner
 
 

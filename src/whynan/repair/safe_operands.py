@@ -25,7 +25,7 @@ from whynan.repair.trial import Trial, TrialResult, largest_finite
 # The margins to try, widest first. Beside 1 they must survive rounding, and beside 0 underflow.
 BESIDE_ZERO = {torch.float16: (1e-4,)}
 BESIDE_ONE = {torch.float16: (1e-3,), torch.bfloat16: (1e-2,), torch.float64: (1e-12,)}
-ADDED = {torch.float16: (1e-4, 1e-6)}
+DENOMINATOR_EPSILONS = {torch.float16: (1e-4, 1e-6)}
 COUNT_CAVEAT = "A count of 0 is taken as 1."
 
 
@@ -90,7 +90,7 @@ def critical_operand(
 
 
 def writes_its_operand(ref: AstRef) -> bool:
-    """Return whether it is a statement like `x.sqrt_()`, whose result a safe copy of `x` would swallow."""
+    """Return whether it is a statement like `x.sqrt_()`, which would write to a clamped copy of `x`."""
     use = ref.usage
     return use is not None and use.in_place and use.critical is use.subject and ref.is_statement
 
@@ -128,7 +128,7 @@ def clamp_arguments(low: str | None, high: str | None) -> str:
 
 
 def _clamps(value: Tensor, domain: Interval) -> list[SafeOperand]:
-    """Return clamps that may move no healthy element, the widest margin first, then one that may."""
+    """Return clamps to try, the widest margin first. Only the last may change healthy elements."""
     if size := _size_of_ends(domain):
         margins = [margin * size for margin in BESIDE_ONE.get(value.dtype, (1e-6,))]
     else:
@@ -163,7 +163,7 @@ def _safe_denominators(operand: CriticalOperand) -> list[SafeOperand]:
     if isinstance(value, int):
         return [SafeOperand("max({x}, 1)", COUNT_CAVEAT)]
     # A sum suits a denominator of either sign, where a clamp would not.
-    margins = map(number_text, ADDED.get(operand.dtype, (1e-8, 1e-12)))
+    margins = map(number_text, DENOMINATOR_EPSILONS.get(operand.dtype, (1e-8, 1e-12)))
     sums = [SafeOperand(f"{{x}} + {margin}", f"Every denominator grows by {margin}.") for margin in margins]
     if numerator is not None and is_float(value) and not ((value == 0) & (numerator != 0)).any():
         return [*sums, SafeOperand("{x}.masked_fill({x} == 0, 1)", "0 / 0 is taken as 0.")]

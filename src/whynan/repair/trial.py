@@ -11,7 +11,7 @@ from torch import Tensor
 
 from whynan.graph.calls import is_float
 from whynan.graph.interpreter import RERUN_ERRORS
-from whynan.graph.transforms import Differentiation, widest
+from whynan.graph.transforms import Differentiation, widened_value
 from whynan.values import all_finite, bad_mask
 
 Computation = Callable[..., Tensor]
@@ -85,7 +85,7 @@ class Trial:
         try:
             old, old_gradients = self._run(before, operands)
             new, new_gradients = self._run(after, operands)
-            exact = before(*map(_widest, operands)) if in_float64 else old
+            exact = before(*map(widened_value, operands)) if in_float64 else old
         except RERUN_ERRORS:
             return None
         if not (is_float(old) and is_float(new)) or new.shape != old.shape:
@@ -97,7 +97,7 @@ class Trial:
             if gradient.shape == old.shape:
                 failed = failed | bad_mask(gradient)
         tolerance = tolerance or TOLERANCES.get(old.dtype, TOLERANCE)
-        moved = _moved(exact, new, ~failed, tolerance, FLOAT64_ERROR if in_float64 else 0.0)
+        moved = _moved_elements(exact, new, ~failed, tolerance, FLOAT64_ERROR if in_float64 else 0.0)
         if (moved if may_move is None else moved & ~may_move).any():
             return None
         return TrialResult(
@@ -130,11 +130,8 @@ def largest_finite(tensor: Tensor) -> float:
     return float(finite.abs().max()) if finite.numel() else 0.0
 
 
-def _widest(value: Any) -> Any:
-    return value.to(widest(value.dtype)) if is_float(value) else value
-
-
-def _moved(old: Tensor, new: Tensor, healthy: Tensor, tolerance: float, floor: float) -> Tensor:
+def _moved_elements(old: Tensor, new: Tensor, healthy: Tensor, tolerance: float, floor: float) -> Tensor:
+    """Return a mask of the `healthy` elements whose new value is not within the tolerance of the old."""
     if not healthy.any():
         return healthy
     common = torch.promote_types(torch.promote_types(old.dtype, new.dtype), torch.float32)

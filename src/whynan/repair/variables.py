@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from whynan.repair.source import SIMPLE_STATEMENTS, Change, SourceFile
 from whynan.repair.usage import usage
 
-LONGEST_REPEATED = 32
+MAX_REPEATED_LENGTH = 32
 _PLAIN = (
     *(ast.Name, ast.Attribute, ast.Constant, ast.Subscript, ast.Slice, ast.Tuple),
     *(ast.UnaryOp, ast.BinOp, ast.Compare),
@@ -137,7 +137,7 @@ class Hoister:
         operations = sum(isinstance(part, ast.BinOp) for part in ast.walk(node))
         if (
             calls_nothing(node)
-            and len(text) <= LONGEST_REPEATED
+            and len(text) <= MAX_REPEATED_LENGTH
             and operations <= 1
             and self.holds(node, at or node)
         ):
@@ -183,7 +183,9 @@ class Hoister:
         holder = next((outer for outer in (last, *file.ancestors(last)) if outer in block), None)
         if not isinstance(holder, ast.stmt):
             return False
-        between = block[block.index(first) : block.index(holder) + (holder is not last)]
+        between = block[block.index(first) : block.index(holder)]
+        if holder is not last:  # `at` is inside a compound statement, any part of which may run before it
+            between.append(holder)
         names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
         return not any(alters(file, statement, name) for statement in between for name in names)
 

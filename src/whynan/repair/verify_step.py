@@ -132,7 +132,11 @@ class StepVerdict:
 def verify_step(
     context: RewriteContext, step: LossGraph, origins: Sequence[AstRef], edit: Sequence[Change]
 ) -> StepVerdict | None:
-    """Return what comes of the step with `edit`, or None if no safe operand can stand in for the edit."""
+    """Return what comes of the step with `edit`, or None if no safe operand can stand in for the edit.
+
+    The step is rerun with only the edited ops made safe. If it still fails, it is rerun with every failing op
+    made safe, and then each of those is left out in turn, to find the ones that are needed.
+    """
 
     def rerun(may_protect: Callable[[ast.expr], bool]) -> tuple[bool | None, _Protector]:
         protector = _Protector(context, origins, edit, may_protect)
@@ -148,14 +152,15 @@ def verify_step(
         return None if is_finite is None else StepVerdict(False)
     needed = protector.next_failures
     for node in reversed(list(needed)):  # a bad value that the program discards is better left alone
-        is_finite, fewer = rerun((needed.keys() - {node}).__contains__)
+        others = needed.keys() - {node}
+        is_finite, fewer = rerun(others.__contains__)
         if is_finite:
             needed = fewer.next_failures
     return StepVerdict(len(needed) <= MAX_NEXT_FAILURES, list(needed.values()))
 
 
 class _Protector:
-    """During one rerun, gives a safe operand to each op that would fail: if it is edited, or if allowed."""
+    """In one rerun, gives a safe operand to each failing op that is edited or that `may_protect` allows."""
 
     def __init__(
         self,

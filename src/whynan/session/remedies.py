@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from pathlib import Path
 
-from whynan.capsules.saving import save
+from whynan.capsules.saving import save_capsule
 from whynan.capsules.slicing import Reproduction, find_reproduction
 from whynan.graph.evidence import Evidence
 from whynan.graph.sites import place_of
@@ -79,7 +79,7 @@ class Remedies:
             return dataclasses.replace(finding, capsule=self._capsules[finding.key])
         if len(self._capsules) >= MAX_CAPSULES:
             return finding.noted(f"No capsule was saved: a run saves at most {MAX_CAPSULES}.")
-        finding = save(finding, ready or find_reproduction(finding, evidence), self._directory)
+        finding = save_capsule(finding, ready or find_reproduction(finding, evidence), self._directory)
         if finding.capsule:
             self._capsules[finding.key] = finding.capsule
         return finding

@@ -37,7 +37,9 @@ class DivergedRun:
     def points(self, quantity: Quantity, since: int = 0) -> dict[int, float]:
         """Return the whole model's finite values of `quantity` by step."""
         series = self.history.whole(quantity, self.index)
-        return {s: v for s, v in (series.points() if series else ()) if s >= since and math.isfinite(v)}
+        if series is None:
+            return {}
+        return {step: value for step, value in series.points() if step >= since and math.isfinite(value)}
 
     def lr_at_onset(self) -> float | None:
         """Return the highest rate of the growth's first steps, since noise can put the onset a step early."""

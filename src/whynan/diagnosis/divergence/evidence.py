@@ -18,7 +18,7 @@ from whynan.results.history import spoken
 LARGE_UPDATE = 0.1
 """An update's norm as a share of the weights' norm. Sound training stays near 0.001."""
 LARGE_INPUT = 20.0
-"""The largest input, from which the inputs cannot have been standardised."""
+"""Inputs that reach beyond this cannot have been standardised."""
 LARGE_LOSS = 1e4
 """A first loss that suggests unscaled targets or a summed loss."""
 
@@ -39,7 +39,18 @@ class Reasons:
 def gather_evidence(run: DivergedRun) -> Reasons:
     """Return what the history says about the causes of this divergence."""
     found = Reasons()
-    for check in (_weights, _resets, _settings, _bound, _outlier, _updates, _schedule, _clipping, _scales):
+    checks = (
+        _check_weights,
+        _check_zero_grad,
+        _check_settings,
+        _check_lower_bound,
+        _check_outlier,
+        _check_updates,
+        _check_schedule,
+        _check_clipping,
+        _check_scales,
+    )
+    for check in checks:
         check(run, found)
     return found
 
@@ -67,7 +78,7 @@ def lr_divisor(run: DivergedRun) -> float:
     return 10.0 ** math.ceil(math.log10(4 * max(by_growth, min(by_update, 1e12))))
 
 
-def _weights(run: DivergedRun, found: Reasons) -> None:
+def _check_weights(run: DivergedRun, found: Reasons) -> None:
     """Say whose weights grew first, or that none grew."""
     if run.growth.layer is None:
         found.observed.append("No layer's weights grew with it, so the growth is not in the model's weights.")
@@ -88,7 +99,7 @@ def _weights(run: DivergedRun, found: Reasons) -> None:
     found.observed.append(f"{lead} had grown {times(multiple)} by step {step}{later}.")
 
 
-def _resets(run: DivergedRun, found: Reasons) -> None:
+def _check_zero_grad(run: DivergedRun, found: Reasons) -> None:
     """Blame a missing `zero_grad`, or rule it out."""
     optimizer = run.optimizer
     stale, checks, missed = optimizer.never_reset, optimizer.resets_checked, optimizer.resets_missed
@@ -107,7 +118,7 @@ def _resets(run: DivergedRun, found: Reasons) -> None:
     found.cures.append(f"{reset} before the first backward pass of each step.")
 
 
-def _settings(run: DivergedRun, found: Reasons) -> None:
+def _check_settings(run: DivergedRun, found: Reasons) -> None:
     """Look for a momentum or a weight decay that is unstable whatever the loss."""
     optimizer = run.optimizer
     if run.growth.layer is None:
@@ -123,7 +134,7 @@ def _settings(run: DivergedRun, found: Reasons) -> None:
         found.options.append("lower the weight decay")
 
 
-def _bound(run: DivergedRun, found: Reasons) -> None:
+def _check_lower_bound(run: DivergedRun, found: Reasons) -> None:
     """Look for a loss with no lower bound."""
     if run.growth.is_falling_loss:
         found.observed.append("The loss fell all the while, so the optimizer was doing what it was asked.")
@@ -133,7 +144,7 @@ def _bound(run: DivergedRun, found: Reasons) -> None:
         )
 
 
-def _outlier(run: DivergedRun, found: Reasons) -> None:
+def _check_outlier(run: DivergedRun, found: Reasons) -> None:
     """Look for a leap of the loss at the start, which neither the last update nor the schedule explains."""
     losses, rates = run.points("loss"), run.points("lr")
     usual = abs(losses.get(run.growth.onset, math.inf))
@@ -156,7 +167,7 @@ def _outlier(run: DivergedRun, found: Reasons) -> None:
         found.cures.append(f"Look at the batch of step {after}, and clip the gradient's norm.")
 
 
-def _updates(run: DivergedRun, found: Reasons) -> None:
+def _check_updates(run: DivergedRun, found: Reasons) -> None:
     """Quote the leading layer's first large update."""
     if run.growth.layer is None:
         return
@@ -172,7 +183,7 @@ def _updates(run: DivergedRun, found: Reasons) -> None:
         found.observed.append(f"The update of step {step} was {size} those weights{setting}.")
 
 
-def _schedule(run: DivergedRun, found: Reasons) -> None:
+def _check_schedule(run: DivergedRun, found: Reasons) -> None:
     """Look for a learning rate that was rising at the onset."""
     earlier = [rate for step, rate in run.points("lr").items() if step < run.growth.onset]
     rate = run.lr_at_onset()
@@ -181,7 +192,7 @@ def _schedule(run: DivergedRun, found: Reasons) -> None:
         found.options.append("stop the schedule's rise sooner")
 
 
-def _clipping(run: DivergedRun, found: Reasons) -> None:
+def _check_clipping(run: DivergedRun, found: Reasons) -> None:
     """Look for clipping by norm, which shows as a gradient norm that stays at one value."""
     sizes = list(run.points("gradient", run.growth.onset).values())
     ceiling = max(sizes, default=0)
@@ -195,7 +206,7 @@ def _clipping(run: DivergedRun, found: Reasons) -> None:
         found.observed.append(f"The gradient's norm was clipped to {figure(ceiling)}, in vain: {why}.")
 
 
-def _scales(run: DivergedRun, found: Reasons) -> None:
+def _check_scales(run: DivergedRun, found: Reasons) -> None:
     """Look for large inputs, and for large targets, which show in the first loss."""
     inputs = run.points("input")
     during = [size for step, size in inputs.items() if step >= run.growth.onset]

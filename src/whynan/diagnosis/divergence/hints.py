@@ -46,8 +46,10 @@ def _large_updates(history: History, now: int) -> Iterator[str]:
     """Yield a note for each recent update that was larger than the weights."""
     for index in range(len(history.optimizers)):
         updates, weights = history.whole("update", index), history.whole("weight", index)
-        sizes = dict(weights.points()) if weights else {}
-        for step, size in updates.points() if updates else ():
+        if updates is None or weights is None:
+            continue
+        sizes = dict(weights.points())
+        for step, size in updates.points():
             if step >= now - WINDOW and 0 < sizes.get(step, 0) < size < math.inf:
                 yield (
                     f"The update of step {step} was {times(size / sizes[step])} as large as the weights, "

@@ -17,24 +17,24 @@ from whynan.values import floats
 
 _NUDGE = 1e-3
 _LARGE = 100
-"""If no operand reaches this, an op that works on smaller ones does not do so by avoiding overflow."""
+"""Success on scaled-down operands counts as a sign of overflow only if some operand is above this."""
 
 
 def plain_overflow(failing: FailingOp) -> Diagnosis | None:
     """An op that can fail in no other way, once the rules for poles and domains have declined."""
-    return _overflow(failing, _in_float64(failing)) if failing.spec.total else None
+    return _overflow(failing, _magnitude_in_float64(failing)) if failing.spec.total else None
 
 
 def by_experiment(failing: FailingOp) -> Diagnosis | None:
     """Any op that gives a finite result in float64, on smaller operands, or on slightly moved ones."""
-    exact = _in_float64(failing)
+    exact = _magnitude_in_float64(failing)
     if exact is None:
         return None
     if math.isfinite(exact):
         return _overflow(failing, exact)
-    if _is_finite(_in_float64(failing, _shrunk)) and (_largest_operand(failing) or 0) > _LARGE:
+    if _is_finite(_magnitude_in_float64(failing, _shrunk)) and (_largest_operand(failing) or 0) > _LARGE:
         return _overflow(failing, None)
-    if _is_finite(_in_float64(failing, _nudged)):
+    if _is_finite(_magnitude_in_float64(failing, _nudged)):
         return Diagnosis(
             "divide-by-zero",
             f"{failing.op} was given operands that lie exactly on a pole",
@@ -94,7 +94,7 @@ def _largest_operand(failing: FailingOp) -> float | None:
     return max((float(torch.linalg.vector_norm(values, math.inf)) for values in found), default=None)
 
 
-def _in_float64(
+def _magnitude_in_float64(
     failing: FailingOp, change: Callable[[Tensor], Tensor] = lambda tensor: tensor
 ) -> float | None:
     """Return the element's magnitude when the op is rerun in float64 on changed operands, if it can be."""
@@ -119,6 +119,6 @@ def _shrunk(tensor: Tensor) -> Tensor:
 
 
 def _nudged(tensor: Tensor) -> Tensor:
-    """Return the tensor moved by uneven amounts, which part equal elements and draw no random numbers."""
+    """Return the tensor moved by small, uneven amounts, which separate equal elements without an RNG."""
     amounts = torch.arange(tensor.numel(), device=tensor.device).square().remainder(17).add(1) / 17
     return tensor + _NUDGE * amounts.view(tensor.shape)

@@ -66,7 +66,7 @@ def operand_elements(evidence: Evidence, call: Call, index: Index) -> list[Opera
     if call.op.pointwise or spec.family is Family.SOFTMAX:
         return list(_at_same_index(evidence, call, index))
     if call.only_moves:
-        return _moved(evidence, call, index)
+        return _copied_from(evidence, call, index)
     recorded = evidence.as_recorded(call)
     if recorded is None or call.op.per_tensor:
         return []
@@ -91,7 +91,7 @@ def _at_same_index(evidence: Evidence, call: Call, index: Index) -> Iterator[Ope
                 yield element_of(evidence, call, name, value, at)
 
 
-def _moved(evidence: Evidence, call: Call, index: Index) -> list[OperandElement]:
+def _copied_from(evidence: Evidence, call: Call, index: Index) -> list[OperandElement]:
     """Return the element that an op such as `cat` or `where` copied to `index`.
 
     The elements of all its floating-point operands are numbered from 1, and the op is rerun on those numbers

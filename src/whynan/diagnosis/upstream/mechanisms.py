@@ -39,9 +39,9 @@ def mechanism_of(result: ResultElement) -> Mechanism | None:
     return next(filter(None, (recognize(result) for recognize in _MECHANISMS)), None)
 
 
-def describe(result: ResultElement) -> str:
+def describe_result(result: ResultElement) -> str:
     """Return "<op> gave <value>", with the operands that have telling names."""
-    return f"{_op(result)} gave {number(result.value)}{_operands(result)}"
+    return f"{_op(result)} gave {number(result.value)}{_operands_clause(result)}"
 
 
 def _op(result: ResultElement) -> str:
@@ -51,7 +51,7 @@ def _op(result: ResultElement) -> str:
     return "an assignment" if is_assigned else op_phrase(site)
 
 
-def _operands(result: ResultElement) -> str:
+def _operands_clause(result: ResultElement) -> str:
     """Return ", with a = 1, b = 2" for the operands that have telling names, or ""."""
     op, names = result.call.op, operand_names(result.call)
     pairs = [(names[each.argument], each.value) for each in result.operands if each.value is not None]
@@ -65,7 +65,7 @@ def _operands(result: ResultElement) -> str:
 def _absorbed_infinity(result: ResultElement) -> Mechanism | None:
     known = [operand.value for operand in result.operands if operand.value is not None]
     if math.isinf(abs(result.value)) and known and all(map(cmath.isfinite, known)):
-        text = f"{describe(result)}; what followed made that finite again"
+        text = f"{describe_result(result)}; what followed made that finite again"
         return Mechanism("absorption", text, is_precision=all(known))
     return None
 
@@ -90,9 +90,13 @@ def _underflow(result: ResultElement) -> Mechanism | None:
         if spec.never_zero and values[0] == -math.inf:
             return Mechanism("mask", f"{_op(result)} gave 0 for a masked entry", is_precision=False)
         if spec.never_zero or (spec.multiplies and all(value and cmath.isfinite(value) for value in values)):
-            return Mechanism("underflow", f"{_op(result)} underflowed to 0 in {name}{_operands(result)}")
+            return Mechanism(
+                "underflow", f"{_op(result)} underflowed to 0 in {name}{_operands_clause(result)}"
+            )
     if spec.never_zero and 0 < abs(result.value) < math.sqrt(torch.finfo(result.dtype).tiny):
-        text = f"{_op(result)} all but underflowed {name}, to {number(result.value)}{_operands(result)}"
+        text = (
+            f"{_op(result)} all but underflowed {name}, to {number(result.value)}{_operands_clause(result)}"
+        )
         return Mechanism("underflow", text)
     return None
 
@@ -102,7 +106,7 @@ def _saturation(result: ResultElement) -> Mechanism | None:
     may_be_exact = spec.is_one_at_zero and not any(values)
     if spec.saturates and abs(result.value) == 1 and not may_be_exact:
         reached = f"exactly {number(result.value)} in {dtype_name(result.dtype)}"
-        return Mechanism("saturation", f"{_op(result)} saturated to {reached}{_operands(result)}")
+        return Mechanism("saturation", f"{_op(result)} saturated to {reached}{_operands_clause(result)}")
     return None
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from whynan.diagnosis.upstream.elements import OperandElement, ResultElement, operand_elements, producer
-from whynan.diagnosis.upstream.mechanisms import Mechanism, describe, mechanism_of
+from whynan.diagnosis.upstream.mechanisms import Mechanism, describe_result, mechanism_of
 from whynan.diagnosis.wording import number
 from whynan.graph.evidence import Evidence
 from whynan.graph.sites import Site, library_of, place_of
@@ -101,7 +101,7 @@ def _lost_precision(evidence: Evidence, element: OperandElement) -> bool:
     return any(mechanism and mechanism.is_precision for mechanism in mechanisms)
 
 
-def find(
+def find_precursors(
     evidence: Evidence, bad_operand: OperandElement | None, origin: Site, at_an_edge: bool
 ) -> Precursors:
     """Return the lines that gave `bad_operand` its value.
@@ -135,7 +135,7 @@ def _growth(chain: list[ResultElement]) -> Related | None:
         grew = all(later > earlier > 0 for later, earlier in itertools.pairwise(sizes))
         if len(sizes) >= MIN_LOOP_PASSES and grew and sizes[0] > _HUGE:
             rate = (sizes[0] / sizes[-1]) ** (1 / (len(sizes) - 1))
-            return _related(
+            return _precursor_at(
                 passes[0], f"a loop: the value grew {number(rate)} times with each pass", "growth"
             )
     return None
@@ -148,14 +148,14 @@ def _worth_showing(chain: list[_Link], origin: Site) -> tuple[Related, ...]:
     """
     if not chain:
         return ()
-    told = [
-        _related(result, mechanism.text, mechanism.name)
+    candidates = [
+        _precursor_at(result, mechanism.text, mechanism.name)
         if mechanism
-        else _related(result, describe(result), None)
+        else _precursor_at(result, describe_result(result), None)
         for result, mechanism in chain
         if mechanism or not _only_passes_on(result)
     ]
-    lines, here = [line for line in told if line], place_of(origin)
+    lines, here = [line for line in candidates if line], place_of(origin)
     elsewhere = [line for line in lines if not here or (line.file, line.line) != (here.file, here.line)]
     last, last_mechanism = chain[-1]
     if last_mechanism and last_mechanism.is_root:
@@ -185,7 +185,7 @@ def _only_passes_on(result: ResultElement) -> bool:
     return abs(before - result.value) <= _UNCHANGED * abs(result.value)
 
 
-def _related(result: ResultElement, text: str, mechanism: str | None) -> Related | None:
+def _precursor_at(result: ResultElement, text: str, mechanism: str | None) -> Related | None:
     site = result.call.site
     place = place_of(site)
     if place is None:

@@ -87,7 +87,7 @@ def with_safe_operand(
     """Return the candidate for the first of `choices` that passes a trial up to the origin's result."""
     for safe in choices:
         if result := try_safe_operand(operands, safe, context.trial, context.graph.forward):
-            parts = [_changes(operand, safe) for operand in operands]
+            parts = [_wrap_operand(operand, safe) for operand in operands]
             if not all(parts) or _mostly_underflowed(context.finding, result):
                 return None
             # Where the loss was finite, something has already absorbed or discarded the infinite values.
@@ -110,7 +110,7 @@ def _mostly_underflowed(finding: Finding, result: TrialResult) -> bool:
     return underflowed and total > 1 and failed > total / 2
 
 
-def _changes(operand: CriticalOperand, safe: SafeOperand) -> list[Change]:
+def _wrap_operand(operand: CriticalOperand, safe: SafeOperand) -> list[Change]:
     """Return the changes that put the template around the operand."""
     if writes_its_operand(operand.ref):
         return _in_place(operand, safe)

@@ -153,7 +153,11 @@ def _constant(selector: AstRef, node: ast.expr | None) -> float | None:
 
 
 def _fill_in_advance(context: RewriteContext, operand: CriticalOperand, selector: AstRef) -> Candidate | None:
-    """Return an edit that computes on a safe operand, then writes the value that the mask would have."""
+    """Return an edit that computes on a safe operand, then fills in the constant that the program would.
+
+    It is for a program that finds the bad elements by testing the result, as `nan_to_num` does. That test
+    would miss them once they are finite.
+    """
     file, node = operand.ref.file, operand.ref.node
     _, subject, filler = selection(selector)
     fill, region = _constant(selector, filler), _safe_region(operand)

@@ -105,7 +105,7 @@ def stable_form(context: RewriteContext) -> Iterator[Candidate]:
         others = [(i, m) for i, m in formulas if m is not match and m.operands == match.operands]
         others = [(i, m) for i, m in others if m.root not in inside and match.root not in inside]
         group = [(identity, match), *((i, m) for i, m in others if result and _try(context, i, m, match))]
-        if result and _leaves_no_reader(file, origin, group) and (changes := _changes(file, group)):
+        if result and _leaves_no_reader(file, origin, group) and (changes := _stable_changes(file, group)):
             reason = "with a margin" if identity.domain else "which never forms the value that fails"
             yield Candidate(f"Use {identity.name}, {reason}.", changes, result, identity.caveat)
 
@@ -120,7 +120,7 @@ def _formulas(file: SourceFile, origin: ast.AST) -> list[Found]:
     return sorted(found, key=lambda each: -len(each[1].ops))
 
 
-def _recorded(context: RewriteContext, match: Match) -> tuple[dict[str, Any], Any] | None:
+def _recorded_operands(context: RewriteContext, match: Match) -> tuple[dict[str, Any], Any] | None:
     """Return the values of a match's operands and of its `dim`, from the calls that read them."""
     values = {name: value for name, node in match.operands.items() if (value := literal(node)) is not None}
     dim = literal(match.options.get("dim"))
@@ -136,7 +136,7 @@ def _recorded(context: RewriteContext, match: Match) -> tuple[dict[str, Any], An
 
 def _try(context: RewriteContext, identity: Identity, match: Match, failing: Match) -> TrialResult | None:
     """Try a match on the operands that were recorded for the `failing` match, which may be the same."""
-    if (recorded := _recorded(context, failing)) is None:
+    if (recorded := _recorded_operands(context, failing)) is None:
         return None
     values, dim = recorded
     dim = dim if match is failing else literal(match.options.get("dim"))
@@ -174,7 +174,7 @@ def _leaves_no_reader(file: SourceFile, origin: ast.AST, group: list[Found]) -> 
     return True
 
 
-def _changes(file: SourceFile, group: list[Found]) -> list[Change] | None:
+def _stable_changes(file: SourceFile, group: list[Found]) -> list[Change] | None:
     hoister, changes = Hoister(file), []
     for identity, match in group:
         if (text := _stable_text(file, identity, match, hoister)) is None:
@@ -216,12 +216,9 @@ def _may_move(file: SourceFile, selection: ast.expr, inner: ast.expr, to: ast.ex
     """Return whether a selection picks the same elements where the formula ends."""
     if to in file.ancestors(selection):
         return True
-    use = usage(file, selection)
-    parts = (
-        [selection.slice]
-        if isinstance(selection, ast.Subscript)
-        else [*use.operands, *use.keywords.values()]
-        if use
-        else []
-    )
+    parts = []
+    if isinstance(selection, ast.Subscript):
+        parts = [selection.slice]
+    elif use := usage(file, selection):
+        parts = [*use.operands, *use.keywords.values()]
     return all(calls_nothing(part) and hoister.holds(part, to) for part in parts if part is not inner)

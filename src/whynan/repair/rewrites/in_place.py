@@ -102,7 +102,9 @@ def _augmented_assignment(ref: AstRef) -> list[Change]:
         return []
     parts = {"x": file.text_of(node.target), "y": file.text_of(node.value)}
     value = str(templates.fill(f"{{x}} {SYMBOLS[type(node.op)]} {{y}}", file, node, parts))
-    return [file.replace(node, f"{parts['x']} = {f'({value})' if chr(10) in value else value}")]
+    if "\n" in value:
+        value = f"({value})"
+    return [file.replace(node, f"{parts['x']} = {value}")]
 
 
 def _method(ref: AstRef) -> list[Change]:

@@ -33,7 +33,7 @@ def initialise(context: RewriteContext) -> Iterator[Candidate]:
     if context.finding.cause != "uninitialized":
         return
     places = (context.origin, *map(context.locate, context.finding.related))
-    ref = next((ref for ref in places if ref and _allocation(ref)), None)
+    ref = next((ref for ref in places if ref and _is_allocation(ref)), None)
     if ref is None:
         return
     yield from _call_reset(ref)
@@ -54,7 +54,7 @@ def initialise(context: RewriteContext) -> Iterator[Candidate]:
         yield Candidate("Start from zeros.", changes, caveat="Whatever is never written reads as 0.")
 
 
-def _allocation(ref: AstRef) -> bool:
+def _is_allocation(ref: AstRef) -> bool:
     match ref.node:
         case ast.Call(ast.Attribute(_, name)):
             return name in ZEROED and ref.usage is not None
@@ -82,7 +82,7 @@ def _other_bare_parameters(ref: AstRef) -> Iterator[AstRef]:
     file = ref.file
     for call in calls_named(file, *ZEROED, within=file.scope(ref.node)):
         other = AstRef(file, call)
-        target = _attribute_made(other) if call is not ref.node and _allocation(other) else None
+        target = _attribute_made(other) if call is not ref.node and _is_allocation(other) else None
         if target and not _is_written(file, file.tree, target):
             yield other
 

@@ -154,12 +154,15 @@ def _infinities(ref: AstRef) -> list[tuple[SourceFile, ast.expr, int]]:
 
 
 def _sign_of_infinity(file: SourceFile, node: ast.expr, through_names: bool = True) -> int:
+    """Return 1 if the expression stands for inf, -1 for -inf, and 0 for anything else."""
     match node:
         case ast.UnaryOp(ast.USub(), operand):
             return -_sign_of_infinity(file, operand, through_names)
         case ast.Call(ast.Name("float"), [ast.Constant(str(text))]):
             word = text.strip().lower()
-            return 0 if word.lstrip("+-") not in ("inf", "infinity") else -1 if word[0] == "-" else 1
+            if word.lstrip("+-") not in ("inf", "infinity"):
+                return 0
+            return -1 if word.startswith("-") else 1
         case ast.Name(name, ast.Load()) if through_names and not imported(file, node):
             stores = [
                 n

@@ -92,14 +92,14 @@ def wider_format(context: RewriteContext) -> Iterator[Candidate]:
     if torch.float16 not in (failing.get("dtype"), *(value.dtype for value in operands)):
         return
     autocast = any("autocast" in file.names for file in context.files)
-    if autocast:  # which has no float32
+    if autocast:  # Autocast cannot be set to float32.
         dtypes = [torch.bfloat16]
-    elif any("numpy" in file.names for file in context.files):  # which has no bfloat16
+    elif any("numpy" in file.names for file in context.files):  # NumPy has no bfloat16.
         dtypes = [torch.float32]
     else:
         dtypes = [torch.bfloat16, torch.float32]
     for dtype in dtypes:
-        changes = [change for file in context.files for change in _respell(file, dtype)]
+        changes = [change for file in context.files for change in _replace_float16(file, dtype)]
         if changes and (trial := _try_format(failing, operands, dtype)):
             cost = (
                 "It keeps about 2 digits where float16 keeps 3."
@@ -131,7 +131,7 @@ def _try_format(failing: GraphNode, operands: list[Tensor], dtype: torch.dtype) 
     )
 
 
-def _respell(file: SourceFile, dtype: torch.dtype) -> Iterator[Change]:
+def _replace_float16(file: SourceFile, dtype: torch.dtype) -> Iterator[Change]:
     """Yield a change to `dtype` wherever the file asks for float16, but not where it compares with it."""
     for node in ast.walk(file.tree):
         if isinstance(node, ast.Attribute) and imported(file, node) in ("torch.float16", "torch.half"):

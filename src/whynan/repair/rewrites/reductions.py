@@ -60,7 +60,10 @@ def _plain_mean(context: RewriteContext, ref: AstRef, call: ast.Call, forward: G
 
 
 def _mean_loss(context: RewriteContext, ref: AstRef, call: ast.Call, forward: GraphNode) -> Candidate | None:
-    """Return a sum over a count of at least 1. A loss module's reduction is fixed, so it gets a condition."""
+    """Return the loss as a sum divided by a count of at least 1.
+
+    Where the call cannot be given `reduction="sum"`, as for a loss module, it is put under a condition.
+    """
     file, hoister = ref.file, Hoister(ref.file)
     classes, values = forward.spec.family is Family.CLASS_LOSS, forward.get("self")
     target = forward.get("target", values)
@@ -76,13 +79,12 @@ def _mean_loss(context: RewriteContext, ref: AstRef, call: ast.Call, forward: Gr
         return forward.run(self=x)[0]
 
     def after(x: Tensor) -> Any:
-        loss = (
-            before(x)
-            if not sums
-            else x.sum()
-            if forward.name == "mean"
-            else forward.run(self=x, reduction=SUM)[0]
-        )
+        if not sums:
+            loss = before(x)
+        elif forward.name == "mean":
+            loss = x.sum()
+        else:
+            loss = forward.run(self=x, reduction=SUM)[0]
         return templates.evaluate(template, loss=loss, x=x, t=target)
 
     result = context.trial.compare(before, after, [values])
