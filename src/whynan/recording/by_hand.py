@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any, cast
 
 import torch
@@ -27,9 +28,12 @@ class ByHand:
         self._recorder = recorder
         self._last_norms: list[float] = []
         self._idle_passes = 0
+        self._thread: int | None = None
+        """The thread of the first backward pass, which is the only one that is followed."""
 
     def before_backward(self, backward: Backward) -> None:
-        if self._idle_passes > MAX_IDLE_PASSES:
+        self._thread = self._thread or threading.get_ident()
+        if self._idle_passes > MAX_IDLE_PASSES or self._thread != threading.get_ident():
             return
         if self._leaf_norms() != self._last_norms:
             self._recorder.after_update(self._update())
@@ -41,6 +45,8 @@ class ByHand:
             self.param_groups[0]["params"] = leaves_behind(roots)[::-1]
 
     def after_backward(self) -> None:
+        if self._thread != threading.get_ident():
+            return
         if self._idle_passes > MAX_IDLE_PASSES:
             self.param_groups[0]["params"] = []
             return

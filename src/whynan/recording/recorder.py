@@ -6,9 +6,10 @@ import contextlib
 import dataclasses
 import math
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +48,20 @@ class Reading:
     """Whether the norm of one of the other tensors asked about is not finite, which may be an overflow."""
 
 
+@dataclass
+class _OpenStep(threading.local):
+    """What has been gathered for the step that is under way. Each thread may be training its own model."""
+
+    losses: list[Tensor] = field(default_factory=list)
+    last_loss: float | None = None
+    loss_dtype: torch.dtype = torch.float32
+    activations: Activations | None = None
+    backward_line: Place | None = None
+    is_first_pass: bool = True
+    readings: weakref.WeakKeyDictionary[Update, Reading] = field(default_factory=weakref.WeakKeyDictionary)
+    pending: dict[Track, tuple[dict[Key, float], Sample]] = field(default_factory=dict)
+
+
 class Recorder:
     """Its owner passes it three events for each step: `before_backward`, `read` and `after_update`.
 
@@ -72,16 +87,7 @@ class Recorder:
         self._alerts: dict[str, Alert] = {}
         self._is_recording = True
         self._fallback: Recorder | None = None
-
-        # What has been gathered for the step that is under way.
-        self._losses: list[Tensor] = []
-        self._last_loss: float | None = None
-        self._loss_dtype = torch.float32
-        self._activations: Activations | None = None
-        self._backward_line: Place | None = None
-        self._is_first_pass = True
-        self._readings: weakref.WeakKeyDictionary[Update, Reading] = weakref.WeakKeyDictionary()
-        self._pending: dict[Track, tuple[dict[Key, float], Sample]] = {}
+        self._open = _OpenStep()
 
     def make_fallback(self) -> Recorder:
         """Return a second recorder, whose history stands in for this one's until an optimizer steps."""
@@ -112,37 +118,37 @@ class Recorder:
                     self._sample_graph([root for root in backward.roots if isinstance(root, Tensor)])
             except Exception as error:
                 self._give_up(error)
-        elif self._is_first_pass:
-            self._activations = self._backward_line = None
-        self._is_first_pass = False
+        elif self._open.is_first_pass:
+            self._open.activations = self._open.backward_line = None
+        self._open.is_first_pass = False
         return losses
 
     def _add_losses(self, losses: list[Tensor]) -> None:
-        self._losses += losses
-        self._loss_dtype = losses[-1].dtype if losses else self._loss_dtype
-        if len(self._losses) > MAX_PENDING_LOSSES:
-            shares = [each.to(losses[0].device) / len(self._losses) for each in self._losses]
-            self._losses = [torch.stack(shares).sum()]
+        self._open.losses += losses
+        self._open.loss_dtype = losses[-1].dtype if losses else self._open.loss_dtype
+        if len(self._open.losses) > MAX_PENDING_LOSSES:
+            shares = [each.to(losses[0].device) / len(self._open.losses) for each in self._open.losses]
+            self._open.losses = [torch.stack(shares).sum()]
 
     def _sample_graph(self, roots: Sequence[Tensor]) -> None:
         """Measure what a fully sampled step needs before the pass: leftover gradients, and activations."""
         wanted: set[int] = set()
-        for track in self._tracks:
+        for track in self._tracks.on_this_thread():
             # An optimizer that has stopped stepping would be due for ever.
             is_active = track.log.rows and track.log.rows[-1].step >= self.steps.finished - EVERY
             if track.due and is_active and (optimizer := track.optimizer()):
                 parameters = parameters_of(optimizer)
                 track.look_for_leftovers(parameters)
                 wanted.update(id(parameter) for parameter in parameters if parameter.requires_grad)
-        if self._is_first_pass:
+        if self._open.is_first_pass:
             is_due = wanted or not self._tracks.all
-            self._activations = sample_activations(roots, wanted) if is_due else None
+            self._open.activations = sample_activations(roots, wanted) if is_due else None
             lacks_line = not self._tracks.all or any(track.record.backward is None for track in self._tracks)
-            self._backward_line = self._users_line() if is_due and lacks_line else None
+            self._open.backward_line = self._users_line() if is_due and lacks_line else None
 
     def has_read(self, update: Update) -> bool:
         """Return whether `read` has seen this update. One with a closure is asked about after each call."""
-        return update in self._readings
+        return update in self._open.readings
 
     def read(self, update: Update, extras: Sequence[Tensor] = ()) -> Reading:
         """Measure an update whose gradients are complete. The norms of `extras` come in the same sync."""
@@ -157,13 +163,13 @@ class Recorder:
         with torch.no_grad():
             read = BatchedRead()
             sizes, extra_sizes = read.norms(list(gradients.values())), read.norms(extras)
-            losses, self._losses = read.scalars(self._losses), []
+            losses, self._open.losses = read.scalars(self._open.losses), []
             scale = read.scalars(scales)
             tensor_rates = read.scalars([rate for rate in rates if isinstance(rate, Tensor)])
             track, sample = None, Sample()
             try:
                 if self._is_recording and (track := self._tracks.of(optimizer, parameters)):
-                    sample = track.request(read, parameters, self._activations)
+                    sample = track.request(read, parameters, self._open.activations)
             except Exception as error:
                 self._give_up(error)
             read.complete()
@@ -171,56 +177,58 @@ class Recorder:
             if track:
                 track.rescale_weight_norms(sample, parameters)
         if losses:  # Otherwise several optimizers share one backward pass, and its loss.
-            self._last_loss = sum(each / len(losses) for each in losses)
+            self._open.last_loss = sum(each / len(losses) for each in losses)
         if track and self._is_recording:
             sample.lists["gradient"] = list(gradients), [s / scale[0] for s in sizes] if any(scale) else sizes
-            values: dict[Key, float] = {} if self._last_loss is None else {("loss", None): self._last_loss}
+            values: dict[Key, float] = (
+                {} if self._open.last_loss is None else {("loss", None): self._open.last_loss}
+            )
             if rates := tensor_rates + [float(rate) for rate in rates if not isinstance(rate, Tensor)]:
                 values["lr", None] = max(rates)
-            self._pending[track] = values, sample
+            self._open.pending[track] = values, sample
         finite = [all(map(math.isfinite, each)) for each in (losses, sizes, extra_sizes)]
-        reading = self._readings[update] = Reading(finite[0], finite[1], not finite[2])
+        reading = self._open.readings[update] = Reading(finite[0], finite[1], not finite[2])
         if update.scaler is not None and not reading.gradients_are_finite:
             self.forget()
         return reading
 
     def after_update(self, update: Update) -> None:
         """Count an update and enter it in the history, unless it was vetoed or its GradScaler skipped it."""
-        reading = self._readings.pop(update, None)
+        reading = self._open.readings.pop(update, None)
         # A fused optimizer is called even for a step that its scaler skips.
         is_skipped = update.scaler is not None and reading is not None and not reading.gradients_are_finite
         if not (update.is_vetoed or is_skipped):
-            pending, self._pending = self._pending, {}
+            pending, self._open.pending = self._open.pending, {}
             try:
                 for track, (values, sample) in pending.items():
                     self._enter(track, values, sample)
             except Exception as error:
                 self._give_up(error)
             self.steps.finished += 1
-            self._losses, self._is_first_pass = [], True
+            self._open.losses, self._open.is_first_pass = [], True
         else:
             self.forget()
 
     def forget(self) -> None:
         """Drop what was gathered since the last update that was counted."""
-        self._losses, self._pending, self._is_first_pass = [], {}, True
-        for track in self._tracks:
+        self._open.losses, self._open.pending, self._open.is_first_pass = [], {}, True
+        for track in self._tracks.on_this_thread():
             track.forget()
 
     def _enter(self, track: Track, values: dict[Key, float], sample: Sample) -> None:
-        if track.record.backward is None and self._backward_line is not None:
-            track.record = dataclasses.replace(track.record, backward=self._backward_line)
+        if track.record.backward is None and self._open.backward_line is not None:
+            track.record = dataclasses.replace(track.record, backward=self._open.backward_line)
         sampled, previous = track.due, track.log.rows[-1:]
         row = track.enter(self.steps.finished, values, sample)
         if "divergence" not in self._alerts:
-            track.limits["loss"] = torch.finfo(self._loss_dtype).max
+            track.limits["loss"] = torch.finfo(self._open.loss_dtype).max
             self._alert(track.forecaster.divergence(track.log, track.limits, bool(track.record.never_reset)))
         if "headroom" not in self._alerts:
             half: dict[Key, float] = {}
             for key, size in sample.of("activation"):
                 if key in sample.half:
                     half["activation", track.layers[key]] = size
-            if self._loss_dtype is torch.float16:
+            if self._open.loss_dtype is torch.float16:
                 half["loss", None] = abs(values.get(("loss", None), 0.0))
             self._alert(headroom(row, half))
         if self.writer is not None:
@@ -252,7 +260,7 @@ class Recorder:
         return frame and place_at(frame.f_code, frame.f_lasti)
 
     def _give_up(self, error: Exception) -> None:
-        self._is_recording, self._pending = False, {}
+        self._is_recording, self._open.pending = False, {}
         fault = faults.describe(error)
         say(f"the history ends at step {self.steps.finished}, after a fault in whynan's recorder ({fault})")
 

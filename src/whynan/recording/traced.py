@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
@@ -22,6 +24,8 @@ class TracedRecording(Listener):
         self._tracer = tracer
         self._by_hand: ByHand | None = ByHand(recorder.make_fallback())
         """It is dropped as soon as the program turns out to have an optimizer."""
+        self._lock = threading.RLock()
+        """All threads write to one history."""
 
     def hears_this_thread(self) -> bool:
         thread = traced_thread()
@@ -29,30 +33,30 @@ class TracedRecording(Listener):
 
     def optimizer_created(self, optimizer: Optimizer) -> None:
         self._by_hand = None
-        with self._tracer.own_work(_TASK):
+        with self._lock, self._tracer.own_work(_TASK):
             self._recorder.note_creation(optimizer)
 
     def before_backward(self, backward: Backward) -> None:
         if not backward.is_nested:
-            with self._tracer.own_work(_TASK):
+            with self._lock, self._tracer.own_work(_TASK):
                 self._recorder.before_backward(backward)
-                if self._by_hand and backward.accumulates:
-                    self._by_hand.before_backward(backward)
+                if (by_hand := self._by_hand) and backward.accumulates:
+                    by_hand.before_backward(backward)
 
     def after_backward(self, backward: Backward) -> None:
-        if self._by_hand and backward.accumulates and not backward.is_nested:
-            with self._tracer.own_work(_TASK):
-                self._by_hand.after_backward()
+        if (by_hand := self._by_hand) and backward.accumulates and not backward.is_nested:
+            with self._lock, self._tracer.own_work(_TASK):
+                by_hand.after_backward()
 
     def allows(self, update: Update) -> bool:
         self._by_hand = None
-        with self._tracer.own_work(_TASK):
+        with self._lock, self._tracer.own_work(_TASK):
             if not self._recorder.has_read(update):
                 self._recorder.read(update)
         return True
 
     def after_update(self, update: Update) -> None:
-        with self._tracer.own_work(_TASK):
+        with self._lock, self._tracer.own_work(_TASK):
             self._recorder.after_update(update)
 
     def scaler_updated(self, scaler: GradScaler) -> None:

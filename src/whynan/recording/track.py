@@ -60,6 +60,8 @@ class Track:
     def __init__(self, optimizer: Optimizer, record: OptimizerRecord) -> None:
         self.optimizer = weakref.ref(optimizer)
         self.record = record
+        self.thread = 0
+        """The identifier of the thread that stepped the optimizer last."""
         self.log = Log()
         self.forecaster = Forecaster()
         self.layers: dict[int, str] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -39,6 +40,10 @@ class Tracks:
     def __iter__(self) -> Iterator[Track]:
         return iter(self.all)
 
+    def on_this_thread(self) -> list[Track]:
+        """Return the tracks whose gradients may be read. Reading `grad` as another thread sets it crashes."""
+        return [track for track in self.all if track.thread == threading.get_ident()]
+
     def note_creation(self, optimizer: Optimizer) -> None:
         rates = [rate for group in optimizer.param_groups if isinstance(rate := group.get("lr"), int | float)]
         initial = float(max(rates)) if rates else None
@@ -54,6 +59,8 @@ class Tracks:
         track = track or self._predecessor(optimizer, parameters) or self._new(optimizer)
         if track and (not track.limits or any(id(parameter) not in track.layers for parameter in parameters)):
             track.name_layers(parameters, layer_names(self._models.owners(parameters), parameters))
+        if track:
+            track.thread = threading.get_ident()
         return track
 
     def _predecessor(self, optimizer: Optimizer, parameters: list[Tensor]) -> Track | None:
@@ -64,7 +71,8 @@ class Tracks:
         for track in self.all:
             is_alike = (track.record.created, track.record.initial_lr) == (creation.place, creation.rate)
             is_retired = track.log.rows and track.log.rows[-1].step < creation.step
-            if is_alike and is_retired and track.pass_to(optimizer, parameters):
+            is_free = track.thread == threading.get_ident() or track.optimizer() is None
+            if is_alike and is_retired and is_free and track.pass_to(optimizer, parameters):
                 return track
         return None
 

@@ -33,6 +33,17 @@ def node_number(node: Any) -> int:
     return number
 
 
+def break_recursion(node: Any, number: int) -> None:
+    """Let a long chain of nodes be freed safely. Call it on each node that Python is given, with its number.
+
+    Torch frees a graph in a loop, but nodes that have a Python object recursively, and some 50,000 of them
+    overflow the stack. Python defers the freeing of deeply nested containers, so one node in 64 is made to
+    hold its successors in one. A hash picks them, since a fixed period could miss one branch of a loop.
+    """
+    if number * 0x9E3779B1 & 0xFFFFFFFF < 1 << 26:
+        node.metadata["whynan_next"] = node.next_functions
+
+
 def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
     """Yield every node of the graph behind tensors or gradient edges."""
     waiting: list[Any] = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
@@ -40,6 +51,7 @@ def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
     while waiting:
         if (node := waiting.pop()) not in seen:
             seen.add(node)
+            break_recursion(node, len(seen))
             yield node
             waiting += [following for following, _ in node.next_functions]
 

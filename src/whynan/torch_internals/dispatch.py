@@ -117,7 +117,9 @@ def plain_torch() -> Iterator[None]:
 def has_wrapper(types: tuple[type, ...]) -> bool:
     """Whether a subclass such as DTensor should take the op, so that its local ops arrive instead."""
     return any(
-        kind is not torch.Tensor and not issubclass(kind, FakeTensor | torch.nn.Parameter) for kind in types
+        kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+        and not issubclass(kind, FakeTensor)
+        for kind in types
     )
 
 

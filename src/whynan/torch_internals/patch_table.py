@@ -154,7 +154,7 @@ _OTHER_CHANGES = """\
 
 | change | when | purpose |
 | --- | --- | --- |
-| A dispatch mode, and two entries in each autograd node's `metadata` | tracing | See each op, and tie a node to its line |
+| A dispatch mode, and entries in each autograd node's `metadata` | tracing | See each op, and tie a node to its line |
 | A pair of optimizer step hooks: global, or on each watched optimizer | tracing, watching | See each update, and veto it |
 | Global hooks for the registration of parameters and buffers | tracing | See a bad value come in from a checkpoint |
 | Callbacks of `os.register_at_fork`, which cannot be removed | from the first use | Leave a forked child untraced, and with no lock held |

@@ -33,6 +33,10 @@ class _Wrapped:
             function = wrap(function)
             if getattr(function, "__wrapped__", None) is not self.original:  # A wrapper may be reused.
                 functools.update_wrapper(function, self.original)
+                # Pickle saves a function by its name, which must lead to this very object.
+                module, _, owner = self.patch.path.partition(":")
+                function.__module__ = module
+                function.__qualname__ = f"{owner}.{self.patch.attribute}".lstrip(".")
         self.installed = function
         if self.is_inherited and not self.wraps:
             delattr(self.patch.owner, self.patch.attribute)

@@ -12,7 +12,7 @@ from torch import Tensor
 from whynan.graph.calls import leaves
 from whynan.graph.sites import Site
 from whynan.ops.traits import pseudo_op
-from whynan.torch_internals.autograd import ENGINE_CODE, node_number
+from whynan.torch_internals.autograd import ENGINE_CODE, break_recursion, node_number
 from whynan.torch_internals.tensors import base_of
 from whynan.tracing.origins import Origin
 
@@ -80,6 +80,7 @@ class NodeSites:
             if node is None:
                 self._remember(number, site)
             else:
+                break_recursion(node, number)
                 metadata: Any = node.metadata
                 if metadata.setdefault(SITE, site) is site and self.newest_origins:
                     metadata[ORIGINS] = self.newest_origins
@@ -109,5 +110,6 @@ class NodeSites:
             matching = (s for s in later if s and name.lower().startswith(s.op.name.replace("_", "")))
             unknown = Site(pseudo_op(name.partition("Backward")[0]), None, 0, None, False, None, 0, 0, None)
             site = next(matching, unknown)
+        break_recursion(node, node_number(node))
         node.metadata[SITE] = site
         return site
