@@ -79,10 +79,9 @@ class _Fixer:
             if (finding := first.failure) is None:
                 return self._no_failure(first)
         say(f"the failure: {one_line(finding)}")
-        if self._options.steps is not None and self._options.steps <= (finding.step or 0):
-            raise UsageError(
-                f"--steps {self._options.steps} would stop before the failure at step {finding.step}"
-            )
+        if self._options.steps is not None and self._options.steps <= finding.step_in_all_jobs:
+            step = finding.step_in_all_jobs
+            raise UsageError(f"--steps {self._options.steps} would stop before the failure at step {step}")
         if not fixes_to_try(finding):
             print_finding(finding)
             say("no edit is on offer for this failure, so there is nothing to try.")

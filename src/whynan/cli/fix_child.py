@@ -25,7 +25,7 @@ class _Progress(Listener):
     def before_update(self, update: Update) -> None:
         if (thread := traced_thread()) is None:
             return
-        step = thread.tracer.steps.finished
+        step = thread.tracer.steps.in_all_jobs
         if time.monotonic() - self._written_at > process.POLL_SECONDS:
             self._written_at = time.monotonic()
             self._file.write_text(str(step))

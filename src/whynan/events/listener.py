@@ -24,6 +24,13 @@ class StepCounter:
     """How many optimizer updates have been applied. A session has one, which all its parts read."""
 
     finished: int = 0
+    """Those of the job that is running. Each job of a sweep counts its own."""
+    earlier: int = 0
+    """Those of the jobs before it."""
+
+    @property
+    def in_all_jobs(self) -> int:
+        return self.earlier + self.finished
 
 
 @dataclass(eq=False, kw_only=True, slots=True, weakref_slot=True)

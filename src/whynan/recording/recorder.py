@@ -23,6 +23,7 @@ from whynan.recording.activations import Activations, sample_activations
 from whynan.recording.batched_read import BatchedRead, rescale_inf_norms
 from whynan.recording.headroom import headroom
 from whynan.recording.inner_loops import InnerLoops
+from whynan.recording.jobs import Jobs
 from whynan.recording.log import Key, Row
 from whynan.recording.track import EVERY, Sample, Track
 from whynan.recording.tracks import Tracks
@@ -82,7 +83,11 @@ class Recorder:
         self.writer = writer
         self._on_alert = on_alert
         self._user_code = UserCode(user_code)
-        self._tracks = Tracks(steps, ModelFinder(models), self._users_line)
+        finder = ModelFinder(models)
+        self._tracks = Tracks(steps, finder, self._users_line)
+        self._jobs = Jobs(steps, finder, self._end_job)
+        self.before_job_ends: Callable[[], None] = lambda: None
+        """Is called while `history` still returns that of the job."""
         self._inner_loops = InnerLoops()
         self._alerts: dict[str, Alert] = {}
         self._is_recording = True
@@ -96,7 +101,22 @@ class Recorder:
 
     def note_creation(self, optimizer: Optimizer) -> None:
         """Record where, and with what learning rate, an optimizer is being constructed."""
+        self.look_for_new_job(optimizer)
         self._tracks.note_creation(optimizer)
+
+    def look_for_new_job(self, optimizer: Optimizer) -> None:
+        """Restart the count and the history, if an optimizer that is being constructed begins a new job."""
+        try:
+            if self._is_recording:
+                self._jobs.note_creation(optimizer, self._user_code.innermost(sys._getframe()))
+        except Exception as error:
+            self._give_up(error)
+
+    def _end_job(self) -> None:
+        self.before_job_ends()
+        self._tracks.all.clear()
+        self._inner_loops, self._alerts, self._last_loss = InnerLoops(), {}, None
+        self.forget()
 
     def before_backward(self, backward: Backward) -> list[Tensor]:
         """Note the losses of a pass, and return copies of them.
@@ -168,6 +188,8 @@ class Recorder:
             tensor_rates = read.scalars([rate for rate in rates if isinstance(rate, Tensor)])
             track, sample = None, Sample()
             try:
+                if self._is_recording:
+                    self._jobs.note_update(optimizer)
                 if self._is_recording and (track := self._tracks.of(optimizer, parameters)):
                     sample = track.request(read, parameters, self._open.activations)
             except Exception as error:
@@ -250,7 +272,7 @@ class Recorder:
             if wanted(quantity)
         }
         try:
-            send(self.writer, scalars, row.step)
+            send(self.writer, scalars, self.steps.earlier + row.step)
         except Exception as error:  # The writer is the user's, so this is no bug of ours.
             self.writer = None
             say(f"could not send the history to its writer, and will not try again: {error!r}")
@@ -265,6 +287,7 @@ class Recorder:
         say(f"the history ends at step {self.steps.finished}, after a fault in whynan's recorder ({fault})")
 
     def history(self) -> History:
+        """Return the history of the job that is running."""
         if self._fallback is not None and self._fallback.steps.finished and not self._tracks.all:
             return self._fallback.history()
         tracks = [track for track in self._tracks if track.log.rows]

@@ -129,7 +129,7 @@ class Track:
         if not (self.due or self._probes):
             return sample
         weights = _values_by_id(parameters)
-        probes = _probe(weights)
+        probes = probe(weights)
         changes = self._changes(probes)
         sample.lists["update"] = list(changes), read.norms(list(changes.values()))
         if not self.due:
@@ -155,7 +155,7 @@ class Track:
     def measure_last_update(self, parameters: Sequence[Tensor]) -> None:
         """Measure the latest update now. The next step would, but a run that has failed has none."""
         changes, read = (
-            self._changes(_probe(_values_by_id(parameters)) if self._probes else {}),
+            self._changes(probe(_values_by_id(parameters)) if self._probes else {}),
             BatchedRead(),
         )
         sizes = read.norms(list(changes.values()))
@@ -242,7 +242,7 @@ def _values_by_id(parameters: Sequence[Tensor]) -> dict[int, Tensor]:
     return {id(p): values for p in parameters if (values := floats(p)) is not None}
 
 
-def _probe(weights: dict[int, Tensor]) -> dict[int, Tensor]:
+def probe(weights: dict[int, Tensor]) -> dict[int, Tensor]:
     return {key: t.take(_probe_indices(t.numel(), t.device)) for key, t in weights.items() if t.numel()}
 
 

@@ -212,6 +212,8 @@ class Finding:
     phase: Phase | None = None
     order: int = 1
     step: int | None = None
+    earlier_steps: int = 0
+    """In a sweep, the steps of the jobs before this one. `step` does not count them."""
     rank: int | None = None
     origin: OriginPlace | None = None
     symptom: Symptom | None = None
@@ -243,6 +245,11 @@ class Finding:
             lines = tuple((related.file, related.line) for related in self.related)
             return (self.cause, self.unexplained, self.symptom and self.symptom.kind, lines)
         return (self.origin.file, self.origin.line, self.origin.column, self.origin.op, self.origin.library)
+
+    @property
+    def step_in_all_jobs(self) -> int:
+        """The optimizer steps of the whole run before the origin, or before its job if `step` is unknown."""
+        return self.earlier_steps + (self.step or 0)
 
     def noted(self, note: str) -> Finding:
         """Return a copy with one more note."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from torch import nn
 
@@ -49,6 +50,10 @@ class Session:
         self._fatal: dict[object, Finding] = {}
         self._nonfatal: dict[object, Finding] = {}
         self._adopted: list[Session] = []
+        self._job_has_failed = False
+        self._ended_job: tuple[tuple[bool, int], History] | None = None
+        """The priority and the history of the one finished job that `history` may yet return."""
+        self.recorder.before_job_ends = self._end_job
 
     def adopt(self, other: Session) -> None:
         """Count another session's results among this one's, as `run --watch` does with each watcher's."""
@@ -72,14 +77,30 @@ class Session:
     @property
     def history(self) -> History:
         """This run's history. Of several trainings, it is that of one that failed, or else the longest."""
-        chosen = max(self.family, key=lambda each: (bool(each._fatal), each.steps.finished))
-        return chosen.recorder.history()
+        running = max(self.family, key=Session._priority)
+        ended = [each._ended_job for each in self.family if each._ended_job]
+        best = max(ended, key=lambda job: job[0], default=None)
+        return best[1] if best and best[0] >= running._priority() else running.recorder.history()
+
+    def _priority(self) -> tuple[bool, int]:
+        """Rank the running job's history. Jobs that failed tie, so that the first finding's job wins."""
+        return (True, 0) if self._job_has_failed else (False, self.steps.finished)
+
+    def _end_job(self) -> None:
+        if self._ended_job is None or self._priority() > self._ended_job[0]:
+            self._ended_job = self._priority(), self.recorder.history()
+        self._job_has_failed = False
+
+    def _in_this_job(self, findings: Iterable[Finding]) -> list[Finding]:
+        earlier = self.steps.earlier
+        return [replace(finding, earlier_steps=earlier) if earlier else finding for finding in findings]
 
     def add(self, findings: Iterable[Finding], *, is_fatal: bool = True) -> list[Finding]:
         """Keep the findings of origins that were not met before, and return those."""
         new = []
-        for finding in findings:
+        for finding in self._in_this_job(findings):
             if finding.key not in self._fatal and (is_fatal or finding.key not in self._nonfatal):
+                self._job_has_failed |= is_fatal
                 self._nonfatal.pop(finding.key, None)
                 (self._fatal if is_fatal else self._nonfatal)[finding.key] = finding
                 new.append(finding)
@@ -120,11 +141,12 @@ class Session:
 
         In a distributed job the ranks agree on it, and one prints the report.
         """
+        findings = self._in_this_job(findings)
         if stops_all_ranks and (agreed := self.job_stop.agree(findings, self.print_stop)):
             self._accept(agreed)
             self._dealt_with.update(finding.key for finding in findings)
             return agreed
-        return NonFiniteError(*findings, history=self.history if findings[0].divergence else None)
+        return NonFiniteError(*findings, history=self.recorder.history() if findings[0].divergence else None)
 
     def stopped_elsewhere(self, error: BaseException | None) -> NonFiniteError | None:
         """Return what to raise in place of `error`, if another rank's stop broke a collective."""
@@ -136,6 +158,7 @@ class Session:
 
     def _accept(self, agreed: NonFiniteError) -> None:
         """Put first the findings that the ranks stop for, which one of them has printed."""
+        self._job_has_failed = True
         theirs = {finding.key: finding for finding in agreed.findings}
         self._fatal = theirs | {key: finding for key, finding in self._fatal.items() if key not in theirs}
         mark_printed(finding for finding in agreed.findings if finding.key not in self._dealt_with)

@@ -9,6 +9,8 @@ from importlib import import_module
 from types import TracebackType
 from typing import Any, Self
 
+from torch.optim import Optimizer
+
 from whynan.errors import NonFiniteError
 from whynan.events.listener import Listener, Update
 from whynan.events.loaders import with_indices
@@ -18,6 +20,7 @@ from whynan.integrations.callbacks import Callback
 from whynan.runner.import_hook import after_imports
 from whynan.session.session import Session
 from whynan.symptoms import policy
+from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Patches
 from whynan.watching.run import WatchedRun, on_new_run
@@ -73,6 +76,11 @@ class Attachment(Listener):
                 self._sum_up(stopped or error)
                 if stopped:
                     raise stopped from None
+
+    def optimizer_created(self, optimizer: Optimizer) -> None:
+        if self._may_watch_loops() and os.getpid() == self._process:
+            with untraced():
+                self._session.recorder.look_for_new_job(optimizer)
 
     def after_update(self, update: Update) -> None:
         self._loops.optimizer_created(update.optimizer)  # A copied or unpickled one was never constructed.

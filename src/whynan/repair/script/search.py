@@ -128,7 +128,7 @@ def _learns_less(losses: Sequence[float], others: Sequence[float]) -> bool:
 def last_step_for(finding: Finding) -> int:
     """Return the step to run to. A lower rate may only slow a divergence, so that gets longer."""
     step = finding.step or 0
-    return step + max(MIN_EXTRA_STEPS, step * (3 if finding.cause == "divergence" else 1))
+    return finding.step_in_all_jobs + max(MIN_EXTRA_STEPS, step * (3 if finding.cause == "divergence" else 1))
 
 
 def one_line(finding: Finding) -> str:
@@ -141,7 +141,10 @@ def one_line(finding: Finding) -> str:
 def _objection(finding: Finding, fix: Fix, script_run: ScriptRun, after: Finding | None) -> str | None:
     """Return why a run does not show that `fix` removed the fault, or None if it does."""
     if after is not None:
-        if (after.step or 0) < (finding.step or 0) and not finding.cause == after.cause == "divergence":
+        if (
+            after.step_in_all_jobs < finding.step_in_all_jobs
+            and not finding.cause == after.cause == "divergence"
+        ):
             return f"it fails sooner: {one_line(after)}"
         return f"it still fails: {one_line(after)}" if _is_same_fault(finding, fix, after) else None
     if script_run.report is None or script_run.status:
