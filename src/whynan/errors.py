@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -26,6 +27,11 @@ class NonFiniteError(RuntimeError):
         self.findings = (finding, *others)
         self._history = history
         super().__init__("\n" + render(*self.findings))
+        for callback in on_new_error:
+            callback(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.finding.headline!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.findings, self.__dict__
@@ -35,9 +41,18 @@ class NonFiniteError(RuntimeError):
         return jupyter.present(self, self.findings, self._history)
 
 
+on_new_error: list[Callable[[NonFiniteError], None]] = []
+"""Each is called with every error that is constructed or unpickled."""
+
+
 def hide_own_frames(error: BaseException) -> None:
     """Take whynan's frames out of the traceback so far. A bare `raise` after this adds none."""
-    traceback, kept = error.__traceback__, []
+    error.__traceback__ = without_own_frames(error.__traceback__)
+
+
+def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
+    """Return a copy of a traceback with only the frames that it would have had without whynan."""
+    kept = []
     after_ours = False
     while traceback is not None:
         module = str(traceback.tb_frame.f_globals.get("__name__"))
@@ -50,4 +65,4 @@ def hide_own_frames(error: BaseException) -> None:
         traceback = traceback.tb_next
     for entry in reversed(kept):
         traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    error.__traceback__ = traceback
+    return traceback

@@ -32,6 +32,8 @@ def outcomes(tmp_path_factory):
     jobs["everywhere"] = (4, traced("training.py", "ddp", "forward", "all"))
     jobs["crash"] = (2, traced("training.py", "ddp", "crash", 1))
     jobs["warn"] = (4, traced("training.py", "ddp", "backward", 2, options=["--on-failure", "warn"]))
+    jobs["killed"] = (2, traced("killed.py", options=["--on-failure", "warn"]))
+    jobs["slow"] = (2, traced("killed.py", "slow", options=["--on-failure", "warn"]))
     jobs["collectives"] = (2, plain("exchanges.py"))
     return run_jobs(tmp_path_factory.mktemp("jobs"), jobs)
 
@@ -43,7 +45,7 @@ def test_the_rank_that_made_the_value_is_named_once(case, outcomes):
     assert finding["origin"]["line"] == line_of(LINES.get(fault, fault))
     assert (finding["rank"], finding["step"], finding["phase"]) == (rank, 2, PHASES.get(fault, fault))
     assert outcome.reports_printed == 1
-    assert outcome.status == 3
+    assert (outcome.status, outcome.report["complete"]) == (3, True)
     assert "Connection" not in outcome.stderr and "InternalFault" not in outcome.stderr
 
 
@@ -74,6 +76,16 @@ def test_a_ranks_own_exception_is_shown_and_ends_the_job(outcomes):
     outcome = outcomes["crash"]
     assert (outcome.status, outcome.report["findings"]) == (1, [])
     assert 'KeyError: "the program\'s own"' in outcome.stderr
+
+
+@pytest.mark.parametrize(("job", "is_complete"), [("killed", False), ("slow", True)])
+def test_the_report_has_every_ranks_findings_and_is_complete_once_all_have_ended(job, is_complete, outcomes):
+    report = outcomes[job].report
+    assert sorted((each["rank"], each["origin"]["op"]) for each in report["findings"]) == [
+        (0, "log"),
+        (1, "sqrt"),
+    ]
+    assert report["complete"] == is_complete
 
 
 def test_warn_tells_once_and_lets_every_rank_finish(outcomes):

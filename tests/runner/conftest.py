@@ -59,7 +59,8 @@ def run(server, tmp_path, tmp_path_factory):
         errors = "" if stderr else (outputs / "stderr").read_text()
         result = subprocess.CompletedProcess(arguments, status, (outputs / "stdout").read_text(), errors)
         assert (tmp_path / "report.json").exists(), errors
-        result.findings = json.loads((tmp_path / "report.json").read_text())["findings"]
+        result.report = json.loads((tmp_path / "report.json").read_text())
+        result.findings = result.report["findings"]
         (tmp_path / "report.json").unlink()
         return result
 

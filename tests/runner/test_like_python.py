@@ -183,7 +183,7 @@ def test_the_report_goes_where_it_was_asked_for_though_the_script_changes_folder
 
 def test_a_report_path_that_is_lost_meanwhile_gets_one_line(write, python, tmp_path):
     (tmp_path / "runs").mkdir()
-    write("import os; os.rmdir('runs'); raise SystemExit(7)")
+    write("import shutil; shutil.rmtree('runs'); raise SystemExit(7)")
     result = python(*RUN, "--json", "runs/report.json", "train.py")
     assert result.returncode == 7
     assert (

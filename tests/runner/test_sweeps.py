@@ -29,3 +29,69 @@ def test_each_job_counts_its_own_steps(mode, write, run):
     result = run(*mode, "train.py")
     assert [(each["step"], each["earlier_steps"]) for each in result.findings] == [(8, 40)]
     assert "Step 8," in result.stderr
+
+
+def reports_in(result):
+    return (result.stdout + result.stderr).count("[divide-by-zero]")
+
+
+@MODES
+@pytest.mark.parametrize(
+    "handler",
+    [
+        "traceback.print_exc()",
+        "logging.exception('the job failed')",
+        "print(error)",
+        "print(repr(error))",
+        "traceback.print_exc(); raise",
+        "traceback.print_exception(ExceptionGroup('sweep', [error]))",
+        "pass",
+        "assert 'out of memory' not in str(error)",
+        "logging.basicConfig(filename='log'); logging.exception('the job failed')",
+    ],
+)
+def test_a_caught_error_is_reported_once_whether_or_not_the_program_shows_it(handler, mode, write, run):
+    write(SWEEP.replace("HANDLER", handler))
+    result = run(*mode, "train.py")
+    assert (result.returncode, reports_in(result)) == (3, 1)
+    assert "/whynan/" not in result.stderr
+
+
+@pytest.mark.parametrize("handler", ["print(error)", "pass"])
+def test_so_is_one_from_a_pools_worker(handler, write, run):
+    write(f"""
+        import multiprocessing
+        import torch
+
+        def job(_):
+            torch.zeros(1, requires_grad=True).log().backward()
+
+        try:
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                pool.map(job, [0])
+        except Exception as error:
+            {handler}
+    """)
+    result = run("train.py")
+    assert (result.returncode, reports_in(result)) == (3, 1)
+
+
+def test_the_programs_own_tracebacks_are_pythons(write, run, python):
+    write("""
+        import logging, threading, traceback
+        import torch
+
+        def fail():
+            torch.nn.Sequential(torch.nn.Linear(2, 2))(torch.ones(3))
+
+        try:
+            try:
+                fail()
+            except RuntimeError as error:
+                traceback.print_exc()
+                raise ValueError("no model") from error
+        except ValueError:
+            logging.exception("failed")
+        threading.Thread(target=fail, name="worker").start()
+    """)
+    assert run("train.py").stderr == python("train.py").stderr

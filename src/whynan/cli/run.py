@@ -6,19 +6,15 @@ import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from whynan.capsules.format import usable_directory
 from whynan.cli import FOUND, UsageError, add_program_arguments
 from whynan.cli.supervision import SupervisedProcess
-from whynan.reports import html
-from whynan.reports.text import say
-from whynan.results import files, report
-from whynan.results.finding import Finding
+from whynan.results import files
 from whynan.runner import Program, ProgramError, exit_status, prepare, run_program
 from whynan.runner.child_reports import ChildReports
+from whynan.runner.report_files import ReportFiles, is_stream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,26 +61,34 @@ def execute(options: argparse.Namespace) -> int:
         raise UsageError("name a script to run, as in: whynan run train.py")
     parent = options.child_of and ChildReports(options.child_of)
     if parent:
-        own = {"program": options.program, "is_module": options.is_module, "json": None, "html": None}
-        vars(options).update(parent.options(), **own)
+        vars(options).update(parent.options(), program=options.program, is_module=options.is_module)
+        final = ReportFiles(None, None)
     else:
         _check(options)
+        final = ReportFiles(options.json, options.html)
+        # From here on these name the files for drafts, which every process writes. A stream gets none.
+        options.json, options.html = (
+            None if path is None or is_stream(path) else path for path in (options.json, options.html)
+        )
     program = Program(options.program[0], options.program[1:], options.is_module)
-    destination, process = _Destination(options.json, options.html), os.getpid()
-    supervision = SupervisedProcess(options, parent)
+    supervision, process = SupervisedProcess(options, parent), os.getpid()
     try:
         prepare(program)
+        if not parent:
+            supervision.drafts.begin()
         supervision.run(lambda: run_program(program))
     except ProgramError as error:
+        supervision.drafts.undo_begin()
+        supervision.close()
         raise UsageError(str(error)) from None
-    if os.getpid() != process:  # a child that the program forked has fallen off its end
+    if os.getpid() != process:  # A child that the program forked has reached the end of the script.
         return exit_status(supervision.ending)
     with contextlib.closing(supervision):
         status = supervision.conclude()
-        _flush()  # a launcher may end this process once another has failed
+        _flush()  # A launcher may end this process once another has failed.
         if parent:
             supervision.hand_over()
-        elif _finish(supervision, destination):
+        elif supervision.finish(final):
             status = FOUND
     if isinstance(supervision.ending, KeyboardInterrupt):
         _die_of_interrupt()
@@ -110,49 +114,12 @@ def _check(options: argparse.Namespace) -> None:
 
 
 def _writable(path: Path | None) -> Path | None:
-    """`path`, made proof against the program changing its folder."""
+    """Return `path` made absolute, since the program may change its directory, or raise UsageError."""
     if path is not None and path.suffix == ".py":  # FILE was left out, and the script took its place
         raise UsageError(f"will not write a report over {path}: name a file for it, then the script")
     if path is not None and (reason := files.why_unwritable(path)):
         raise UsageError(f"cannot write {path}: {reason}")
     return path and path.absolute()
-
-
-class _Destination:
-    """The files that the report goes to."""
-
-    def __init__(self, json_path: Path | None, html_path: Path | None) -> None:
-        formats = ((json_path, report.save), (html_path, html.save))
-        self.files = [(path, save) for path, save in formats if path]
-        self._at_first = self._versions()
-
-    def is_untouched(self) -> bool:
-        return self._versions() == self._at_first
-
-    def write(self, whole: report.Report) -> None:
-        for path, save in self.files:
-            try:
-                save(whole, path)
-            except OSError as error:
-                say(f"could not write {path}: {error.strerror}")
-
-    def _versions(self) -> list[int | None]:
-        return [path.stat().st_mtime_ns if os.path.isfile(path) else None for path, _ in self.files]
-
-
-def _finish(supervision: SupervisedProcess, destination: _Destination) -> bool:
-    """Have the report written, by one rank if there are several, and say whether to exit with a finding."""
-    whole = supervision.report()
-    if supervision.session is None:
-        destination.write(whole)
-        return bool(whole.findings)
-    from whynan.distributed.shutdown import Outlet, finish
-
-    def write(findings: Sequence[Finding]) -> None:
-        destination.write(replace(whole, findings=tuple(findings)))
-
-    outlet = Outlet(write, destination.is_untouched) if destination.files else None
-    return finish(whole.findings, supervision.ending, outlet)
 
 
 def _flush() -> None:
@@ -161,6 +128,6 @@ def _flush() -> None:
 
 
 def _die_of_interrupt() -> None:
-    """Python ends by the signal itself after Ctrl-C, so that a calling shell loop stops too."""
+    """End by SIGINT, as python does after Ctrl-C, so that a calling shell loop stops too."""
     sys.excepthook = lambda *_: None
     raise KeyboardInterrupt

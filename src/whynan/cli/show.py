@@ -33,7 +33,11 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _report_lines(report: Report) -> list[Line]:
-    remarks = [] if report.findings else ["found no NaN or Inf that matters"]
+    remarks = []
+    if not report.complete:
+        remarks.append(f"this report is incomplete. {terminal.describe_incomplete(report.findings)}")
+    elif not report.findings:
+        remarks.append("found no NaN or Inf that matters")
     warnings = [alert.text for alert in report.history.alerts] if report.history else []
     # Warnings go first. Printed after the failure that they predicted, they would seem to predict another.
     blocks = [

@@ -1,4 +1,4 @@
-"""The end of a job: which rank writes the report, and which may exit with a failing status."""
+"""Which rank of a job writes the report, and which may exit with a failing status."""
 
 from __future__ import annotations
 
@@ -8,9 +8,16 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from whynan.distributed.print_once import post_findings, posted_findings
+from whynan.distributed.print_once import post_findings, post_unmerged, posted_findings
 from whynan.distributed.stopping import REPORT_TIMEOUT, STRAGGLER_TIMEOUT, is_lost_connection
-from whynan.distributed.store import JobStore, Unreachable, job_store, own_rank, wait_until
+from whynan.distributed.store import (
+    JobStore,
+    Unreachable,
+    job_store,
+    launcher_has_store,
+    own_rank,
+    wait_until,
+)
 from whynan.errors import NonFiniteError
 from whynan.results.finding import Finding
 
@@ -19,13 +26,28 @@ from whynan.results.finding import Finding
 class Outlet:
     """Where the report goes."""
 
-    write: Callable[[Sequence[Finding]], None]
+    write: Callable[[Sequence[Finding], bool], None]
+    """Takes the findings, and whether the report is complete."""
     is_untouched: Callable[[], bool]
-    """Whether no other process has written it since this one began."""
+    """Whether no other process has written a report or a finding there."""
+
+
+def write_draft(findings: Sequence[Finding], outlet: Outlet) -> None:
+    """Write the findings that all ranks have so far, given this rank's own, as an incomplete report."""
+    with contextlib.suppress(Unreachable):
+        if store := job_store():
+            post_unmerged(store, findings)
+            written: list[Finding] = []
+            # Another rank's later draft may have been out before this one, and is then written again.
+            while len(posted := posted_findings(store)) > len(written):
+                outlet.write(written := posted, False)
+            store.count("report/drafts", 1)
+            return
+    outlet.write(findings, False)
 
 
 def finish(findings: Sequence[Finding], ending: BaseException | None, outlet: Outlet | None) -> bool:
-    """See that the report is written, and say whether this process's exit status should tell of a finding.
+    """Have the report written, and return whether this process should exit with the status for a finding.
 
     torchrun ends every rank as soon as one fails. So of the ranks whose program ran to its end,
     only the last may fail for a finding, and a rank that has crashed waits until the report is out.
@@ -34,8 +56,8 @@ def finish(findings: Sequence[Finding], ending: BaseException | None, outlet: Ou
     with contextlib.suppress(Unreachable):
         if store := job_store():
             return _finish_together(store, findings, ending, outlet)
-    if outlet and _writes_unadvised(findings, ending, outlet):
-        outlet.write(findings)
+    if outlet and _writes_without_store(findings, ending, outlet):
+        outlet.write(findings, True)
     return bool(findings)
 
 
@@ -44,8 +66,10 @@ def _finish_together(
 ) -> bool:
     crashed = ending is not None and not (isinstance(ending, SystemExit) and not ending.code)
     post_findings(store, findings, stopped=isinstance(ending, NonFiniteError))
+    if crashed and not is_lost_connection(ending):  # A lost connection may mean that a rank was killed.
+        store.post("crashed")
     store.count("finished", 1)
-    is_writer = outlet is not None and store.rank == 0  # its history compares from run to run
+    is_writer = outlet is not None and store.rank == 0  # So the history is the same rank's in every run.
     if (is_writer and not crashed) or (isinstance(ending, NonFiniteError) and ending.was_printed):
         wait_until(lambda: store.count("finished") >= store.size, STRAGGLER_TIMEOUT)
     if is_writer:
@@ -58,22 +82,30 @@ def _finish_together(
 
 
 def _write_once(store: JobStore, outlet: Outlet) -> None:
-    """Write the report, unless it is up to date. One that is late with a new finding writes it again."""
-    findings = posted_findings(store)
-    edition = f"report/{len(findings)}"
+    """Write the report, unless another rank has written this same version of it."""
+    version, findings, is_complete = _current_version(store)
     if store.rank != 0:
-        store.read(f"{edition}/written", 0.5)
-    if not store.claim(edition):
-        store.read(f"{edition}/written", REPORT_TIMEOUT)
+        store.read(f"{version}/written", 0.5)
+    if not store.claim(version):
+        store.read(f"{version}/written", REPORT_TIMEOUT)
         return
-    outlet.write(findings)
-    store.post(f"{edition}/written")
-    if len(posted_findings(store)) > len(findings):  # that edition may have been out before this one
-        outlet.write(posted_findings(store))
+    outlet.write(findings, is_complete)
+    store.post(f"{version}/written")
+    latest, findings, is_complete = _current_version(store)
+    if latest != version:  # That one may have been out before this one.
+        outlet.write(findings, is_complete)
 
 
-def _writes_unadvised(findings: Sequence[Finding], ending: BaseException | None, outlet: Outlet) -> bool:
-    """For a process that is alone, or whose store has gone with the process group."""
+def _current_version(store: JobStore) -> tuple[str, list[Finding], bool]:
+    """Return a key that changes whenever the report must be rewritten, its findings, and its `complete`."""
+    findings = posted_findings(store)
+    has_ended = store.count("finished") >= store.size or store.read("crashed") is not None
+    is_complete = has_ended or not launcher_has_store()  # Otherwise a late rank could not complete it.
+    return f"report/{len(findings)}/{is_complete}/{store.count('report/drafts')}", findings, is_complete
+
+
+def _writes_without_store(findings: Sequence[Finding], ending: BaseException | None, outlet: Outlet) -> bool:
+    """Return whether to write, in a process that is alone or whose store has gone with its process group."""
     rank = own_rank()
     if rank is None:
         return True

@@ -64,13 +64,20 @@ def is_in_a_job() -> bool:
     return is_ready and dist.get_world_size() > 1 and dist.get_backend() != "fake"
 
 
+def launcher_has_store() -> bool:
+    """Return whether the job's store is torchrun's own, which outlives every rank."""
+    return (
+        os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and os.environ.get("WORLD_SIZE", "1") != "1"
+    )
+
+
 def job_store() -> JobStore | None:
     """Return the store of this process's job, or None outside a distributed job."""
     if not dist.is_available():
         return None
     store = None
     # torchrun's own store is there before the process group is made, and after it is destroyed.
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and os.environ.get("WORLD_SIZE", "1") != "1":
+    if launcher_has_store():
         store = _torchrun_store(os.getpid())
     elif is_in_a_job():
         store = JobStore(prefixed("whynan", default_store()), dist.get_rank(), dist.get_world_size())

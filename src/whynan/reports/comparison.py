@@ -81,6 +81,8 @@ def describe_run(report: Report) -> str:
         finding = report.findings[0]
         moment = "" if finding.step is None else f" at step {finding.step}"
         words.append(f"failed{moment} [{finding.cause or 'cause unknown'}]")
+    if not report.complete:
+        words.append("incomplete (still running, or killed)")
     return ", ".join(words)
 
 

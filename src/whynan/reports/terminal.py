@@ -6,7 +6,7 @@ import difflib
 import math
 import shlex
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.cells import cell_len
 
@@ -72,6 +72,12 @@ def _repeats(findings: list[Finding], home: Place | None) -> Iterator[Line]:
 
 def _module(origin: OriginPlace) -> str:
     return f", module {origin.module}" if origin.module else ""
+
+
+def describe_incomplete(findings: Sequence[Finding]) -> str:
+    """Return what it means that a report with these findings is not complete."""
+    held = "It has the findings up to then." if findings else "There was no finding up to then."
+    return f"The run is still going, or it was killed. {held}"
 
 
 def describe_moment(finding: Finding) -> str:

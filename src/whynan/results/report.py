@@ -24,15 +24,20 @@ class Report:
     command: str = ""
     versions: dict[str, str] | None = None
     history: History | None = None
+    complete: bool = True
+    """False if the run had not ended when this was written: it is still running, or it was killed."""
+
+
+def to_json(report: Report) -> str:
+    return json.dumps({"schema": SCHEMA, **codec.encode(report)}, allow_nan=False) + "\n"
 
 
 def save(report: Report, path: Path) -> None:
-    text = json.dumps({"schema": SCHEMA, **codec.encode(report)}, allow_nan=False)
-    files.write_atomically(path, text.encode() + b"\n")
+    files.write_atomically(path, to_json(report).encode())
 
 
 def load(path: Path) -> Report:
-    """The report in a file, or a FormatError that says what is wrong with it."""
+    """Return the report in a file, or raise a FormatError that says what is wrong with it."""
     data = files.read_json(path, MAX_BYTES)
     schema = data.get("schema") if isinstance(data, dict) else None
     if type(schema) is not int or schema < 1:

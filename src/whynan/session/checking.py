@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from whynan.batches import tensors_in
-from whynan.errors import NonFiniteError
+from whynan.errors import NonFiniteError, hide_own_frames
 from whynan.frames import place_at
 from whynan.results.finding import Finding, Fix
 from whynan.symptoms import policy
@@ -30,8 +30,12 @@ def check(*tensors: Any) -> None:
             raise TypeError(
                 f"whynan.check takes tensors, or lists and dicts of them, not {type(given).__name__}"
             )
-        for tensor in found:
-            _check(tensor)
+        try:
+            for tensor in found:
+                _check(tensor)
+        except NonFiniteError as error:
+            hide_own_frames(error)
+            raise
 
 
 def _check(tensor: Tensor) -> None:

@@ -43,6 +43,8 @@ class Session:
         """A sentence to add when the run stops for a finding that was printed earlier."""
         self.may_print: Callable[[Finding], bool] = lambda finding: True
         """Is asked once about each origin, so that a program's child processes need not all print it."""
+        self.on_findings: Callable[[Sequence[Finding]], None] = lambda findings: None
+        """Is called with new findings before they are printed or raised, and may hear of one twice."""
         self.printed_here: set[object] = set()
         """The keys of the findings that this process has printed."""
         self._dealt_with: set[object] = set()
@@ -58,6 +60,7 @@ class Session:
     def adopt(self, other: Session) -> None:
         """Count another session's results among this one's, as `run --watch` does with each watcher's."""
         other.may_print, other._dealt_with = self.may_print, self._dealt_with
+        other.on_findings = self.on_findings
         self._adopted.append(other)
 
     @property
@@ -104,6 +107,8 @@ class Session:
                 self._nonfatal.pop(finding.key, None)
                 (self._fatal if is_fatal else self._nonfatal)[finding.key] = finding
                 new.append(finding)
+        if new:
+            self.on_findings(new)
         return new
 
     def note(self, message: str) -> None:
@@ -122,12 +127,23 @@ class Session:
         for finding in findings:
             if finding.key not in self._dealt_with:
                 self._dealt_with.add(finding.key)
+                self.on_findings([finding])  # A watcher's debugger opens before the finding is added.
                 if claim_printing(finding) and self.may_print(finding):
                     new.append(finding)
         if new:
             print_finding(*new)
         self.printed_here.update(finding.key for finding in new)
         return bool(new)
+
+    def was_printed(self, finding: Finding) -> bool:
+        """Return whether this process has printed a finding, or has left that to another."""
+        return finding.key in self._dealt_with
+
+    def count_as_printed(self, findings: Iterable[Finding]) -> None:
+        """Keep any process from printing findings that have been shown already, as by the program itself."""
+        for finding in findings:
+            self._dealt_with.add(finding.key)
+            self.may_print(finding)
 
     def print_stop(self, findings: Sequence[Finding]) -> None:
         """Say why the run stops, without repeating a report."""

@@ -112,6 +112,10 @@ class Patch(enum.Enum):
         "Run the program's child processes under whynan too")
     POPEN = ("subprocess:Popen", "__init__", When.RUN,
         "Put whynan in the command of a rank that the program launches. Other commands are left as they are")
+    FORMAT_TRACEBACK = ("traceback:TracebackException", "__init__", When.RUN,
+        "Leave whynan's frames out of a traceback that the program prints or logs")
+    THREAD_EXCEPTHOOK = ("threading:", "excepthook", When.RUN,
+        "The same, for an exception that ends a thread")
 
     TRAINER_TRAIN = ("transformers.trainer:Trainer", "train", When.RUN_WATCH,
         "Add whynan's callback")
@@ -162,6 +166,7 @@ _OTHER_CHANGES = """\
 | Attributes on a Trainer, its optimizer, or Lightning's loops | the callbacks | See each step, and run it again |
 | A finder on `sys.meta_path` | `whynan run` | Start when the program imports torch or a framework |
 | `sys.argv`, `sys.path[0]` and `sys.modules["__main__"]` | `whynan run` | Run the program as python would |
+| A `write` attribute on the stdout and stderr objects | `whynan run`, from the first `NonFiniteError` | See whether the program prints the report itself |
 | A search of the heap with `gc.get_objects` | tracing, watching | Find the model, DDP wrapper or Accelerator that nothing points to |
 | An `atexit` callback | a watched loop left in mid-step | Say that its exception was not explained |
 | Closing the process group's connections | a job that stops | Free the ranks that wait in a collective |

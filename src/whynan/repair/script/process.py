@@ -100,7 +100,8 @@ def _ends_soon(process: subprocess.Popen[bytes]) -> bool:
 
 def _report(folder: Path) -> Report | None:
     try:
-        return report.load(folder / REPORT)
+        written = report.load(folder / REPORT)
+        return written if written.complete or written.findings else None
     except FormatError:
         return None
 

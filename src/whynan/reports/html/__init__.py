@@ -7,7 +7,6 @@ import math
 import re
 import shlex
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from whynan.reports import comparison as words
@@ -16,7 +15,6 @@ from whynan.reports.html import charts, views
 from whynan.reports.html.budget import Budget, budgets
 from whynan.reports.html.charts import Event
 from whynan.reports.paths import short_path
-from whynan.results import files
 from whynan.results.finding import Finding
 from whynan.results.history import Comparison, History
 from whynan.results.report import Report
@@ -30,10 +28,6 @@ _COMMAND = re.compile(r"`(whynan [a-z -]+)`")
 
 def report_page(report: Report) -> str:
     return _render_report("page.html", report)
-
-
-def save(report: Report, path: Path) -> None:
-    files.write_atomically(path, report_page(report).encode())
 
 
 def findings_fragment(findings: Sequence[Finding], history: History | None = None) -> str:
@@ -129,6 +123,7 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(
         views=views,
         SIZE=charts.SIZE,
+        describe_incomplete=terminal.describe_incomplete,
         describe_moment=terminal.describe_moment,
         describe_samples=terminal.describe_samples,
     )
