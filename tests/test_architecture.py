@@ -88,6 +88,10 @@ def test_only_the_event_layer_hooks_training():
     assert {name.partition("/")[0] for name in users} == {"events"}
 
 
+def test_only_one_module_reads_source_through_linecache():
+    assert files_matching(r"^ *(import|from) linecache\b") == {"sources.py"}
+
+
 def test_no_two_classes_share_a_name():
     homes = defaultdict(list)
     for module, tree in TREES.items():

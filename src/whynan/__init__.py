@@ -8,6 +8,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from whynan.sources import remember_imported_modules as _remember_imported_modules
+
 if TYPE_CHECKING:
     from whynan.errors import NonFiniteError
     from whynan.results.finding import Finding
@@ -26,6 +28,8 @@ _HOMES = {
     "watch": "whynan.watching",
     "load_ipython_extension": "whynan.integrations.notebook",
 }
+
+_remember_imported_modules()  # The program's files may be edited before it begins to trace or watch.
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import linecache
 import os
 import site as site_module
 import sys
@@ -14,6 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from whynan.results.finding import Place
+from whynan.sources import remember, source_lines
 from whynan.torch_internals.autograd import ENGINE_CODE
 
 OURS, HIDDEN, LIBRARY, USER = range(4)
@@ -35,7 +35,7 @@ class UserCode:
         if file not in self.kinds:
             self.kinds[file] = self._classify(file, frame.f_globals)
             if self.kinds[file] == USER:
-                linecache.getlines(file, frame.f_globals)  # the file may be edited before the run fails
+                remember(file, frame.f_globals)
         return self.kinds[file]
 
     def innermost(self, frame: FrameType | None) -> FrameType | None:
@@ -46,7 +46,7 @@ class UserCode:
     def locate(
         self, frame: FrameType | None
     ) -> tuple[CodeType | None, int, tuple[CodeType, int] | None, bool]:
-        """The `code`, `offset`, `library` and `direct` of a site. The search ends at the autograd engine."""
+        """Return a `Site`'s `code`, `offset`, `library` and `direct`. Stop at the autograd engine."""
         kinds, library, direct = self.kinds, None, True
         while frame is not None:
             code = frame.f_code
@@ -109,12 +109,14 @@ def _folders(*paths: str) -> tuple[str, ...]:
 
 
 def place_at(code: CodeType, offset: int) -> Place:
-    """The span of the instruction at `offset`."""
+    """Return the span and the text of the instruction at `offset`."""
     positions = itertools.islice(code.co_positions(), max(offset, 0) // 2, None)
     line, end_line, start, end = next(positions, (None, None, None, None))
     line = line or code.co_firstlineno
     end_line = end_line or line
-    rows = [row.rstrip("\r\n") for row in linecache.getlines(code.co_filename)[line - 1 : end_line]]
+    if (lines := source_lines(code.co_filename, code)) is None:
+        return Place(file=code.co_filename, line=line, end_line=line, function=code.co_name, source_lost=True)
+    rows = [row.rstrip("\r\n") for row in lines[line - 1 : end_line]]
     if not rows or len(rows) > MAX_LINES or start is None or end is None or _is_block(rows):
         source = "".join(rows[:1])
         return Place(file=code.co_filename, line=line, end_line=line, function=code.co_name, source=source)
@@ -130,7 +132,7 @@ def place_at(code: CodeType, offset: int) -> Place:
 
 
 def _is_block(rows: list[str]) -> bool:
-    """A `for` statement's own instructions span its whole body."""
+    """Return whether `rows` are a whole `for`, `with` or `while`, whose own instructions span its body."""
     return len(rows) > 1 and rows[0].lstrip().startswith(("for ", "with ", "while ")) and ":" in rows[0]
 
 

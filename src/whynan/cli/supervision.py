@@ -27,7 +27,7 @@ from whynan.runner import ProgramError, exit_status
 from whynan.runner.caught_errors import noticing_printed_errors
 from whynan.runner.child_reports import ChildReports
 from whynan.runner.children import Supervisor, supervised
-from whynan.runner.import_hook import after_torch_is_imported
+from whynan.runner.import_hook import after_torch_is_imported, remembering_sources
 from whynan.runner.report_files import ReportFiles
 from whynan.runner.tracebacks import plain_tracebacks
 
@@ -79,6 +79,7 @@ class SupervisedProcess:
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(plain_tracebacks())
+                stack.enter_context(remembering_sources())
                 stack.enter_context(supervised(self))
                 with after_torch_is_imported(lambda: self._begin(stack)):
                     main()

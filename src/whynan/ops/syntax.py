@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import linecache
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,7 @@ from typing import Any, final
 from whynan.ops.spec import OpSpec
 from whynan.ops.table import spec_for
 from whynan.results.finding import Place
+from whynan.sources import source_lines
 
 Imports = Mapping[str, str]
 """The full name of what each imported name stands for, as `{"F": "torch.nn.functional"}`."""
@@ -109,7 +109,7 @@ def parse_place(place: Place) -> OpSyntax | None:
         if tree is None or len(tree.body) != 1:
             continue
         node = tree.body[0].value if isinstance(tree.body[0], ast.Expr) else tree.body[0]
-        syntax = _parse(node, _imports_in("".join(linecache.getlines(place.file))))
+        syntax = _parse(node, _imports_in("".join(source_lines(place.file) or ())))
         if syntax and has_hidden_receiver:
             syntax = replace(syntax, operands=(ast.Name("_"), *syntax.operands[1:]))  # which has no text
         return syntax and replace(syntax, code=code)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import ast
 import bisect
 import itertools
-import linecache
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from whynan.ops.syntax import parse_source
 from whynan.results.finding import Edit, Place
+from whynan.sources import source_lines
 
 Spanned = ast.expr | ast.stmt | ast.keyword
 SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
@@ -53,8 +53,8 @@ class SourceFile:
 
     @classmethod
     def read(cls, path: str) -> SourceFile | None:
-        """Parse the file as tracebacks show it, which covers notebook cells, encodings and line ends."""
-        text = "".join(linecache.getlines(path))
+        """Parse a file or a notebook cell as it ran. Return None if that text is lost."""
+        text = "".join(source_lines(path) or ())
         tree = parse_source(text) if text else None
         return None if tree is None else cls(path, text, tree)
 

@@ -24,6 +24,7 @@ PHASES = {
     "optimizer": "optimizer step",
 }
 FLOAT64 = {None: "", True: "Redone in float64, it stays finite.", False: "It fails in float64 too."}
+SOURCE_LOST = "not quoted: the file does not hold the code that ran, so it may have been edited or removed"
 DIFF_STYLES = {"-": "red", "+": "green", " ": ""}
 ROLES = {
     "made-the-operand": "Set up by",
@@ -148,6 +149,8 @@ def _within(place: Place) -> str:
 
 
 def _marked_source(place: Place) -> Iterator[Line]:
+    if place.source_lost:
+        yield [(f"      ({SOURCE_LOST})", "dim")]
     rows = place.source.split("\n") if place.source else []
     indent = shared_indent(rows)
     for number, row in enumerate(rows[:MAX_SOURCE_LINES]):

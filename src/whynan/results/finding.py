@@ -62,6 +62,8 @@ class Place:
     function: str = ""
     source: str = ""
     """The whole of lines `line` to `end_line`, so that a saved report needs no files."""
+    source_lost: bool = False
+    """Whether `source` is empty because the file does not hold the code that ran, and no copy was kept."""
 
     def span(self) -> dict[str, Any]:
         """Return this place's fields, as keywords for a subclass."""

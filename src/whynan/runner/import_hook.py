@@ -15,6 +15,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from whynan.sources import remember_unless_installed
 from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Patches
 
@@ -61,6 +62,27 @@ def after_torch_is_imported(begin: Callable[[], None]) -> Iterator[None]:
     try:
         with after_imports({"torch": on_import}):
             yield
+    finally:
+        patches.undo()
+
+
+@contextlib.contextmanager
+def remembering_sources() -> Iterator[None]:
+    """Keep the text of each of the user's modules as it is imported, in case the file is edited later."""
+
+    # The loader calls this just before it reads a module. A wrapper around the reading itself would be in
+    # the traceback of a SyntaxError, and would keep python from trimming importlib's frames out of that.
+    def wrap(path_stats: Function) -> Function:
+        def wrapper(loader: Any, path: str) -> Any:
+            remember_unless_installed(os.fspath(path))
+            return path_stats(loader, path)
+
+        return wrapper
+
+    patches = Patches()
+    patches.wrap(Patch.PATH_STATS, wrap)
+    try:
+        yield
     finally:
         patches.undo()
 

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from whynan.results.files import reason_for
+from whynan.sources import remember
 
 
 class ProgramError(Exception):
@@ -75,6 +76,7 @@ def run_program(program: Program) -> None:
             raise ProgramError(f"there is no module to run in {program.target}")
         if program.is_module:
             sys.argv[0] = spec.origin or program.target
+    remember(code.co_filename, vars(main))
     sys.modules["__main__"] = main
     older = set(threading.enumerate())
     exec(code, vars(main))

@@ -17,6 +17,7 @@ from whynan.reports.text import say
 from whynan.results.finding import Finding, distinct
 from whynan.results.history import Alert, History
 from whynan.session.options import Options
+from whynan.sources import remember_imported_modules
 
 
 class Session:
@@ -29,6 +30,7 @@ class Session:
 
         `step` counts the updates made already.
         """
+        remember_imported_modules()
         self.options = options
         self.steps = StepCounter(step)
         self.recorder = Recorder(self.steps, models, options.writer, self._warn, options.user_code)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import re
 import traceback
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from whynan.graph.calls import Call
 from whynan.graph.evidence import Write
 from whynan.graph.sites import Site, place_of
 from whynan.results.finding import BadValue
+from whynan.sources import source_lines
 from whynan.symptoms import policy
 from whynan.symptoms.traced import Overwrite, TracedSymptom, to_blame
 from whynan.torch_internals import autograd
@@ -58,7 +58,8 @@ def _is_raised_right_after(comparison: Call, error: BaseException) -> bool:
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
     if frame.f_code is not code or not 0 <= line - place_at(code, offset).line <= MAX_LINES_BETWEEN:
         return False
-    return linecache.getline(code.co_filename, line).lstrip().startswith(("assert", "raise"))
+    lines = source_lines(code.co_filename, code) or ()
+    return "".join(lines[line - 1 : line]).lstrip().startswith(("assert", "raise"))
 
 
 def find_overwrite(thread: TracedThread, roots: Sequence[Any], message: str, site: Site) -> Overwrite | None:

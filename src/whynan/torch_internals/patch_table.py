@@ -112,6 +112,8 @@ class Patch(enum.Enum):
         "Run the program's child processes under whynan too")
     POPEN = ("subprocess:Popen", "__init__", When.RUN,
         "Put whynan in the command of a rank that the program launches. Other commands are left as they are")
+    PATH_STATS = (_SOURCE_LOADER, "path_stats", When.RUN,
+        "Keep the text of the user's modules, to quote them as they ran")
     FORMAT_TRACEBACK = ("traceback:TracebackException", "__init__", When.RUN,
         "Leave whynan's frames out of a traceback that the program prints or logs")
     THREAD_EXCEPTHOOK = ("threading:", "excepthook", When.RUN,

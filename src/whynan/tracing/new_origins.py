@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import cmath
-import linecache
 import math
 import re
 
@@ -14,6 +13,7 @@ from whynan.graph.calls import Call
 from whynan.graph.evidence import Evidence
 from whynan.graph.sites import Site, library_of, place_of
 from whynan.results.finding import BadValue, Subject
+from whynan.sources import source_lines
 from whynan.torch_internals.autograd import current_node
 from whynan.tracing.elements import BadElements
 from whynan.tracing.labels import LabelStore, Share, uncovered
@@ -241,7 +241,7 @@ def _may_be_meant(thread: TracedThread, site: Site, value: BadValue) -> bool:
         or _MASK_WORDS.search(place.source)
     ):
         return True
-    in_file = any(_SPELLED.search(line) for line in linecache.getlines(place.file))
+    in_file = any(_SPELLED.search(line) for line in source_lines(place.file) or ())
     return value == BadValue.NEG_INF and in_file and not thread.is_loading
 
 

@@ -122,6 +122,7 @@ def _environment() -> jinja2.Environment:
     environment.filters["prose"] = prose
     environment.globals.update(
         views=views,
+        SOURCE_LOST=terminal.SOURCE_LOST,
         SIZE=charts.SIZE,
         describe_incomplete=terminal.describe_incomplete,
         describe_moment=terminal.describe_moment,
