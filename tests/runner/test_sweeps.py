@@ -1,6 +1,12 @@
 """A program that runs several jobs, and catches what they raise."""
 
+import os
+import traceback
+
 import pytest
+import torch
+
+import whynan
 
 SWEEP = """
     import logging, sys, traceback
@@ -95,3 +101,22 @@ def test_the_programs_own_tracebacks_are_pythons(write, run, python):
         threading.Thread(target=fail, name="worker").start()
     """)
     assert run("train.py").stderr == python("train.py").stderr
+
+
+def test_a_trace_leaves_its_frames_out_of_tracebacks_too():
+    def fail():
+        torch.nn.Linear(2, 2)(torch.ones(3))
+
+    with pytest.raises(RuntimeError) as escaped, whynan.trace():
+        with pytest.raises(RuntimeError) as caught:
+            fail()
+        inside = traceback.format_exception(caught.value)
+        fail()
+    for rows in inside, traceback.format_exception(escaped.value):
+        assert "in fail" in "".join(rows) and os.path.dirname(whynan.__file__) not in "".join(rows)
+
+
+def test_fix_counts_the_steps_of_all_jobs(write, python):
+    write(SWEEP.replace("HANDLER", "raise").replace("job(-1)", "for _ in range(4): job(-1)"))
+    result = python("-m", "whynan", "fix", "--steps", "50", "train.py")
+    assert (result.returncode, "before the failure at step 168" in result.stderr) == (2, True)

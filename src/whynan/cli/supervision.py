@@ -29,7 +29,7 @@ from whynan.runner.child_reports import ChildReports
 from whynan.runner.children import Supervisor, supervised
 from whynan.runner.import_hook import after_torch_is_imported, remembering_sources
 from whynan.runner.report_files import ReportFiles
-from whynan.runner.tracebacks import plain_tracebacks
+from whynan.tracebacks import PLAIN_TRACEBACKS
 
 if TYPE_CHECKING:
     from whynan.distributed.shutdown import Outlet
@@ -78,7 +78,7 @@ class SupervisedProcess:
         self._until_closed.enter_context(noticing_printed_errors(self._count_as_printed))
         try:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(plain_tracebacks())
+                stack.enter_context(PLAIN_TRACEBACKS)
                 stack.enter_context(remembering_sources())
                 stack.enter_context(supervised(self))
                 with after_torch_is_imported(lambda: self._begin(stack)):

@@ -55,7 +55,7 @@ class Trace(Results):
                 raise stopped from None
             if block.behind_exception:
                 self._respond_to_exception(block.behind_exception, error, traceback)
-            if isinstance(error, NonFiniteError):
+            if isinstance(error, Exception):
                 hide_own_frames(error)
         except NonFiniteError as own:
             hide_own_frames(own)

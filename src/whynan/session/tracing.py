@@ -21,6 +21,7 @@ from whynan.session.remedies import Remedies
 from whynan.session.session import Session
 from whynan.symptoms.detector import SymptomDetector
 from whynan.symptoms.traced import TracedSymptom
+from whynan.tracebacks import PLAIN_TRACEBACKS
 from whynan.tracing.hooks import anomaly
 from whynan.tracing.hooks.install import TRACER_HOOKS
 from whynan.tracing.mode import trace_this_thread
@@ -78,6 +79,7 @@ class TracedBlock:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             stack.callback(self.tracer.close)
+            stack.enter_context(PLAIN_TRACEBACKS)
             stack.enter_context(TRACER_HOOKS)
             if self._records:  # It comes first, so that a finding's history includes the failing step.
                 stack.enter_context(subscribed(TracedRecording(self.session.recorder, self.tracer)))

@@ -92,6 +92,10 @@ class Patch(enum.Enum):
         "Trace a task on a pool's thread")
     FUTURE_THEN = ("torch._C:Future", "then", When.TRACING,
         "Trace the callbacks in which DDP's hooks write the gradients")
+    FORMAT_TRACEBACK = ("traceback:TracebackException", "__init__", When.TRACING,
+        "Leave whynan's frames out of a traceback that is printed or logged. `whynan run --watch` does too")
+    THREAD_EXCEPTHOOK = ("threading:", "excepthook", When.TRACING,
+        "The same, for an exception that ends a thread")
     FETCH_MAP = (f"{_FETCH}:_MapDatasetFetcher", "fetch", When.TRACING,
         "Know which samples a batch is made of, and send a worker's labels with it")
     FETCH_ITERABLE = (f"{_FETCH}:_IterableDatasetFetcher", "fetch", When.TRACING,
@@ -114,10 +118,6 @@ class Patch(enum.Enum):
         "Put whynan in the command of a rank that the program launches. Other commands are left as they are")
     PATH_STATS = (_SOURCE_LOADER, "path_stats", When.RUN,
         "Keep the text of the user's modules, to quote them as they ran")
-    FORMAT_TRACEBACK = ("traceback:TracebackException", "__init__", When.RUN,
-        "Leave whynan's frames out of a traceback that the program prints or logs")
-    THREAD_EXCEPTHOOK = ("threading:", "excepthook", When.RUN,
-        "The same, for an exception that ends a thread")
 
     TRAINER_TRAIN = ("transformers.trainer:Trainer", "train", When.RUN_WATCH,
         "Add whynan's callback")
