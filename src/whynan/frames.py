@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import os
 import site as site_module
@@ -138,3 +139,23 @@ def _is_block(rows: list[str]) -> bool:
 
 def _characters(row: str, utf8_offset: int) -> int:
     return len(row.encode(errors="replace")[:utf8_offset].decode(errors="ignore"))
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Return a copy of a frame's variables, and leave no other copy behind.
+
+    Before Python 3.13, reading `f_locals` stores a snapshot on the frame, which keeps a variable's value
+    alive after `del`. The snapshot is left alone if the program holds it, as `locals()`, or a debugger does.
+    """
+    snapshot, code, unshared = frame.f_locals, frame.f_code, {}  # type: ignore[var-annotated]
+    variables = dict(snapshot)
+    is_ours = sys.getrefcount(snapshot) == sys.getrefcount(unshared) + 1  # The frame has the other one.
+    if type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED and is_ours and frame.f_trace is None:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return variables
+
+
+def self_of(frame: FrameType) -> Any:
+    """Return the object whose method a frame is running, or None."""
+    return variables_of(frame).get("self") if frame.f_code.co_varnames[:1] == ("self",) else None

@@ -12,8 +12,7 @@ from whynan.diagnosis.rules import diagnose
 from whynan.diagnosis.upstream import precursors
 from whynan.diagnosis.wording import called_spec, dtype_name, number, op_name, op_phrase, origin_at
 from whynan.graph.evidence import Evidence
-from whynan.graph.sites import Site, module_path, place_of, running_modules
-from whynan.models import plain_path, unwrapped
+from whynan.graph.sites import Site, place_of, scope_of
 from whynan.ops.spec import Family
 from whynan.reports.terminal import describe_subject
 from whynan.results.finding import Elements, Finding, Fix, Layer, Operand, Related, Role, Subject
@@ -239,12 +238,9 @@ def _explain_untraced(finding: Finding, origin: Origin) -> Finding:
 
 def _layers(site: Site) -> tuple[Layer, ...]:
     """Return the modules on the way to the origin, with their siblings."""
-    modules, path = running_modules(site), module_path(site)
-    if not modules or path is None:
+    if (scope := scope_of(site)) is None:
         return ()
-    every = {
-        plain_path(name): type(module).__name__ for name, module in unwrapped(modules[0]).named_modules()
-    }
+    path, every = scope.path(), {each.path: each.kind.__name__ for each in scope.layout.members().values()}
     on_the_way = {name for name in every if not name or f"{path}.".startswith(f"{name}.")}
     near = [name for name in every if name.rpartition(".")[0] in on_the_way]
     shown = on_the_way | set(near[:MAX_LAYERS])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from whynan.graph.calls import Call
-from whynan.graph.sites import Site, library_of, module_path, place_of, running_modules
+from whynan.graph.sites import Site, library_of, module_path, place_of, scope_of
 from whynan.ops.spec import Family, OperandRole, OpSpec
 from whynan.ops.syntax import OpSyntax, literal, parse_place
 from whynan.ops.table import spec_for
@@ -81,9 +81,8 @@ def op_name(site: Site) -> str:
 
 
 def _called(site: Site) -> str | None:
-    modules = running_modules(site) if not site.direct else []
-    if modules and type(modules[-1]).__module__.startswith("torch.nn."):
-        return type(modules[-1]).__name__
+    if not site.direct and (scope := scope_of(site)) and scope.kind.__module__.startswith("torch.nn."):
+        return scope.kind.__name__
     syntax = syntax_at(site)
     # A custom Function is called as `Name.apply`, and its op has the better name.
     return None if syntax is None or syntax.written == "apply" else syntax.written

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from whynan.torch_internals.dispatch import is_exporting
 from whynan.torch_internals.patching import Function
 from whynan.torch_internals.samplers import Indices
 
@@ -133,7 +134,9 @@ subscribers: dict[str, tuple[Listener, ...]] = defaultdict(tuple)
 
 
 def hearing(event: str) -> list[Listener]:
-    """Return the listeners to tell of an event on this thread."""
+    """Return the listeners to tell of an event on this thread. A step that is being exported is none."""
+    if is_exporting():
+        return []
     return [listener for listener in subscribers[event] if listener.hears_this_thread()]
 
 

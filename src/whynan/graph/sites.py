@@ -4,22 +4,11 @@ from __future__ import annotations
 
 from types import CodeType
 from typing import NamedTuple
-from weakref import ReferenceType
-
-import torch
-from torch import nn
 
 from whynan.frames import place_at
-from whynan.models import plain_path, unwrapped
+from whynan.graph.scopes import Scope
 from whynan.ops.traits import Op
 from whynan.results.finding import Place
-
-
-class Scope(NamedTuple):
-    """A running module, and those that called it."""
-
-    module: ReferenceType[torch.nn.Module]
-    outer: Scope | None
 
 
 class Site(NamedTuple):
@@ -80,22 +69,12 @@ def library_of(site: Site) -> Place | None:
     return place_at(*library) if library else None
 
 
-def running_modules(site: Site) -> list[nn.Module]:
-    """Return the modules that were running at a site and are still alive, outermost first."""
+def scope_of(site: Site) -> Scope | None:
+    """Return the module that was running at a site, or at the forward op that it differentiates."""
     while site.scope is None and site.node is not None:
         site = site.node
-    modules = []
-    scope: Scope | None = site.scope
-    while scope is not None:
-        modules.append(scope.module())
-        scope = scope.outer
-    return [module for module in reversed(modules) if module is not None]
+    return site.scope
 
 
 def module_path(site: Site) -> str | None:
-    """Return the path of the innermost running module that the outermost one owns."""
-    modules = running_modules(site)
-    if not modules:
-        return None
-    paths = {id(module): path for path, module in unwrapped(modules[0]).named_modules()}
-    return next((plain_path(paths[id(module)]) for module in reversed(modules) if id(module) in paths), "")
+    return None if (scope := scope_of(site)) is None else scope.path()

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from whynan.events.loaders import with_indices
+from whynan.frames import self_of
 from whynan.integrations.callbacks import Callback, FrameworkWatcher, shadowed
 from whynan.reports.text import say
 from whynan.torch_internals.samplers import Indices
@@ -91,8 +92,8 @@ def _calling_trainer() -> Any:
     """
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), Trainer):
-            return frame.f_locals["self"]
+        if isinstance(caller := self_of(frame), Trainer):
+            return caller
         frame = frame.f_back
     return None
 

@@ -18,6 +18,7 @@ _depth = torch._C._len_torch_dispatch_stack
 _mode_at = torch._C._get_dispatch_stack_at
 _push = torch._C._push_on_torch_dispatch_stack
 _set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
+_EXPORT_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 _CONJUGATE, _NEGATIVE, _ZERO = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
 
 
@@ -63,7 +64,8 @@ def innermost_mode() -> Any:
 
 
 def has_other_modes() -> bool:
-    return _depth() > 1
+    """Return whether a mode that is not whynan's is active."""
+    return any(not isinstance(_mode_at(index), Mode) for index in range(_depth()))
 
 
 class untraced:
@@ -77,6 +79,31 @@ class untraced:
     def __exit__(self, *exception: object) -> None:
         for mode in reversed(self._hidden):
             _push(mode)
+
+
+@contextlib.contextmanager
+def stepped_aside() -> Iterator[None]:
+    """Take whynan's modes off this thread's stack. Unlike `untraced`, this leaves the program's own on."""
+    taken: list[Any] = []
+    while innermost_mode() is not None:
+        taken.insert(0, torch._C._pop_torch_dispatch_stack(None))
+    others = [mode for mode in taken if not isinstance(mode, Mode)]
+    for mode in others:
+        _push(mode)
+    try:
+        yield
+    finally:
+        for _ in others:
+            torch._C._pop_torch_dispatch_stack(None)
+        for mode in taken:
+            _push(mode)
+
+
+def is_exporting() -> bool:
+    """Return whether this thread's ops are being recorded into a graph, or run on fake tensors."""
+    if torch._C._is_tracing():
+        return True
+    return _depth() > 0 and any(torch._C._get_dispatch_mode(key) is not None for key in _EXPORT_MODES)
 
 
 def restore_lazy_keys() -> None:

@@ -86,6 +86,18 @@ class Patch(enum.Enum):
         "Run compiled functions eagerly, so that their lines can be seen")
     COMPILED_CALL = ("torch._dynamo.eval_frame:", "_callback_from_stance", When.TRACING,
         "Learn that a compiled function ran eagerly, to say so")
+    JIT_TRACE = ("torch.jit._trace:", "_trace_impl", When.TRACING,
+        "Step aside while a model is exported. A dispatch mode makes `jit.trace` lose ops")
+    JIT_TRACE_MODULE = ("torch._C:ScriptModule", "_create_method_from_trace", When.TRACING,
+        "The same, for `jit.trace_module`")
+    JIT_TRACE_KEYWORDS = ("torch._C:ScriptModule", "_create_method_from_trace_with_dict", When.TRACING,
+        "The same, with keyword inputs")
+    JIT_GRAPH = ("torch._C:", "_create_graph_by_tracing", When.TRACING,
+        "The same, for the TorchScript exporter to ONNX")
+    FX_TRACE = ("torch.fx:Tracer", "trace", When.TRACING,
+        "The same, for fx and `make_fx`")
+    EXPORT = ("torch.export:", "export", When.TRACING,
+        "The same, for `torch.export` and the default exporter to ONNX")
     THREAD_START = ("threading:Thread", "start", When.TRACING,
         "Trace a new thread. Before torch is imported, `whynan run` imports it at this point")
     POOL_SUBMIT = ("concurrent.futures:ThreadPoolExecutor", "submit", When.TRACING,
@@ -163,6 +175,7 @@ _OTHER_CHANGES = """\
 | A dispatch mode, and entries in each autograd node's `metadata` | tracing | See each op, and tie a node to its line |
 | A pair of optimizer step hooks: global, or on each watched optimizer | tracing, watching | See each update, and veto it |
 | Global hooks for the registration of parameters and buffers | tracing | See a bad value come in from a checkpoint |
+| A higher recursion limit | modules traced 32 or more deep | Make up for the frames that whynan adds |
 | Callbacks of `os.register_at_fork`, which cannot be removed | from the first use | Leave a forked child untraced, and with no lock held |
 | A `_next_index` attribute on a DataLoader's iterator, which stays | watching | Know each batch's dataset indices |
 | Attributes on a Trainer, its optimizer, or Lightning's loops | the callbacks | See each step, and run it again |

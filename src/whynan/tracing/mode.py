@@ -19,7 +19,7 @@ from whynan.graph.calls import Call, detached, returned_tensors, size_of
 from whynan.graph.sites import Site
 from whynan.ops.traits import BY_ID, Op, op_for
 from whynan.torch_internals.autograd import ENGINE_CODE, current_node, next_node_number
-from whynan.torch_internals.dispatch import has_wrapper, innermost_mode, restore_lazy_keys
+from whynan.torch_internals.dispatch import has_other_modes, has_wrapper, innermost_mode, restore_lazy_keys
 from whynan.tracing import propagation, special_ops
 from whynan.tracing.thread import TracedThread
 from whynan.tracing.tracer import Tracer, tick
@@ -45,7 +45,8 @@ class TracingMode(TracedThread):
         self, func: Any, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: Any = _NO_KEYWORDS
     ) -> Any:
         if types and has_wrapper(types):
-            return NotImplemented
+            # NotImplemented goes straight to the subclass, past any mode beneath this one.
+            return func(*args, **kwargs) if has_other_modes() else NotImplemented
         op = _known_op(id(func)) or op_for(func)
         if op.may_redispatch:
             restore_lazy_keys()

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 
-from whynan.frames import UserCode
+from whynan.frames import UserCode, variables_of
 from whynan.models import named_buffers, named_weights
 from whynan.results.finding import Subject
 from whynan.values import storage_id
@@ -41,7 +41,7 @@ class TensorNames:
         frame = self._user_code.innermost(sys._getframe())
         for _ in range(MAX_FRAMES):
             if frame is not None:
-                variables += frame.f_locals.items()
+                variables += variables_of(frame).items()
                 frame = self._user_code.innermost(frame.f_back)
         # isinstance would wake lazy proxies.
         models = [(f"{name}.", value) for name, value in variables if issubclass(type(value), nn.Module)]

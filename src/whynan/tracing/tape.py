@@ -79,7 +79,8 @@ class Tape:
                 if len(self._backward_ops) > MIN_BACKWARD_OPS or not self.calls:
                     self._drop_backward_op()
                 else:
-                    self.size -= self.calls.popleft().size
+                    oldest = self.calls.popleft()  # Another thread may change the size during this call.
+                    self.size -= oldest.size
         except IndexError:  # Another thread has emptied it meanwhile.
             self.size = 0
 

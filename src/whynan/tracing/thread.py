@@ -11,7 +11,8 @@ from weakref import WeakKeyDictionary
 import torch
 
 from whynan.events.listener import Backward, Update
-from whynan.graph.sites import Scope, Site
+from whynan.graph.scopes import Scope
+from whynan.graph.sites import Site
 from whynan.ops.traits import Op
 from whynan.results.finding import Phase
 from whynan.torch_internals.autograd import ENGINE_CODE, current_node

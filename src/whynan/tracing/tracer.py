@@ -14,6 +14,7 @@ from whynan.frames import UserCode
 from whynan.graph.calls import Call, detached
 from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.tensors import outside_transforms
+from whynan.tracing.called_models import CalledModels
 from whynan.tracing.evidence_store import EvidenceStore
 from whynan.tracing.labels import LabelStore
 from whynan.tracing.names import TensorNames
@@ -66,6 +67,7 @@ class Tracer:
         self.tape = Tape(capture.budget // 2)
         self.evidence = EvidenceStore(self.tape, self.labels, capture.budget // 2)
         self.batches = DeliveredBatches(self.tape)
+        self.called_models = CalledModels(self.tape)
         self.names = TensorNames(self.user_code)
         self.round_trips = RoundTrips()
         self.bad_reads: deque[Call] = deque(maxlen=MAX_BAD_READS)

@@ -16,7 +16,15 @@ from whynan.torch_internals.compiling import eager_execution
 from whynan.torch_internals.dispatch import innermost_mode
 from whynan.torch_internals.patching import Function, Patches, Shared
 from whynan.torch_internals.samplers import run_worker_loop
-from whynan.tracing.hooks import anomaly, external_tensors, host_reads, optimizer_fast_path, threads, training
+from whynan.tracing.hooks import (
+    anomaly,
+    exports,
+    external_tensors,
+    host_reads,
+    optimizer_fast_path,
+    threads,
+    training,
+)
 from whynan.tracing.hooks.loaders import LoaderTracking
 from whynan.tracing.mode import trace_this_thread
 from whynan.tracing.observer import Exporter, Observer
@@ -28,7 +36,7 @@ def _install() -> Callable[[], None]:
     with contextlib.ExitStack() as undo:
         patches = Patches()
         undo.callback(patches.undo)
-        for part in (host_reads, optimizer_fast_path, threads, training):
+        for part in (exports, host_reads, optimizer_fast_path, threads, training):
             part.install(patches)
         for listener in (training.TrainingTracking(), LoaderTracking(), _WorkerTracing()):
             undo.enter_context(subscribed(listener))

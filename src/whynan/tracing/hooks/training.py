@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import os
 import sys
-import traceback
 import weakref
 from typing import Any, NamedTuple
 
@@ -13,21 +12,20 @@ from torch import nn
 
 from whynan.batches import tensors_in
 from whynan.events.listener import Backward, Listener, Update
-from whynan.graph.calls import Call
-from whynan.graph.sites import Scope, place_of
+from whynan.graph.scopes import Scope
+from whynan.graph.sites import place_of
 from whynan.models import named_weights
 from whynan.ops.traits import pseudo_op
-from whynan.torch_internals.entry_points import is_module_call
 from whynan.torch_internals.patch_table import Patch
-from whynan.torch_internals.patching import Function, Patches
+from whynan.torch_internals.patching import Function, Patches, lock
 from whynan.tracing.nodes import SITE, TracedBackward
 from whynan.tracing.samples import Batch
 from whynan.tracing.thread import TracedThread, traced_thread, while_tracing
 from whynan.tracing.tracer import Tracer, tick
 
-MAX_CALLERS = 16
-"""How many frames are searched for the module that a call belongs to."""
-_BACKWARD, _MODEL = pseudo_op("backward"), pseudo_op("model")
+LEVELS_PER_RAISE = 32
+"""Each module call has one frame more under the tracer. So the recursion limit is raised once in so many."""
+_BACKWARD = pseudo_op("backward")
 _make = tuple.__new__
 
 
@@ -70,24 +68,43 @@ class TrainingTracking(Listener):
     def enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (thread := traced_thread()) is None:
             return None
-        outer = thread.scope
-        if outer is None and thread.backward is None and not thread.is_loading:
-            return thread, None, _enter_model(thread, module, (args, kwargs))
-        first_run = thread.checkpoint_site() if outer is None else None
-        thread.scope = _make(Scope, (weakref.ref(module), first_run.scope if first_run else outer))
+        if (outer := thread.scope) is None:
+            if thread.backward is None and not thread.is_loading:
+                return thread, None, _enter_model(thread, module, (args, kwargs))
+            first_run = thread.checkpoint_site()
+            thread.scope = _scope(thread.tracer, module, first_run.scope if first_run else None)
+            return thread, None, None
+        depth = outer.depth + 1
+        thread.scope = _make(Scope, (weakref.ref(module), outer, type(module), outer.layout, depth))
+        if not depth % LEVELS_PER_RAISE:
+            _raise_recursion_limit(1)
         return thread, outer, None
 
     def leave_module(self, module: nn.Module, entered: Any, succeeded: bool) -> None:
         thread, thread.scope, call = entered
         if call is not None and succeeded:
             _leave_model(thread, module, call)
+        elif thread.scope is not None and not (thread.scope.depth + 1) % LEVELS_PER_RAISE:
+            _raise_recursion_limit(-1)
+
+
+def _raise_recursion_limit(times: int) -> None:
+    """Add room for the wrappers' frames, and half as much again for those that handle an op."""
+    with lock, contextlib.suppress(RecursionError):  # The program may have lowered the limit meanwhile.
+        sys.setrecursionlimit(sys.getrecursionlimit() + times * LEVELS_PER_RAISE * 3 // 2)
+
+
+def _scope(tracer: Tracer, module: nn.Module, outer: Scope | None) -> Scope:
+    if outer is None:
+        return Scope(weakref.ref(module), None, type(module), tracer.called_models.layout_of(module), 0)
+    return Scope(weakref.ref(module), outer, type(module), outer.layout, outer.depth + 1)
 
 
 def _enter_model(thread: TracedThread, module: nn.Module, arguments: Any) -> _ModelCall:
-    tracer, owner, is_first = thread.tracer, None, False
+    tracer, scope, is_first = thread.tracer, None, False
     with tracer.own_work("look at a model's input"):
-        owner = _owner(module)
-        model = module if owner is None else owner
+        model = tracer.called_models.owner_of(module)
+        scope = _scope(tracer, module, None if model is module else _scope(tracer, model, None))
         is_first = id(model) not in tracer.names.models
         tracer.names.models[id(model)] = model
         inputs = [tensor for tensor in tensors_in(arguments) if not tensor.is_nested and tensor.dim()]
@@ -96,15 +113,12 @@ def _enter_model(thread: TracedThread, module: nn.Module, arguments: Any) -> _Mo
         if batch or not any(tensor.grad_fn is not None for tensor in inputs[:1]):
             thread.batch = batch or (Batch(len(inputs[0])) if inputs else None)
     tracer.observer.before_model()
-    thread.scope = Scope(weakref.ref(module), None if owner is None else Scope(weakref.ref(owner), None))
+    thread.scope = scope
     return _ModelCall(tick(), tracer.bad_results, is_first)
 
 
 def _leave_model(thread: TracedThread, module: nn.Module, call: _ModelCall) -> None:
     tracer = thread.tracer
-    # Scopes refer to modules weakly. After `Net()(x).backward()` their paths are still wanted, so the
-    # tape keeps the model alive for a while.
-    tracer.tape.add(Call(thread.site(_MODEL, None), (module,), {}, None, None, tracer.tape.overhead))
     if call.is_first and tracer.labels.by_storage:
         with tracer.own_work("look at a model's weights"):
             _note_unwritten_weight(tracer, module)
@@ -122,23 +136,6 @@ def _note_unwritten_weight(tracer: Tracer, model: nn.Module) -> None:
                 "so it holds whatever was in memory, which in another run may be NaN"
             )
             return
-
-
-def _owner(module: nn.Module) -> nn.Module | None:
-    """Return the outermost module whose method, such as `training_step`, is calling `module`."""
-    owner = None
-    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), MAX_CALLERS):
-        if frame.f_code.co_varnames[:1] == ("self",) and not is_module_call(frame.f_code):
-            caller = frame.f_locals.get("self")
-            if _holds(caller, module if owner is None else owner):
-                owner = caller
-    return owner
-
-
-def _holds(holder: Any, module: nn.Module) -> bool:
-    if holder is module or not issubclass(type(holder), nn.Module):  # isinstance would wake lazy proxies.
-        return False
-    return hasattr(holder, "training") and any(each is module for each in holder.modules())
 
 
 def install(patches: Patches) -> None:
