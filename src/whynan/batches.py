@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 MAX_ITEMS = 4096
 MAX_DEPTH = 8
-"""A search looks at so many items of each container, and goes so many levels down."""
+"""A search looks at so many objects in all, and at so many items of each, and goes so many levels down."""
 SCALARS = (int, float, bool, str, bytes, type(None))
 _NOT_DATA = (nn.Module, nn.Parameter, Optimizer, DataLoader, Dataset, ModuleType)
 
@@ -33,7 +33,7 @@ def arrays_in(batch: Any, name: str = "", *, exhaustive: bool = False) -> Iterat
         seen[id(value)] = value
         if isinstance(value, Tensor | np.ndarray):
             yield path, value
-        elif depth < MAX_DEPTH and (exhaustive or may_hold_data(value)):
+        elif depth < MAX_DEPTH and (exhaustive or (len(seen) <= MAX_ITEMS and may_hold_data(value))):
             parts = itertools.islice(parts_of(value), None if exhaustive else MAX_ITEMS)
             below = depth if exhaustive and isinstance(value, list | tuple | dict) else depth + 1
             waiting += [(path + step, item, below) for step, item in parts if type(item) not in SCALARS][::-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import inspect
 import itertools
 import os
@@ -159,3 +160,10 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
 def self_of(frame: FrameType) -> Any:
     """Return the object whose method a frame is running, or None."""
     return variables_of(frame).get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+
+
+def set_variable(frame: FrameType, name: str, value: object) -> None:
+    """Assign to a variable of a running function."""
+    frame.f_locals[name] = value
+    if sys.version_info < (3, 13):  # There `f_locals` is only a snapshot.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))

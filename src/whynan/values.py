@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan import faults
 from whynan.results.finding import BadValue
 from whynan.torch_internals.tensors import readable
 
@@ -96,6 +97,6 @@ def storage_id(tensor: Tensor) -> int:
     """Return a number that is equal for views of the same memory, while that memory is alive."""
     try:
         return id(tensor.untyped_storage())
-    except (RuntimeError, NotImplementedError):
+    except faults.ours(RuntimeError, NotImplementedError):
         values = readable(tensor)
         return id(tensor if values is None else values.untyped_storage())

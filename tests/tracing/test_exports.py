@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
+from traced_runs import diagnose, leaf
 
 import whynan
-from traced_runs import diagnose, leaf
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

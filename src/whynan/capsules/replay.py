@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan import faults
 from whynan.capsules import allowlist
 from whynan.capsules.arguments import decode_argument, tensor_named
 from whynan.capsules.format import MAX_TENSOR_BYTES, SavedCall, Slice
@@ -150,6 +151,8 @@ def _as_format_error(op: SavedCall) -> Iterator[None]:
         yield
     except FormatError:
         raise
-    except (*RERUN_ERRORS, AssertionError) as error:  # meta kernels, which are Python, use `assert`
+    except faults.ours(
+        *RERUN_ERRORS, AssertionError
+    ) as error:  # meta kernels, which are Python, use `assert`
         reason = str(error).partition("\n")[0]
         raise FormatError(f"{op.name} rejects its arguments: {reason}") from None

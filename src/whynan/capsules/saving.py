@@ -32,7 +32,7 @@ def save_capsule(finding: Finding, reproduction: Reproduction, directory: Path) 
     """Write a capsule, and return the finding with its path or with a note of why there is none."""
     try:
         folder = run_in_clean_thread(lambda: _write_capsule(finding, reproduction, directory))
-    except Exception as error:
+    except faults.ours(Exception) as error:
         return finding.noted(f"The capsule could not be saved in {directory}: {_reason(error)}.")
     return dataclasses.replace(finding, capsule=str(folder))
 
@@ -81,7 +81,7 @@ def _add(finding: Finding, what: str, write: Callable[[Path], None]) -> Finding:
         return finding
     try:
         run_in_clean_thread(lambda: write(Path(folder)))
-    except Exception as error:
+    except faults.ours(Exception) as error:
         return finding.noted(f"{what} could not be added to the capsule: {_reason(error)}.")
     return finding
 

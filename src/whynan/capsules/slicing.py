@@ -47,7 +47,7 @@ def find_reproduction(finding: Finding, evidence: Evidence | None) -> Reproducti
     """
     try:
         return run_in_clean_thread(lambda: _first_that_reproduces(finding, evidence))
-    except Exception as error:
+    except faults.ours(Exception) as error:
         return Reproduction(why_no_slice=f"cutting them out failed with {faults.describe(error)}")
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-
+from whynan import faults
 from whynan.graph.evidence import Evidence
 from whynan.graph.graph import Graph
 from whynan.graph.interpreter import RERUN_ERRORS, Interpreter
@@ -27,7 +26,7 @@ def float64_avoids(evidence: Evidence, index: Index) -> bool | None:
     graph = Graph.of([*(part for call in calls[:-1] for part in call.parts()), evidence.call], evidence)
     interpreter = Interpreter(in_float64)
     for node in graph.nodes:
-        with contextlib.suppress(*RERUN_ERRORS):
+        with faults.suppress(*RERUN_ERRORS):
             interpreter.run(node)
     if (results := interpreter.results.get(graph.nodes[-1])) is None:
         return None

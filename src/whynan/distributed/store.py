@@ -13,6 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from whynan import faults
 from whynan.results import codec
 from whynan.results.finding import Finding
 from whynan.torch_internals.process_groups import connect, default_store, prefixed
@@ -100,7 +101,7 @@ def _torchrun_store(process: int) -> JobStore | None:
         store = connect(environment["MASTER_ADDR"], int(environment["MASTER_PORT"]))
         prefix = f"whynan/{environment.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         return JobStore(prefixed(prefix, store), int(environment["RANK"]), int(environment["WORLD_SIZE"]))
-    except (KeyError, ValueError, Unreachable):
+    except faults.ours(KeyError, ValueError, Unreachable):
         return None
 
 

@@ -41,10 +41,10 @@ def _wrap_engine(run: Function) -> Function:
                 for listener in hearing("before_backward"):
                     listener.before_backward(backward)
                 result = run(roots, *args, **kwargs)
+                _end(backward, None)
             except BaseException as error:
                 _end(backward, error)
                 raise
-            _end(backward, None)
             backward.gradients = result or ()
             for listener in hearing("after_backward"):
                 listener.after_backward(backward)

@@ -62,6 +62,7 @@ class Update:
     scaler: GradScaler | None = None
     """The enabled scaler whose `step` made the call."""
     has_closure: bool = False
+    closure_calls: int = 0
     outer: Update | None = None
     """The update of another optimizer that this one is a part of."""
     is_vetoed: bool = False
@@ -75,6 +76,8 @@ class Listener:
 
     optimizers: Sequence[Optimizer] | None = None
     """The optimizers whose updates it hears of. None stands for each that is not stepped by another."""
+    may_veto = False
+    """Whether `allows` may answer False. An update with a closure has to be prepared for that."""
     follows_indices = False
     """Whether `next_batch` needs to know the dataset indices, which takes more hooks."""
 
@@ -87,7 +90,7 @@ class Listener:
     def before_backward(self, backward: Backward) -> None: ...
 
     def backward_ended(self, backward: Backward, error: BaseException | None) -> None:
-        """The engine has returned or raised. Clean up here: it always follows `before_backward`."""
+        """The engine has returned or raised. Clean up here. If that is interrupted, it is called again."""
 
     def after_backward(self, backward: Backward) -> None:
         """The pass has succeeded."""
@@ -114,7 +117,10 @@ class Listener:
         This runs very often, so `hears_this_thread` is not consulted.
         """
 
-    def leave_module(self, module: nn.Module, entered: Any, succeeded: bool) -> None: ...
+    def leave_module(self, module: nn.Module, entered: Any) -> None: ...
+
+    def module_raised(self, module: nn.Module) -> None:
+        """An exception is leaving the call. It may have cut `enter_module` or `leave_module` short."""
 
     def next_batch(self, iterator: Any, advance: Advance) -> tuple[Any, Indices]:
         """Return the batch with which a DataLoader's iterator answers `next`, and its indices."""

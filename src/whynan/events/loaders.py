@@ -51,7 +51,7 @@ def _collect_draws() -> Iterator[Draws]:
     draws: Draws = []
     _collecting[id(draws)] = draws
     try:
-        with _DRAW_HOOK:
+        with _DRAW_HOOK.held():
             yield draws
     finally:
         del _collecting[id(draws)]

@@ -13,16 +13,18 @@ from whynan.torch_internals.patching import Function, Shared
 
 def _wrap_call(call: Function) -> Function:
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        entered, succeeded = [], False
+        entered = []
         try:
             for listener in subscribers["enter_module"]:
                 if (token := listener.enter_module(module, args, kwargs)) is not None:
                     entered.append((listener, token))
             result = call(module, *args, **kwargs)
-            succeeded = True
-        finally:
             for listener, token in reversed(entered):
-                listener.leave_module(module, token, succeeded)
+                listener.leave_module(module, token)
+        except BaseException:
+            for listener in subscribers["enter_module"]:
+                listener.module_raised(module)
+            raise
         return result
 
     return call_module

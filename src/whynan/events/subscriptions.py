@@ -43,43 +43,52 @@ def _needs(kind: type[Listener]) -> _Needs:
 
 
 class Subscription:
-    """A listener's place among the subscribers, from its construction until `cancel`."""
+    """A listener's place among the subscribers, from `start` until `cancel`. It can be started again.
+
+    A signal handler's exception can interrupt either. A further `cancel` then finishes the job.
+    """
 
     def __init__(self, listener: Listener) -> None:
-        self._listener: Listener | None = listener
-        self._needs = needs = _needs(cast(Any, type(listener)))
+        self._listener = listener
+        self._needs = _needs(cast(Any, type(listener)))
         self._optimizers: Sequence[Optimizer | None] = ()
+        self._is_started = False
+
+    def start(self) -> None:
+        listener, needs, self._is_started = self._listener, self._needs, True
         if needs.hears_updates:
             self._optimizers = [None] if listener.optimizers is None else list(listener.optimizers)
         with lock:
             for hook in needs.hooks:
-                hook.acquire()
+                hook.acquire(self)
             for optimizer in self._optimizers:
-                updates.hook(optimizer)
+                updates.hook(optimizer, self)
             for event in needs.events:
                 subscribers[event] += (listener,)
 
     def cancel(self) -> None:
-        """Stop the events, and remove each hook that no other listener needs. A second call does nothing."""
-        listener, self._listener = self._listener, None
-        if listener is None:
+        """Stop the events, and remove each hook that no other listener needs."""
+        if not self._is_started:
             return
         with lock:
             for event in self._needs.events:
-                subscribers[event] = tuple([each for each in subscribers[event] if each is not listener])
+                subscribers[event] = tuple(
+                    [each for each in subscribers[event] if each is not self._listener]
+                )
             for optimizer in self._optimizers:
-                updates.unhook(optimizer)
+                updates.unhook(optimizer, self)
             for hook in self._needs.hooks:
-                hook.release()
-        self._optimizers = ()
+                hook.release(self)
         if "before_backward" in self._needs.events and not hearing("before_backward"):
             scalers.forget_scaler()  # Its `update` may now go unseen.
+        self._optimizers, self._is_started = (), False
 
 
 @contextlib.contextmanager
 def subscribed(listener: Listener) -> Iterator[None]:
     subscription = Subscription(listener)
     try:
+        subscription.start()
         yield
     finally:
         subscription.cancel()

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 from torch import Tensor, UntypedStorage
 
 from whynan.graph.calls import Call
 from whynan.graph.sites import Site
-from whynan.torch_internals.tensors import readable
+from whynan.torch_internals.tensors import is_mapped, readable
+from whynan.weak_maps import WeakMap
 
 
 class Write(NamedTuple):
@@ -22,7 +22,7 @@ class Write(NamedTuple):
     """The version counter of the written tensor, before the write."""
 
 
-Writes = WeakKeyDictionary[UntypedStorage, deque[Write]]
+Writes = WeakMap[UntypedStorage, deque[Write]]
 """The latest writes to each storage."""
 
 
@@ -66,9 +66,9 @@ class Evidence:
         if kept is not tensor:
             return None if kept is None or kept.is_meta else kept
         values = readable(tensor)
-        if values is None:
+        if values is None or not is_mapped(values):
             return None
-        writes = (write.site for write in tuple(self.writes.get(values.untyped_storage(), ())))
+        writes = (write.site for write in tuple(self.writes.get(values.untyped_storage()) or ()))
         return (
             None if any(site.clock > call.site.clock and not site.op.is_view for site in writes) else tensor
         )

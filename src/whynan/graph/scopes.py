@@ -60,6 +60,7 @@ class Scope(NamedTuple):
     layout: Layout
     """That of the outermost module."""
     depth: int
+    """How many module calls surround this one."""
 
     def path(self) -> str:
         """Return the path of the innermost running module that the outermost one owns."""

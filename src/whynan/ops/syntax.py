@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, final
 
+from whynan import faults
 from whynan.ops.spec import OpSpec
 from whynan.ops.table import spec_for
 from whynan.results.finding import Place
@@ -156,7 +157,7 @@ def literal(node: ast.AST | None) -> Any:
     """Return the value of a literal such as -1 or (0, 2), or None for anything that would have to be run."""
     try:
         return ast.literal_eval(node) if isinstance(node, ast.expr) else None
-    except (ValueError, TypeError):
+    except faults.ours(ValueError, TypeError):
         return None
 
 
@@ -193,5 +194,5 @@ def parse_source(text: str) -> ast.Module | None:
     with warnings.catch_warnings(action="ignore"):  # Python has warned of this text's escapes already
         try:
             return ast.parse(text)
-        except (SyntaxError, ValueError):
+        except faults.ours(SyntaxError, ValueError):
             return None

@@ -17,7 +17,6 @@ import dis
 import functools
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -31,6 +30,7 @@ from whynan.models import ModelFinder, parameters_of
 from whynan.recording.track import probe
 from whynan.torch_internals.tensors import readable
 from whynan.values import floats
+from whynan.weak_maps import WeakMap
 
 MAX_CHANCE = 1e-4
 """Two sets of weights are related if independent ones would be as close less often than this."""
@@ -71,9 +71,9 @@ class Jobs:
         self._steps = steps
         self._models = models
         self._before_restart = before_restart
-        self._members: weakref.WeakKeyDictionary[Optimizer, _Member] = weakref.WeakKeyDictionary()
+        self._members: WeakMap[Optimizer, _Member] = WeakMap()
         # `torch.utils.swap_tensors` refuses a tensor that has a weak reference, so its storage stands for it.
-        self._trained: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._trained: WeakMap[torch.UntypedStorage, None] = WeakMap()
         self._initial: _Probes = {}
         """The weights with which this job began."""
         self._initial_since = 0
@@ -92,14 +92,16 @@ class Jobs:
 
     def note_update(self, optimizer: Optimizer) -> None:
         """Learn where an optimizer steps. If it is an earlier job's, that job never ended."""
-        member = self._members.setdefault(optimizer, _Member(self._steps.earlier))
+        if (member := self._members.get(optimizer)) is None:
+            member = self._members[optimizer] = _Member(self._steps.earlier)
         if member.job_start < self._steps.earlier:
             self._count_from(member.job_start)
         if not member.stepped:
             member.stepped, member.thread = _stack(), threading.current_thread()
             weights = parameters_of(optimizer)
             others = [each for model in self._models.owners(weights) for each in nn.Module.parameters(model)]
-            self._trained.update(_storages([*weights, *others]))
+            for storage in _storages([*weights, *others]):
+                self._trained[storage] = None
 
     def _live_members(self) -> dict[Optimizer, _Member]:
         return {key: each for key, each in self._members.items() if each.job_start >= self._steps.earlier}
@@ -126,7 +128,7 @@ class Jobs:
             self._count_from(self._initial_since)
             return
         self._count_from(self._steps.in_all_jobs)
-        self._trained.clear()
+        self._trained = WeakMap()
         self._initial, self._round_line = probes, None
         if not is_repeat:
             self._initial_since = self._steps.earlier
@@ -136,7 +138,7 @@ class Jobs:
             self._before_restart()
             self._steps.earlier, self._steps.finished = start, self._steps.in_all_jobs - start
             self._initial_since = min(self._initial_since, start)
-            for member in self._members.values():
+            for _, member in self._members.items():
                 member.job_start = min(member.job_start, start)
 
 

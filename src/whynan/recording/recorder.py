@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -34,6 +32,7 @@ from whynan.results.history import Alert, History
 from whynan.torch_internals.autograd import is_transformed
 from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.tensors import readable
+from whynan.weak_maps import WeakMap
 
 MAX_PENDING_LOSSES = 256
 
@@ -59,7 +58,7 @@ class _OpenStep(threading.local):
     activations: Activations | None = None
     backward_line: Place | None = None
     is_first_pass: bool = True
-    readings: weakref.WeakKeyDictionary[Update, Reading] = field(default_factory=weakref.WeakKeyDictionary)
+    readings: WeakMap[Update, Reading] = field(default_factory=WeakMap)
     pending: dict[Track, tuple[dict[Key, float], Sample]] = field(default_factory=dict)
 
 
@@ -109,7 +108,7 @@ class Recorder:
         try:
             if self._is_recording:
                 self._jobs.note_creation(optimizer, self._user_code.innermost(sys._getframe()))
-        except Exception as error:
+        except faults.ours(Exception) as error:
             self._give_up(error)
 
     def _end_job(self) -> None:
@@ -136,7 +135,7 @@ class Recorder:
             try:
                 with torch.no_grad():
                     self._sample_graph([root for root in backward.roots if isinstance(root, Tensor)])
-            except Exception as error:
+            except faults.ours(Exception) as error:
                 self._give_up(error)
         elif self._open.is_first_pass:
             self._open.activations = self._open.backward_line = None
@@ -192,7 +191,7 @@ class Recorder:
                     self._jobs.note_update(optimizer)
                 if self._is_recording and (track := self._tracks.of(optimizer, parameters)):
                     sample = track.request(read, parameters, self._open.activations)
-            except Exception as error:
+            except faults.ours(Exception) as error:
                 self._give_up(error)
             read.complete()
             rescale_inf_norms(sizes, list(gradients.values()))
@@ -216,7 +215,7 @@ class Recorder:
 
     def after_update(self, update: Update) -> None:
         """Count an update and enter it in the history, unless it was vetoed or its GradScaler skipped it."""
-        reading = self._open.readings.pop(update, None)
+        reading = self._open.readings.get(update)
         # A fused optimizer is called even for a step that its scaler skips.
         is_skipped = update.scaler is not None and reading is not None and not reading.gradients_are_finite
         if not (update.is_vetoed or is_skipped):
@@ -224,7 +223,7 @@ class Recorder:
             try:
                 for track, (values, sample) in pending.items():
                     self._enter(track, values, sample)
-            except Exception as error:
+            except faults.ours(Exception) as error:
                 self._give_up(error)
             self.steps.finished += 1
             self._open.losses, self._open.is_first_pass = [], True
@@ -273,7 +272,7 @@ class Recorder:
         }
         try:
             send(self.writer, scalars, self.steps.earlier + row.step)
-        except Exception as error:  # The writer is the user's, so this is no bug of ours.
+        except faults.ours(Exception) as error:  # The writer is the user's, so this is no bug of ours.
             self.writer = None
             say(f"could not send the history to its writer, and will not try again: {error!r}")
 
@@ -293,7 +292,7 @@ class Recorder:
         tracks = [track for track in self._tracks if track.log.rows]
         for track in tracks:
             # The history is wanted even where the weights cannot be read, as on a device that has failed.
-            with contextlib.suppress(RuntimeError), untraced(), torch.no_grad():
+            with faults.suppress(RuntimeError), untraced(), torch.no_grad():
                 if (optimizer := track.optimizer()) is not None:
                     track.measure_last_update(parameters_of(optimizer))
         return History(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from whynan.recording.layers import layer_names
 from whynan.recording.track import Track
 from whynan.results.finding import Place
 from whynan.results.history import MAX_OPTIMIZERS, OptimizerRecord
+from whynan.weak_maps import WeakMap
 
 MAX_IDLE_STEPS = 256
 """After so many steps without an update, a live optimizer's track may be given to a new one."""
@@ -35,7 +35,7 @@ class Tracks:
         self._steps = steps
         self._models = models
         self._users_line = users_line
-        self._creations: weakref.WeakKeyDictionary[Optimizer, _Creation] = weakref.WeakKeyDictionary()
+        self._creations: WeakMap[Optimizer, _Creation] = WeakMap()
 
     def __iter__(self) -> Iterator[Track]:
         return iter(self.all)
@@ -50,7 +50,7 @@ class Tracks:
         self._creations[optimizer] = _Creation(self._steps.finished, self._users_line(), initial)
 
     def has_lbfgs(self) -> bool:
-        known = [*self._creations, *(track.optimizer() for track in self.all)]
+        known = [*self._creations.live_keys(), *(track.optimizer() for track in self.all)]
         return any(isinstance(optimizer, LBFGS) for optimizer in known)
 
     def of(self, optimizer: Optimizer, parameters: list[Tensor]) -> Track | None:
@@ -65,7 +65,7 @@ class Tracks:
 
     def _predecessor(self, optimizer: Optimizer, parameters: list[Tensor]) -> Track | None:
         """Return the track to carry on, where a loop makes the same optimizer anew for each round."""
-        creation = self._creations.get(optimizer, _Creation())
+        creation = self._creations.get(optimizer) or _Creation()
         if creation.place is None:
             return None
         for track in self.all:
@@ -82,7 +82,7 @@ class Tracks:
             if idle.optimizer() is not None and _last_step(idle) >= self._steps.finished - MAX_IDLE_STEPS:
                 return None
             self.all.remove(idle)
-        creation = self._creations.get(optimizer, _Creation())
+        creation = self._creations.get(optimizer) or _Creation()
         record = OptimizerRecord(
             kind=type(optimizer).__name__,
             momentum=_setting(optimizer, "momentum"),
@@ -96,7 +96,7 @@ class Tracks:
 
 
 def _setting(optimizer: Optimizer, name: str) -> float | None:
-    value = optimizer.defaults.get(name)
+    value = getattr(optimizer, "defaults", {}).get(name)
     return float(value) if isinstance(value, int | float) else None
 
 

@@ -45,7 +45,7 @@ def choose_fix(
         return ChosenFix(finding)
     try:
         return run_in_clean_thread(lambda: _best_fix(finding, evidence, history, recent))
-    except Exception as error:
+    except faults.ours(Exception) as error:
         note = f"No edit is offered, because looking for one failed: {faults.describe(error)}"
         return ChosenFix(finding.noted(note))
 

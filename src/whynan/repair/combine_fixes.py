@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from whynan import faults
 from whynan.graph.calls import Call
 from whynan.graph.evidence import Evidence
 from whynan.graph.interpreter import RERUN_ERRORS
@@ -85,7 +86,7 @@ def _loss_graph(
         return None
     try:
         return LossGraph.of(loss, recent, evidence)
-    except RERUN_ERRORS:  # as for a loss inside a torch.func transform
+    except faults.ours(*RERUN_ERRORS):  # as for a loss inside a torch.func transform
         return None
 
 

@@ -9,6 +9,7 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
+from whynan import faults
 from whynan.graph.calls import is_float
 from whynan.graph.interpreter import RERUN_ERRORS
 from whynan.graph.transforms import Differentiation, widened_value
@@ -86,7 +87,7 @@ class Trial:
             old, old_gradients = self._run(before, operands)
             new, new_gradients = self._run(after, operands)
             exact = before(*map(widened_value, operands)) if in_float64 else old
-        except RERUN_ERRORS:
+        except faults.ours(*RERUN_ERRORS):
             return None
         if not (is_float(old) and is_float(new)) or new.shape != old.shape:
             return None

@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from whynan import faults
 from whynan.graph.calls import Call
 from whynan.graph.evidence import Evidence
 from whynan.graph.graph import Graph, calls_behind
@@ -109,7 +110,7 @@ class LossGraph:
         try:
             loss = self.graph.rerun(transform).read(self.graph.edge_to(self.loss))
             gradients = [] if loss is None else differentiation.gradients(loss)
-        except RERUN_ERRORS:
+        except faults.ours(*RERUN_ERRORS):
             return None
         # There is no gradient under torch.func, whose autograd nodes are not tied to calls.
         return all_finite([loss, *gradients]) if gradients else None

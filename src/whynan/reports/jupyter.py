@@ -6,6 +6,7 @@ import traceback
 import uuid
 from collections.abc import Sequence
 
+from whynan import faults
 from whynan.reports.html import findings_fragment
 from whynan.reports.paths import cell_name, ipython_shell
 from whynan.results.finding import Finding
@@ -30,7 +31,7 @@ def display(findings: Sequence[Finding], history: History | None = None) -> bool
     identity = {"display_id": _displays.setdefault(key, uuid.uuid4().hex)}
     try:
         shell.display_pub.publish(bundle(findings, history), transient=identity, update=again)
-    except Exception:  # the caller falls back on text
+    except faults.ours(Exception):  # the caller falls back on text
         return False
     return True
 

@@ -7,6 +7,8 @@ import sys
 from pathlib import PurePath
 from typing import Any
 
+from whynan import faults
+
 
 def short_path(file: str) -> str:
     """Return a path relative to the working folder or to site-packages, or the name of a notebook cell."""
@@ -18,7 +20,7 @@ def short_path(file: str) -> str:
             return str(PurePath(*parts[parts.index(marker) + 1 :]))
     try:
         return file.removeprefix(os.getcwd() + os.sep)
-    except OSError:
+    except faults.ours(OSError):
         return file
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import unicodedata
 from collections.abc import Iterable
 from typing import TextIO
+
+from whynan import faults
 
 Line = list[tuple[str, str]]
 """Pieces of one line, each with its rich style."""
@@ -33,7 +34,7 @@ def plain(lines: Iterable[Line]) -> str:
 def show(lines: list[Line], stream: TextIO | None = None) -> None:
     """Write to `stream` (stderr by default), in colour if it is a terminal that wants it."""
     stream = stream or sys.stderr
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # a closed pipe must not end the training
+    with faults.suppress(OSError, ValueError, AttributeError):  # a closed pipe must not end the training
         if stream.isatty() and not os.environ.get("NO_COLOR"):
             from rich.console import Console
             from rich.text import Text

@@ -79,8 +79,8 @@ class TracedBlock:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             stack.callback(self.tracer.close)
-            stack.enter_context(PLAIN_TRACEBACKS)
-            stack.enter_context(TRACER_HOOKS)
+            stack.enter_context(PLAIN_TRACEBACKS.held())
+            stack.enter_context(TRACER_HOOKS.held())
             if self._records:  # It comes first, so that a finding's history includes the failing step.
                 stack.enter_context(subscribed(TracedRecording(self.session.recorder, self.tracer)))
             stack.enter_context(subscribed(self.detector))

@@ -114,8 +114,10 @@ class SymptomDetector(Listener, Observer):
             self._look("check the loss", lambda thread: _loss_symptom(thread, backward))
 
     def backward_ended(self, backward: Backward, error: BaseException | None) -> None:
-        if isinstance(error, RuntimeError) and policy.is_overwrite(error) and (thread := traced_thread()):
-            unknown = Overwrite(thread.passes[backward].site)
+        if not (isinstance(error, RuntimeError) and policy.is_overwrite(error)):
+            return
+        if (thread := traced_thread()) and (traced := thread.passes.get(backward)):
+            unknown = Overwrite(traced.site)
             with thread.tracer.own_work("find the in-place write"):
                 # An outer pass sees the error of a nested one too, but not the node that raised it.
                 found = exceptions.find_overwrite(thread, backward.roots, str(error), unknown.refused_at)
@@ -137,7 +139,7 @@ class SymptomDetector(Listener, Observer):
         """Check every model's parameters, since a write through `.data` does not show that it reached one."""
         if (thread := traced_thread()) and self._has_news(thread):
             self._check_bad_parameters()
-            models = list(thread.tracer.names.models.values())
+            models = thread.tracer.names.models.live_keys()
             self._check_parameters([parameter for model in models for parameter in model.parameters()])
 
     def after_model(self, model: nn.Module, since: int) -> None:
@@ -218,7 +220,7 @@ def _gradient_symptom(
         return None
     if any(leaf.grad is None for leaf in leaves):
         # FSDP takes the gradients off the graph's leaves, and leaves their sums on the sharded parameters.
-        models = list(thread.tracer.names.models.values())
+        models = thread.tracer.names.models.live_keys()
         leaves += [each for model in models for each in model.parameters() if hasattr(each, "device_mesh")]
     pairs: list[tuple[Any, Any]] = [(leaf, leaf.grad) for leaf in leaves]
     if not backward.accumulates:

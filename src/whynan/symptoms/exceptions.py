@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from whynan.frames import place_at
-from whynan.graph.calls import Call
+from whynan.graph.calls import Call, is_float
 from whynan.graph.evidence import Write
 from whynan.graph.sites import Site, place_of
 from whynan.results.finding import BadValue
@@ -22,6 +22,7 @@ from whynan.torch_internals.tensors import readable
 from whynan.tracing.labels import Derived, LabelStore
 from whynan.tracing.new_origins import flows_in
 from whynan.tracing.origins import Flow
+from whynan.tracing.tape import Tape
 from whynan.tracing.thread import TracedThread
 from whynan.tracing.tracer import tick
 
@@ -34,10 +35,27 @@ _ABOUT_INDICES = re.compile(r"out of (range|bounds)|non-negative|class values", 
 def symptom_behind(thread: TracedThread, error: BaseException) -> TracedSymptom | None:
     """Return a symptom if one of the last few ops read bad values, and the exception fits that op."""
     now = tick()
-    for call in reversed(tuple(thread.tracer.bad_reads)):
-        if now - call.site.clock <= MAX_OPS_BETWEEN and (flows := _provoking_flows(thread, call, error)):
+    recent = [call for call in tuple(thread.tracer.bad_reads) if now - call.site.clock <= MAX_OPS_BETWEEN]
+    for call in reversed(recent):
+        if _can_steer(thread.tracer.tape, call, recent) and (flows := _provoking_flows(thread, call, error)):
             return TracedSymptom(policy.of_exception(error), call.site, to_blame(flows))
     return None
+
+
+def _can_steer(tape: Tape, call: Call, bad_reads: list[Call]) -> bool:
+    """Return whether a call can have decided what the program did next.
+
+    Floats decide nothing while they stay in tensors. They have to reach an op that raises, or that gives a
+    Python number, a boolean or an integer. An op that raised, and a read into Python, are not on the tape.
+    """
+    deciding = [each for each in bad_reads if tape.find(each.site) is None]
+    for each in tape.since(call.site.clock):
+        if not (outputs := each.outputs()) or not all(map(is_float, outputs)):
+            deciding.append(each)
+    earlier = tape.ancestors(
+        [tensor for each in deciding for tensor in each.inputs()], tick(), call.site.clock
+    )
+    return any(each.site.clock == call.site.clock for each in (*deciding, *earlier))
 
 
 def _provoking_flows(thread: TracedThread, call: Call, error: BaseException) -> list[Flow]:
@@ -101,5 +119,5 @@ def _is_through_data(write: Site) -> bool:
 
 def _writes_after(labels: LabelStore, tensor: Tensor, site: Site) -> list[Write]:
     values = readable(tensor)
-    writes = () if values is None else labels.writes.get(values.untyped_storage(), ())
+    writes = () if values is None else labels.writes.get(values.untyped_storage()) or ()
     return [write for write in writes if write.site.clock > site.clock]

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
+from whynan import faults
 from whynan.errors import NonFiniteError
 from whynan.results.finding import BadValue, Symptom
 from whynan.torch_internals.autograd import OVERWRITE_MESSAGE
@@ -110,7 +111,8 @@ def of_exception(error: BaseException) -> Symptom:
 
 def may_be_provoked(error: BaseException | None) -> bool:
     """Return whether an exception is of a type that bad values can provoke."""
-    return isinstance(error, Exception) and not isinstance(error, _NEVER_ABOUT_VALUES)
+    is_candidate = isinstance(error, Exception) and not isinstance(error, _NEVER_ABOUT_VALUES)
+    return is_candidate and not faults.is_from_signal(error)
 
 
 def is_about_values(error: BaseException | None) -> bool:

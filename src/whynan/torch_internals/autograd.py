@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from whynan import faults
+
 current_node: Callable[[], Any] = torch._C._current_autograd_node
 next_node_number = torch._C._autograd._get_sequence_nr
 """How many nodes this thread has made."""
@@ -66,7 +68,7 @@ def saved_tensors(node: Any) -> Iterator[tuple[str, Tensor]]:
     for name in _saved_names(node.__class__):
         try:
             yield from ((name, tensor) for tensor in _peek(node, name) if isinstance(tensor, Tensor))
-        except RuntimeError:  # already freed
+        except faults.ours(RuntimeError):  # already freed
             continue
 
 
@@ -98,7 +100,7 @@ def overwritten_tensors(node: Any) -> Iterator[tuple[Tensor | None, str]]:
         try:
             if tensors := _peek(node, name):
                 _unpack(node, name)
-        except RuntimeError as error:
+        except faults.ours(RuntimeError) as error:
             yield from ((tensor, str(error)) for tensor in tensors)
 
 

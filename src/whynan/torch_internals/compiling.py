@@ -104,15 +104,6 @@ def _skip(function: _F, for_callees: Any) -> _F:
     return function
 
 
-@passing_through
-def swap_compiler(compiler: Any) -> Any:
-    """Set what compiles this thread's next calls, or None for nothing, and return what did until now.
-
-    Call it from a `passing_through` function: leaving a `never_compiled` one would undo it.
-    """
-    return eval_frame.set_eval_frame(compiler)
-
-
 def inside_compiled_call() -> bool:
     """Return whether a function made by `torch.compile` is running, whatever the stance."""
     return any(

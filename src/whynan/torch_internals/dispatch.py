@@ -3,8 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import itertools
+import sys
+import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -48,8 +54,8 @@ class Mode(TorchDispatchMode):
 
     def decompose(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a composite op so that its parts reach this mode. Inference mode delivers it whole."""
-        _push(self)
         try:
+            _push(self)
             return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         finally:
             torch._C._pop_torch_dispatch_stack(None)
@@ -69,16 +75,76 @@ def has_other_modes() -> bool:
 
 
 class untraced:
-    """Hide this thread's ops from the tracer."""
+    """Hide this thread's ops from the tracer.
+
+    A signal handler may raise between any two steps here. So each step is undone by looking at what was
+    done, and `recover_mode` finishes a block whose `__exit__` never began.
+    """
+
+    __slots__ = ("_depth", "_frame", "_grad_was_enabled", "_guard", "_modes", "_outer")
+    leaves_transforms = False
+    """Whether to keep a running torch.func transform from wrapping the tensors that the block makes."""
 
     def __enter__(self) -> None:
-        self._hidden = []
-        while innermost_mode() is not None:
-            self._hidden.append(torch._C._pop_torch_dispatch_stack(None))
+        self._grad_was_enabled, self._depth = torch.is_grad_enabled(), _depth()
+        self._modes: list[Any] = []
+        self._guard: Any = None
+        if self.leaves_transforms and torch._C._are_functorch_transforms_active():
+            self._guard = torch._C._DisableFuncTorch()
+            self._guard.__enter__()
+        if not self._depth:
+            return
+        modes = [_mode_at(index) for index in range(self._depth)]
+        self._modes = list(itertools.dropwhile(lambda mode: not isinstance(mode, Mode), modes))
+        self._frame: FrameType | None = sys._getframe(1)
+        self._outer = _hiding.block
+        try:
+            if self._modes:
+                _hiding.block = self
+            for _ in self._modes:
+                torch._C._pop_torch_dispatch_stack(None)
+        except BaseException:
+            self._restore()
+            raise
 
-    def __exit__(self, *exception: object) -> None:
-        for mode in reversed(self._hidden):
-            _push(mode)
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        try:
+            if kind is not None:  # It may have cut the exit of a `no_grad` short.
+                torch._C._set_grad_enabled(self._grad_was_enabled)
+            self._restore()
+        except BaseException:
+            self._restore()
+            raise
+
+    def _restore(self) -> None:
+        if self._modes:
+            for mode in self._modes[max(len(self._modes) - (self._depth - _depth()), 0) :]:
+                _push(mode)
+            _hiding.block, self._modes = self._outer, []
+        if self._guard is not None:
+            self._guard.__exit__(None, None, None)
+        self._frame = self._guard = None
+
+
+class _Hiding(threading.local):
+    block: untraced | None = None
+    """The innermost block that has taken modes off this thread's stack."""
+
+
+_hiding = _Hiding()
+
+
+def recover_mode() -> Any:
+    """Return `innermost_mode()`, after putting back a mode that an interrupted `untraced` left hidden."""
+    block = _hiding.block
+    if block is not None and not _is_running(block._frame):
+        block._restore()
+    return innermost_mode()
+
+
+def _is_running(frame: FrameType | None) -> bool:
+    is_generator = frame is not None and frame.f_code.co_flags & inspect.CO_GENERATOR
+    return bool(is_generator) or any(each is frame for each, _ in traceback.walk_stack(sys._getframe()))
 
 
 @contextlib.contextmanager
@@ -124,8 +190,7 @@ def restore_version_counting() -> None:
 @contextlib.contextmanager
 def plain_torch() -> Iterator[None]:
     """Torch as it is at the top of a script, for experiments made from inside a handler or a hook."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(untraced())
+    with untraced(), contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         excluded = torch._C._dispatch_tls_local_exclude_set()
         for key in (DispatchKey.ADInplaceOrView, _CONJUGATE, _NEGATIVE, _ZERO):

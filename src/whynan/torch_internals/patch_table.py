@@ -174,6 +174,8 @@ _OTHER_CHANGES = """\
 | --- | --- | --- |
 | A dispatch mode, and entries in each autograd node's `metadata` | tracing | See each op, and tie a node to its line |
 | A pair of optimizer step hooks: global, or on each watched optimizer | tracing, watching | See each update, and veto it |
+| The variable through which torch calls an optimizer's `step`, for one call | a veto, or a watched step with a closure | Stop any optimizer |
+| A `step` attribute on a wrapping optimizer that torch has not hooked | a watched step | See its update, and veto it |
 | Global hooks for the registration of parameters and buffers | tracing | See a bad value come in from a checkpoint |
 | A higher recursion limit | modules traced 32 or more deep | Make up for the frames that whynan adds |
 | Callbacks of `os.register_at_fork`, which cannot be removed | from the first use | Leave a forked child untraced, and with no lock held |

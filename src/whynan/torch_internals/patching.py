@@ -38,10 +38,10 @@ class _Wrapped:
                 function.__module__ = module
                 function.__qualname__ = f"{owner}.{self.patch.attribute}".lstrip(".")
         self.installed = function
-        if self.is_inherited and not self.wraps:
-            delattr(self.patch.owner, self.patch.attribute)
-        else:
+        if self.wraps or not self.is_inherited:
             setattr(self.patch.owner, self.patch.attribute, function)
+        else:
+            delattr(self.patch.owner, self.patch.attribute)
 
     def is_covered(self) -> bool:
         """Return whether other code has replaced the attribute since."""
@@ -73,18 +73,22 @@ class Patches:
             original = _current(patch)
             entry = _Wrapped(patch, original, patch.attribute not in vars(patch.owner), original, [])
             _wrapped[patch._name_] = entry
+        self._applied.append((entry, make_wrapper))
         entry.wraps.append(make_wrapper)
         entry.rebuild()
-        self._applied.append((entry, make_wrapper))
 
     def undo(self) -> None:
+        """Take the wrappers off. A call that was interrupted can be repeated."""
         while self._applied:
-            entry, wrap = self._applied.pop()
-            entry.wraps.remove(wrap)
-            if not entry.is_covered():  # Otherwise restoring would tear off someone else's patch.
+            entry, wrap = self._applied[-1]
+            if wrap in entry.wraps:
+                entry.wraps.remove(wrap)
+            # Restoring a covered attribute would tear off someone else's patch.
+            if entry.installed is not entry.original and not entry.is_covered():
                 entry.rebuild()
             if not entry.wraps and _wrapped.get(entry.patch._name_) is entry:
                 del _wrapped[entry.patch._name_]
+            del self._applied[-1]
 
 
 @contextlib.contextmanager
@@ -105,40 +109,44 @@ if hasattr(os, "register_at_fork"):
 
 
 class Shared:
-    """Patches that go in for their first user and out after their last. It is a context manager too."""
+    """Patches that go in for their first user and out after their last.
 
-    def __init__(self, install: Callable[[], Callable[[], object]]) -> None:
-        """`install` applies the patches, and returns the function that undoes them."""
-        self._install = install
-        self._undo: Callable[[], object] = lambda: None
-        self._users = 0
+    A signal handler's exception can interrupt any call here, so releasing a user twice, or one that never
+    acquired, is allowed, and finishes whatever was left half done.
+    """
+
+    def __init__(self, install: Callable[[], object], undo: Callable[[], object]) -> None:
+        self._install, self._undo = install, undo
+        self._users: set[object] = set()
 
     @classmethod
     def wrapping(cls, wraps: dict[Patch, Wrap]) -> Shared:
-        def install() -> Callable[[], object]:
-            patches = Patches()
+        def install() -> None:
             for patch, wrap in rows:
                 patches.wrap(patch, wrap)
-            return patches.undo
 
         # Watchers put these in at every step, so each wrapper is made once and reused.
         rows = [(patch, functools.lru_cache(maxsize=1)(wrap)) for patch, wrap in wraps.items()]
-        return cls(install)
+        patches = Patches()
+        return cls(install, patches.undo)
 
-    def acquire(self) -> None:
+    def acquire(self, user: object) -> None:
         with lock:
             if not self._users:
-                self._undo = self._install()
-            self._users += 1
+                self._install()
+            self._users.add(user)
 
-    def release(self) -> None:
+    def release(self, user: object) -> None:
         with lock:
-            self._users -= 1
+            self._users.discard(user)
             if not self._users:
                 self._undo()
 
-    def __enter__(self) -> None:
-        self.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        self.release()
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        user = object()
+        try:
+            self.acquire(user)
+            yield
+        finally:
+            self.release(user)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
@@ -10,6 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+
+from whynan import faults
 
 _UNUSED_TAG = 2**31 - 1
 
@@ -50,7 +51,7 @@ def disconnect(groups: Iterable[Any]) -> None:
     for group in groups:
         if _has_gloo(group):
             _time_out(group)
-        with contextlib.suppress(RuntimeError):
+        with faults.suppress(RuntimeError):
             group.abort()
 
 
@@ -60,7 +61,7 @@ def _time_out(group: Any) -> None:
         peer = (group.rank() + distance) % group.size()
         try:
             group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-        except RuntimeError as error:
+        except faults.ours(RuntimeError) as error:
             if "Timed out" in str(error):  # otherwise that peer had gone already
                 return
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch._subclasses.fake_tensor import FakeTensor
+
+from whynan import faults
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -33,6 +36,27 @@ def readable(tensor: Tensor) -> Tensor | None:
     return tensor
 
 
+def is_mapped(values: Tensor) -> bool:
+    """Return False if a dense tensor borrows memory that the program has unmapped or truncated since.
+
+    `frombuffer` and `from_numpy` do not keep a memory map open, and reading a closed one is a segfault. The
+    system is asked to copy its first and last byte to a pipe, which merely fails.
+    """
+    storage = values.untyped_storage()
+    if storage.resizable() or not values.is_cpu or not storage.nbytes():
+        return True
+    reader, writer = os.pipe()
+    try:
+        for address in (storage.data_ptr(), storage.data_ptr() + storage.nbytes() - 1):
+            os.write(writer, (ctypes.c_char * 1).from_address(address))
+    except faults.ours(OSError):
+        return False
+    finally:
+        os.close(reader)
+        os.close(writer)
+    return True
+
+
 def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN and tensor.layout == torch.strided
 
@@ -54,11 +78,6 @@ def version(tensor: Tensor) -> int | None:
 
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
-
-
-def outside_transforms() -> Any:
-    """Return a context in which `torch.func` transforms do not wrap new tensors."""
-    return torch._C._DisableFuncTorch()
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from whynan.torch_internals.entry_points import with_step_hooks
 from whynan.torch_internals.patching import Function
 
 _HOOK_KEY: Any = "whynan"
@@ -47,13 +49,30 @@ def add_step_hooks(optimizer: Optimizer | None, before: Function, after: Functio
 
     The key is always the same. With a new handle for each step, a compiled optimizer would compile again.
     """
+    if optimizer is not None and not _runs_hooks(optimizer):
+        step, own = optimizer.step, vars(optimizer).get("step")
+        hooked = with_step_hooks(lambda _, /, *args, **kwargs: step(*args, **kwargs), before, after)
+        vars(hooked).update(vars(own) if own else {}, whynan_replaces=own)  # A scheduler marks its wrapper.
+        vars(optimizer)["step"] = MethodType(hooked, optimizer)
+        return
     for hooks, hook in zip(_step_hooks(optimizer), (before, after), strict=True):
         hooks[_HOOK_KEY] = hook
 
 
 def remove_step_hooks(optimizer: Optimizer | None) -> None:
-    for hooks in _step_hooks(optimizer):
-        hooks.pop(_HOOK_KEY, None)
+    if optimizer is None or _runs_hooks(optimizer):
+        for hooks in _step_hooks(optimizer):
+            hooks.pop(_HOOK_KEY, None)
+    elif isinstance(step := vars(optimizer).get("step"), MethodType) and hasattr(step, "whynan_replaces"):
+        if step.whynan_replaces is None:
+            del vars(optimizer)["step"]
+        else:
+            vars(optimizer)["step"] = step.whynan_replaces
+
+
+def _runs_hooks(optimizer: Optimizer) -> bool:
+    """Return False for a wrapper, such as Lookahead, that never called `Optimizer.__init__`."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer) and "_zero_grad_profile_name" in vars(optimizer)
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:

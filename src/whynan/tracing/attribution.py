@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan import faults
 from whynan.graph.calls import Call
 from whynan.tracing.labels import Share, distinct_flows, union
 from whynan.tracing.origins import Flow
@@ -45,7 +46,7 @@ class Attribution:
         elif call.repeatable:
             try:
                 shares = self._move(position, bad) if call.only_moves else self._experiment(position, bad)
-            except (RuntimeError, ValueError):  # the op refuses our stand-in values
+            except faults.ours(RuntimeError, ValueError):  # the op refuses our stand-in values
                 shares = self._everything(bad)
         else:
             shares = self._everything(bad)

@@ -16,6 +16,7 @@ from whynan.graph.scopes import Layout
 from whynan.torch_internals.entry_points import is_module_call
 from whynan.torch_internals.training import is_constructed
 from whynan.tracing.tape import Tape
+from whynan.weak_maps import WeakMap
 
 MAX_CALLERS = 16
 """How many frames are searched for the module that a call belongs to."""
@@ -23,26 +24,20 @@ MAX_CALLERS = 16
 
 class CalledModels:
     def __init__(self, tape: Tape) -> None:
-        self._tape = weakref.ref(tape)
-        self._layouts: dict[int, tuple[weakref.ReferenceType[nn.Module], Layout]] = {}
-        """By `id`, since a module need not be hashable."""
+        self._tape = tape
+        self._layouts: WeakMap[nn.Module, Layout] = WeakMap()
 
     def layout_of(self, model: nn.Module) -> Layout:
-        key = id(model)
-        if (known := self._layouts.get(key)) is None or known[0]() is not model:
-            layouts, tape, size = self._layouts, self._tape, size_of(list(nn.Module.parameters(model)))
-
-            def on_freed(_: object) -> None:
-                layouts.pop(key, None)
-                # The tape has its weights as operands. A large model must not outlast its last user.
-                if (alive := tape()) is not None:
-                    alive.charge(size)
-
-            known = layouts[key] = weakref.ref(model, on_freed), Layout(model)
-        return known[1]
+        if (layout := self._layouts.get(model)) is None:
+            layout = self._layouts[model] = Layout(model)
+            # The tape has a model's weights as operands, and must not keep those of a large one that has
+            # died.
+            if (size := size_of(list(nn.Module.parameters(model)))) > self._tape.budget // 16:
+                weakref.finalize(model, _charge, weakref.ref(self._tape), size).atexit = False
+        return layout
 
     def owner_of(self, module: nn.Module) -> nn.Module:
-        """Return the outermost module whose method, such as `training_step`, is calling `module`, or else it."""
+        """Return the outermost module whose method, such as `training_step`, calls `module`, or else it."""
         for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), MAX_CALLERS):
             caller: Any = None if is_module_call(frame.f_code) else self_of(frame)
             is_module = issubclass(type(caller), nn.Module)  # isinstance would wake lazy proxies.
@@ -54,3 +49,8 @@ class CalledModels:
             ):
                 module = caller
         return module
+
+
+def _charge(tape: weakref.ReferenceType[Tape], size: int) -> None:
+    if (alive := tape()) is not None:
+        alive.charge(size)

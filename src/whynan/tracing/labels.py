@@ -8,16 +8,17 @@ import operator
 from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from whynan import faults
 from whynan.graph.evidence import Write, Writes
 from whynan.graph.sites import Site
 from whynan.torch_internals.tensors import readable
 from whynan.tracing.origins import Flow, OriginKind
 from whynan.values import all_finite, bad_mask, covers_storage, floats
+from whynan.weak_maps import WeakMap
 
 MAX_FLOWS = 8
 """A label has one byte for each element, and each flow takes a bit of it."""
@@ -54,13 +55,13 @@ class LabelStore:
     """The label of each storage that may hold bad elements, and the latest writes to every storage."""
 
     def __init__(self) -> None:
-        self.by_storage: WeakKeyDictionary[UntypedStorage, Label] = WeakKeyDictionary()
-        self.writes: Writes = WeakKeyDictionary()
+        self.by_storage: WeakMap[UntypedStorage, Label] = WeakMap()
+        self.writes: Writes = WeakMap()
 
     def label_of(self, tensor: Tensor) -> Label | None:
         try:
             return self.by_storage.get(tensor.untyped_storage())
-        except (RuntimeError, NotImplementedError):
+        except faults.ours(RuntimeError, NotImplementedError):
             values = readable(tensor)
             return None if values is None else self.by_storage.get(values.untyped_storage())
 
@@ -130,7 +131,7 @@ class LabelStore:
                 self.by_storage[target.untyped_storage()] = label
 
     def forget(self, tensor: Tensor) -> None:
-        self.by_storage.pop(tensor.untyped_storage(), None)
+        self.by_storage.discard(tensor.untyped_storage())
 
     def never_written(self, tensor: Tensor) -> Site | None:
         """Return where a tensor was allocated, if no op has filled it.

@@ -15,11 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan import faults
 from whynan.graph.calls import Call, detached, returned_tensors, size_of
 from whynan.graph.sites import Site
 from whynan.ops.traits import BY_ID, Op, op_for
 from whynan.torch_internals.autograd import ENGINE_CODE, current_node, next_node_number
-from whynan.torch_internals.dispatch import has_other_modes, has_wrapper, innermost_mode, restore_lazy_keys
+from whynan.torch_internals.dispatch import has_other_modes, has_wrapper, recover_mode, restore_lazy_keys
 from whynan.tracing import propagation, special_ops
 from whynan.tracing.thread import TracedThread
 from whynan.tracing.tracer import Tracer, tick
@@ -38,8 +39,7 @@ _grad_enabled = torch.is_grad_enabled
 class TracingMode(TracedThread):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__(tracer)
-        # The dict inside the WeakKeyDictionary can be tested for emptiness without a Python call.
-        self._labelled = tracer.labels.by_storage.data  # type: ignore[attr-defined]
+        self._labelled = tracer.labels.by_storage.entries
 
     def __torch_dispatch__(
         self, func: Any, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: Any = _NO_KEYWORDS
@@ -57,7 +57,7 @@ class TracingMode(TracedThread):
             self.nodes.tag_newest()
         try:
             frame = _frame(1)
-        except ValueError:  # A device's backward thread has no Python frames.
+        except faults.ours(ValueError):  # A device's backward thread has no Python frames.
             frame = None
         if frame is None or frame.f_code is ENGINE_CODE:
             if op.is_plain and not makes_nodes and self.backward is not None:
@@ -79,7 +79,7 @@ class TracingMode(TracedThread):
         """Run an op that only returns new tensors, and record it."""
         try:
             result = site.op.run(*args, **kwargs)
-        except Exception:
+        except faults.ours(Exception):
             self.tracer.note_bad_read(Call(site, args, kwargs, None))
             raise
         if makes_nodes:
@@ -106,7 +106,7 @@ class TracingMode(TracedThread):
                     deferred = (self._backward_call, op, current_node(), tick(), args, kwargs, kept)
                     tracer.tape.add_backward_op(deferred, size)
                     return result
-        except Exception:  # The tensor is of an unusual kind, which `_record` can deal with.
+        except faults.ours(Exception):  # The tensor is of an unusual kind, which `_record` can deal with.
             pass
         self._record(self.formula_site(op, current_node(), tick()), args, kwargs, result)
         return result
@@ -122,7 +122,7 @@ class TracingMode(TracedThread):
                 try:
                     kept, size, total = result.data, result.nbytes, _sum(result).item()
                     finite = total - total == 0 or all_finite([kept])
-                except RuntimeError:  # It is not a dense tensor.
+                except faults.ours(RuntimeError):  # It is not a dense tensor.
                     kept, size, finite = _scan(site.op, result)
             else:
                 kept, size, finite = _scan(site.op, result)
@@ -132,7 +132,7 @@ class TracingMode(TracedThread):
             if not finite or (self._labelled and tracer.labels.any_labelled(args)):
                 propagation.follow(self, call, finite, args)
             tape.add(call)
-        except Exception as error:
+        except faults.ours(Exception) as error:
             tracer.note_fault(f"follow {site.op.name}", error)
 
 
@@ -146,7 +146,7 @@ def _scan(op: Op, result: Any) -> tuple[Any, int, bool]:
 @contextlib.contextmanager
 def trace_this_thread(tracer: Tracer) -> Iterator[TracedThread]:
     """Trace the running thread for the length of a block. A tracer that was on it waits meanwhile."""
-    outer, mode = innermost_mode(), TracingMode(tracer)
+    outer, mode = recover_mode(), TracingMode(tracer)
     if outer is not None:
         outer.nodes.tag_newest()
         outer.remove()
@@ -155,6 +155,7 @@ def trace_this_thread(tracer: Tracer) -> Iterator[TracedThread]:
     try:
         yield mode
     finally:
+        recover_mode()
         mode.remove()
         mode.nodes.tag_newest()
         if outer is not None and not outer.tracer.is_closed:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
-from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 
@@ -13,6 +12,7 @@ from whynan.frames import UserCode, variables_of
 from whynan.models import named_buffers, named_weights
 from whynan.results.finding import Subject
 from whynan.values import storage_id
+from whynan.weak_maps import WeakMap
 
 MAX_FRAMES = 8
 _Name = TypeVar("_Name")
@@ -23,7 +23,7 @@ class TensorNames:
         self._user_code = user_code
         self.given: dict[Subject, Tensor] = {}
         """Tensors that existed before tracing began, as the tracer's owner knows them."""
-        self.models: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+        self.models: WeakMap[nn.Module, None] = WeakMap()
         """The outermost modules that have been called."""
 
     def of(self, tensor: Tensor) -> str:
@@ -45,7 +45,7 @@ class TensorNames:
                 frame = self._user_code.innermost(frame.f_back)
         # isinstance would wake lazy proxies.
         models = [(f"{name}.", value) for name, value in variables if issubclass(type(value), nn.Module)]
-        for prefix, model in (*models, *(("", model) for model in self.models.values())):
+        for prefix, model in (*models, *(("", model) for model in self.models.live_keys())):
             if hasattr(model, "training"):  # It may be half constructed.
                 yield from ((prefix + name, t) for name, t in (*named_weights(model), *named_buffers(model)))
         yield from ((name, value) for name, value in variables if issubclass(type(value), Tensor))

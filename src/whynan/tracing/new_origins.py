@@ -171,10 +171,10 @@ def flows_in(thread: TracedThread, tensor: Tensor, site: Site) -> list[Flow]:
 
 def delivering_collective(labels: LabelStore, call: Call, operand: Tensor) -> Site | None:
     """Return the collective that filled an operand of `call`, if one did."""
-    writes = [write.site for write in labels.writes.get(operand.untyped_storage(), ())]
+    writes = [write.site for write in labels.writes.get(operand.untyped_storage()) or ()]
     if not writes and call.op.name == "copy":
         # Gloo reduces into a buffer of its own, and copies this rank's part out when it is waited for.
-        before = [write.site for write in labels.writes.get(call.args[0].untyped_storage(), ())][-2:-1]
+        before = [write.site for write in labels.writes.get(call.args[0].untyped_storage()) or ()][-2:-1]
         writes = [site for site in before if "reduce_scatter" in site.op.name]
     return next((site for site in reversed(writes) if site.op.schema.is_collective), None)
 

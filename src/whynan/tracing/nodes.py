@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from torch import Tensor
 
+from whynan import faults
 from whynan.graph.calls import leaves
 from whynan.graph.sites import Site
 from whynan.ops.traits import pseudo_op
@@ -75,7 +76,7 @@ class NodeSites:
                 result = next((leaf for leaf in leaves(result) if isinstance(leaf, Tensor)), None)
             try:
                 node = None if result is None else (base_of(result) if site.op.in_place else result).grad_fn
-            except RuntimeError:
+            except faults.ours(RuntimeError):
                 node = None
             if node is None:
                 self._remember(number, site)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from torch import Tensor, UntypedStorage
 
@@ -11,6 +10,7 @@ from whynan.results.finding import Samples
 from whynan.torch_internals.samplers import Indices
 from whynan.torch_internals.tensors import readable
 from whynan.tracing.tape import Tape
+from whynan.weak_maps import WeakMap
 
 MAX_ROWS = 8
 RECENT_CALLS = 64
@@ -32,7 +32,7 @@ class DeliveredBatches:
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
-        self._delivered: WeakKeyDictionary[UntypedStorage, Batch] = WeakKeyDictionary()
+        self._delivered: WeakMap[UntypedStorage, Batch] = WeakMap()
 
     def register(self, tensor: Tensor, batch: Batch) -> None:
         values = readable(tensor)

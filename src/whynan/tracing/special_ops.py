@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan import faults
 from whynan.graph.calls import Call, leaves, size_of, written_tensors
 from whynan.graph.evidence import Write
 from whynan.graph.sites import Site
@@ -30,14 +31,14 @@ def run(thread: TracedThread, site: Site, args: tuple[Any, ...], kwargs: dict[st
     if op.schema.written and not op.is_view:
         try:
             copies = _before_writing(thread, site, args, kwargs)
-        except Exception as error:
+        except faults.ours(Exception) as error:
             tracer.note_fault(f"follow {op.name}", error)
         if op.per_tensor and not op.name.startswith(("_fused", "_amp")):
             restore_version_counting()
     sent = collectives.before(thread, Call(site, args, kwargs, None)) if op.schema.is_collective else []
     try:
         result = op.run(*args, **kwargs)
-    except Exception:
+    except faults.ours(Exception):
         tracer.note_bad_read(Call(site, args, kwargs, None))
         raise
     if torch.is_grad_enabled():
@@ -58,7 +59,7 @@ def run(thread: TracedThread, site: Site, args: tuple[Any, ...], kwargs: dict[st
             collectives.after(thread, Call(site, args, kwargs, result), sent)
         else:
             _record(thread, Call(site, args, kwargs, result), copies)
-    except Exception as error:
+    except faults.ours(Exception) as error:
         tracer.note_fault(f"follow {op.name}", error)
     return result
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import itertools
 from collections import deque
@@ -68,7 +69,7 @@ class Tape:
 
     def charge(self, size: int) -> None:
         """Charge the newest call for something else that the tape keeps alive."""
-        if self.calls:
+        with contextlib.suppress(IndexError):
             newest = self.calls.pop()
             self.size -= newest.size
             self.add(newest._replace(size=newest.size + size))
@@ -104,8 +105,11 @@ class Tape:
 
     def within_node(self, node: Site, since: int) -> list[Call]:
         """Return the calls of the derivative of `node`, in the pass that began at the clock `since`."""
-        in_pass = itertools.takewhile(lambda call: call.site.clock > since, self._newest_first())
-        return [call for call in in_pass if call.site.node is node][::-1]
+        return [call for call in self.since(since + 1) if call.site.node is node]
+
+    def since(self, clock: int) -> list[Call]:
+        """Return the calls from `clock` on, oldest first."""
+        return list(itertools.takewhile(lambda call: call.site.clock >= clock, self._newest_first()))[::-1]
 
     def ancestors(self, tensors: Iterable[Tensor], before: int, since: int = 0) -> list[Call]:
         """Return the calls that made `tensors`, those that made their operands, and so on, oldest first.

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
@@ -16,13 +15,14 @@ from whynan.graph.sites import Site
 from whynan.ops.traits import Op
 from whynan.results.finding import Phase
 from whynan.torch_internals.autograd import ENGINE_CODE, current_node
-from whynan.torch_internals.dispatch import Mode, innermost_mode
+from whynan.torch_internals.dispatch import Mode, recover_mode
 from whynan.torch_internals.entry_points import optimizer_depth
 from whynan.torch_internals.patching import Function, Wrap
 from whynan.tracing.nodes import SITE, NodeSites, TracedBackward
 from whynan.tracing.origins import Origin
 from whynan.tracing.samples import Batch
 from whynan.tracing.tracer import Tracer, tick
+from whynan.weak_maps import WeakMap
 
 _make = tuple.__new__  # This builds a NamedTuple without the cost of its constructor.
 
@@ -38,7 +38,7 @@ class TracedThread(Mode):
         """The innermost module that is running."""
         self.backward: TracedBackward | None = None
         """The innermost backward pass that is running."""
-        self.passes: WeakKeyDictionary[Backward, TracedBackward] = WeakKeyDictionary()
+        self.passes: WeakMap[Backward, TracedBackward] = WeakMap()
         self.batch: Batch | None = None
         self.started_by: tuple[CodeType | None, int] = (None, 0)
         """The user's line that started this thread's work. It stands in where no user code is running."""
@@ -102,7 +102,7 @@ def traced_thread() -> TracedThread | None:
     """Return the state of the running thread, or None if it is not traced."""
     if torch.compiler.is_dynamo_compiling():
         return None
-    thread: TracedThread | None = innermost_mode()
+    thread: TracedThread | None = recover_mode()
     return None if thread is None or thread.tracer.is_closed else thread
 
 

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from whynan import faults
 from whynan.events.listener import StepCounter
 from whynan.frames import UserCode
 from whynan.graph.calls import Call, detached
 from whynan.torch_internals.dispatch import untraced
-from whynan.torch_internals.tensors import outside_transforms
 from whynan.tracing.called_models import CalledModels
 from whynan.tracing.evidence_store import EvidenceStore
 from whynan.tracing.labels import LabelStore
@@ -88,14 +87,9 @@ class Tracer:
     def is_within(self, other: Tracer) -> bool:
         return self is other or (self.outer is not None and self.outer.is_within(other))
 
-    @contextlib.contextmanager
-    def own_work(self, task: str) -> Iterator[None]:
+    def own_work(self, task: str) -> _OwnWork:
         """Hide whynan's own ops from the tracer, and turn a bug in them into a note: "could not `task`"."""
-        try:
-            with untraced(), outside_transforms():
-                yield
-        except Exception as error:
-            self.note_fault(task, error)
+        return _OwnWork(self, task)
 
     def note_fault(self, task: str, error: Exception) -> None:
         detail = faults.describe(error)
@@ -105,3 +99,20 @@ class Tracer:
 
     def note_bad_read(self, call: Call) -> None:
         self.bad_reads.append(Call(call.site, detached(call.args), {}, None))
+
+
+class _OwnWork(untraced):
+    """This is no generator, which an interrupted exit would leave suspended with the mode hidden."""
+
+    __slots__ = ("_task", "_tracer")
+    leaves_transforms = True
+
+    def __init__(self, tracer: Tracer, task: str) -> None:
+        self._tracer, self._task = tracer, task
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> Any:
+        super().__exit__(kind, error, traceback)
+        if not isinstance(error, Exception) or faults.is_from_signal(error):
+            return False
+        self._tracer.note_fault(self._task, error)
+        return True

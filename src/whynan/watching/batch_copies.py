@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from whynan import faults
 from whynan.batches import MAX_DEPTH, MAX_ITEMS, SCALARS, arrays_in, fields_of, may_hold_data, parts_of
 from whynan.reports.terminal import describe_samples
 from whynan.results.finding import Samples, Subject
@@ -122,17 +123,24 @@ def _is_small_data(value: Any) -> bool:
 
 
 class _Copier:
+    """Copies a batch in one pass. An object is copied only if it leads to a tensor or an array."""
+
     def __init__(self) -> None:
         self._bytes_left = MAX_BYTES
-        self._copies: dict[int, Any] = {}
+        self._copies: dict[int, tuple[Any, bool]] = {}
+        """By `id`, each value's copy, and whether it is or holds an array."""
+        self._arrays_met = 0
 
     def copy(self, value: Any, depth: int) -> Any:
         if type(value) in SCALARS:
             return value
         if id(value) not in self._copies:
-            self._copies[id(value)] = value  # A cycle that leads back here finds the original.
-            self._copies[id(value)] = self._make(value, depth + 1)
-        return self._copies[id(value)]
+            self._copies[id(value)] = value, False  # A cycle that leads back here finds the original.
+            before = self._arrays_met
+            self._copies[id(value)] = self._make(value, depth + 1), self._arrays_met > before
+        duplicate, holds_array = self._copies[id(value)]
+        self._arrays_met += holds_array
+        return duplicate
 
     def _make(self, value: Any, depth: int) -> Any:
         if type(value) is Tensor or (isinstance(value, Tensor) and not isinstance(value, nn.Parameter)):
@@ -149,27 +157,35 @@ class _Copier:
                 return value._make(items)
             return tuple(items) if type(value) is tuple else value
         try:
-            return self._copy_container(value, depth)
-        except Exception:  # A frozen or uncopyable object still serves a replay as it is.
+            if isinstance(value, dict | list):
+                return self._copy_container(value, depth)
+            return self._copy_object(value, depth)
+        except faults.ours(Exception):  # A frozen or uncopyable object still serves a replay as it is.
             return value
 
-    def _copy_container(self, value: Any, depth: int) -> Any:
-        if isinstance(value, dict | list):
-            duplicate = copy.copy(value)
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                if type(item) not in SCALARS:
-                    duplicate[key] = self.copy(item, depth)
-            return duplicate
-        # When a copy is freed, its finalizer would close what it shares with the original.
-        if hasattr(type(value), "__del__") or not any(arrays_in(value)):
-            return value
+    def _copy_container(self, value: dict[Any, Any] | list[Any], depth: int) -> Any:
         duplicate = copy.copy(value)
-        if duplicate is not value:
-            for name, field in fields_of(value).items():
-                object.__setattr__(duplicate, name, self.copy(field, depth))
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in items:
+            if type(item) not in SCALARS:
+                duplicate[key] = self.copy(item, depth)
+        return duplicate
+
+    def _copy_object(self, value: Any, depth: int) -> Any:
+        # When a copy is freed, its finalizer would close what it shares with the original.
+        if hasattr(type(value), "__del__"):
+            return value
+        before = self._arrays_met
+        fields = {name: self.copy(field, depth) for name, field in fields_of(value).items()}
+        if self._arrays_met == before or (duplicate := copy.copy(value)) is value:
+            return value
+        for name, field in fields.items():
+            object.__setattr__(duplicate, name, field)
         return duplicate
 
     def _afford(self, size: int) -> bool:
+        """Count an array, and return whether there is room to copy it."""
+        self._arrays_met += 1
         if size > self._bytes_left:
             return False
         self._bytes_left -= size

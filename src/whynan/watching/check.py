@@ -46,7 +46,7 @@ def _own_work(
         try:
             with untraced():
                 return method(self, *args, **kwargs)
-        except Exception as error:
+        except faults.ours(Exception) as error:
             self.is_disabled = True
             step = self._session.steps.finished
             say(f"stopped watching at step {step}, after a fault of its own ({faults.describe(error)})")
@@ -61,6 +61,8 @@ class StepCheck(Listener):
     Its owner subscribes it while a micro-batch runs, and acts on that.
     """
 
+    may_veto = True
+
     def __init__(self, training: Training, run: WatchedRun, options: Options) -> None:
         self.optimizers = training.optimizers
         self.step = Step()
@@ -74,7 +76,8 @@ class StepCheck(Listener):
         self._weights_are_due = False
         self._bad_state: list[str] = []
         self._is_only_suspect = False
-        self._lbfgs_rollback: Rollback | None = None
+        self._rollback: Rollback | None = None
+        self._calls_closure_again: set[type] = {LBFGS}
 
     def hears_this_thread(self) -> bool:
         return threading.get_ident() == self._thread
@@ -116,8 +119,13 @@ class StepCheck(Listener):
 
     @_own_work
     def before_update(self, update: Update) -> None:
-        # L-BFGS moves the weights between its closure calls, before a later one can fail.
-        self._lbfgs_rollback = Rollback(update.optimizer) if isinstance(update.optimizer, LBFGS) else None
+        # A line search moves the weights between its closure calls, before a later one can fail. SAM moves
+        # them before its only call, along gradients that it was given.
+        optimizer = update.optimizer
+        is_torchs = type(optimizer).__module__.startswith("torch.optim")
+        has_gradients = not is_torchs and self.step.reached is Reached.BACKWARD
+        may_move_first = has_gradients or isinstance(optimizer, tuple(self._calls_closure_again))
+        self._rollback = Rollback(optimizer) if update.has_closure and may_move_first else None
 
     def allows(self, update: Update) -> bool:
         step = self.step
@@ -126,6 +134,7 @@ class StepCheck(Listener):
             self._decide(self._read(update), update.optimizer)
         if step.failure is None or not step.is_vetoed:
             return True
+        self._restore_buffers()
         step.vetoes += 1
         if step.vetoes == MANY_VETOES:
             say(
@@ -135,8 +144,16 @@ class StepCheck(Listener):
         return False
 
     @_own_work
+    def _restore_buffers(self) -> None:
+        """The rest of the loop's body may copy them into an EMA or a checkpoint."""
+        if self.step.micro_batches:
+            self.buffers_before.restore()
+
+    @_own_work
     def after_update(self, update: Update) -> None:
-        rollback, self._lbfgs_rollback = self._lbfgs_rollback, None
+        if update.closure_calls > 1:
+            self._calls_closure_again.add(type(update.optimizer))
+        rollback, self._rollback = self._rollback, None
         if update.is_vetoed and rollback is not None:
             rollback.restore()
         self.step.updates[id(update.optimizer)] += 1

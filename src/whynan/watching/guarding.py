@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
+import sys
 import types
-from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar, Unpack
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, ParamSpec, SupportsIndex, TypeVar, Unpack
 
+from whynan import faults
 from whynan.errors import NonFiniteError, hide_own_frames
 from whynan.session.options import Options, WatchKeywords
+from whynan.session.session import Session
 from whynan.torch_internals.compiling import passing_through
 from whynan.watching.batch_copies import Arguments
 from whynan.watching.run import State, WatchResults
@@ -23,8 +27,25 @@ _T = TypeVar("_T")
 class Guard(WatchResults):
     """The decorator that `guard` returns."""
 
-    def __init__(self, watcher: Watcher) -> None:
-        self._watcher, self._session = watcher, watcher.session
+    def __init__(self, models: Models, optimizers: Sequence[Optimizers], options: Options) -> None:
+        training = Training(models, optimizers)
+        self._models, self._optimizers, self._options = training.models, training.optimizers, options
+        self._started: Watcher | None = Watcher(training, options)
+
+    @property
+    def _watcher(self) -> Watcher:
+        """A copy starts its own on first use. While it is unpickled, its model may be half built."""
+        if self._started is None:
+            self._started = Watcher(Training(self._models, self._optimizers), self._options)
+        return self._started
+
+    @property
+    def _session(self) -> Session:  # type: ignore[override]
+        return self._watcher.session
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy guards the copied model with the same options. It has no findings yet, and no writer."""
+        return vars(self) | {"_started": None, "_options": dataclasses.replace(self._options, writer=None)}
 
     def __call__(self, step: Callable[_P, _T]) -> Guarded[_P, _T]:
         if not callable(step):
@@ -33,31 +54,43 @@ class Guard(WatchResults):
             raise TypeError(
                 "guard needs a function that runs its step when called, not a generator or coroutine"
             )
-        return Guarded(self._watcher, step)
+        return Guarded(self, step)
 
 
 class Guarded(WatchResults, Generic[_P, _T]):
     """A step function under guard."""
 
-    def __init__(self, watcher: Watcher, step: Callable[_P, _T]) -> None:
+    def __init__(self, guard: Guard, step: Callable[_P, _T]) -> None:
         functools.update_wrapper(self, step, updated=())
-        self._watcher, self._session = watcher, watcher.session
-        self._step = step
-        self._names = _positional_names(step)
+        self._guard, self._step, self._names = guard, step, _positional_names(step)
+
+    @property
+    def _session(self) -> Session:  # type: ignore[override]
+        return self._guard._session
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """One that has taken a function's name in its module or class is saved by that name, as it was."""
+        named: Any = sys.modules.get(self.__module__)
+        for part in (name := vars(self).get("__qualname__", "")).split("."):
+            named = getattr(named, part, None)
+        return name if named is self else super().__reduce_ex__(protocol)
 
     @passing_through
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        if self._watcher.run.state in (State.RUNNING, State.REPLAYING):  # An outer watcher has the step.
+        watcher = self._guard._watcher
+        if watcher.run.state in (State.RUNNING, State.REPLAYING):  # An outer watcher has the step.
             return self._step(*args, **kwargs)
         try:
-            return self._watch(*args, **kwargs)
+            return self._watch(watcher, *args, **kwargs)
         except NonFiniteError as error:
             hide_own_frames(error)
             raise
+        except BaseException:
+            watcher.pause()  # A signal handler's exception may have landed in the watcher's own code.
+            raise
 
     @passing_through
-    def _watch(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        watcher = self._watcher
+    def _watch(self, watcher: Watcher, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         watcher.begin(Arguments(args, kwargs, self._names))
         try:
             result = self._step(*args, **kwargs)
@@ -78,7 +111,7 @@ class Guarded(WatchResults, Generic[_P, _T]):
 def _positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
     try:
         parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
+    except faults.ours(TypeError, ValueError):
         return ()
     return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
 
@@ -105,4 +138,4 @@ def guard(
             "guard needs the model and the optimizer: write @whynan.guard(model, optimizer). For a method, "
             "write self.step = whynan.guard(self.model, self.optimizer)(self.step) in __init__"
         )
-    return Guard(Watcher(Training(model, (optimizer, *others)), Options.for_watching(**options)))
+    return Guard(model, (optimizer, *others), Options.for_watching(**options))

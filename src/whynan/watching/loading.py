@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
+from whynan import faults
 from whynan.results.finding import Finding
 from whynan.session.options import Options
 from whynan.session.session import Session
@@ -49,7 +49,7 @@ def _load_again(indices: BatchIndices, bad: Tensor, step: int, options: Options)
     random, session = RandomState(()), Session(replace(options, capsule=None), step=step, is_quiet=True)
     try:
         # The dataset is the user's, and may raise anything when it is used out of turn.
-        with contextlib.suppress(Exception), TracedBlock(session) as block:
+        with faults.suppress(Exception), TracedBlock(session) as block:
             if (reloaded := _counterpart(indices.load(), bad)) is not None:
                 block.detector.check(reloaded, functools.partial(policy.of_check, reloaded))
                 return session.findings[0] if session.findings[0].origin else None

@@ -75,6 +75,9 @@ class Watch(WatchResults, Generic[_T]):
                 if len(self.findings) == known and not watcher.session.is_quiet:
                     exit_hint.prepare(sys._getframe(), watcher.session.steps.finished, clue)
             raise
+        except BaseException:
+            watcher.pause()  # A signal handler's exception may have landed in the watcher's own code.
+            raise
 
     def _leave(self, error: BaseException | None, *, may_raise: bool) -> None:
         if self._watcher.is_in_micro_batch:

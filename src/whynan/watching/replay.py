@@ -40,6 +40,8 @@ class Replay(Listener):
     That call comes from an event and never from inside an op, so the tracer can be left there.
     """
 
+    may_veto = True
+
     def __init__(
         self,
         failure: Failure,

@@ -74,9 +74,17 @@ def _listed(value: Any, kind: type[_T], noun: str) -> list[_T]:
 
 
 def _innermost(optimizer: Optimizer) -> Optimizer:
-    """Return the optimizer that does the work, inside wrappers such as Accelerate's and Lightning's."""
+    """Return the optimizer inside proxies such as Accelerate's and Lightning's.
+
+    A wrapper with a state of its own, such as Lookahead, is no proxy: a veto has to stop it too.
+    """
     inner = getattr(optimizer, "optimizer", None)
-    return _innermost(inner) if isinstance(inner, Optimizer) and inner is not optimizer else optimizer
+    if not isinstance(inner, Optimizer) or inner is optimizer:
+        return optimizer
+    is_proxy = getattr(optimizer, "state", inner.state) is inner.state or not hasattr(
+        optimizer, "param_groups"
+    )
+    return _innermost(inner) if is_proxy else optimizer
 
 
 def _has_generator(device: torch.device) -> bool:

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from whynan import faults
 from whynan.distributed.store import own_rank
 from whynan.errors import NonFiniteError
 from whynan.events.subscriptions import Subscription
@@ -52,7 +53,7 @@ class Watcher:
         self._training = training
         self._check = StepCheck(training, self.run, options)
         self._responder = Responder(training, self.run, options, self._check.buffers_before)
-        self._subscription: Subscription | None = None
+        self._subscription = Subscription(self._check)
         self._outer_trace: SymptomDetector | None = None
         self._since_update = 0
         """How many micro-batches have trained since the last update."""
@@ -92,13 +93,14 @@ class Watcher:
 
     def _set(self, state: State) -> None:
         """Enter a state. The hooks are in while RUNNING, and only then."""
-        if self._subscription is not None:
-            self._subscription.cancel()
-            self._subscription = self.run.abandon = None
-            if self._outer_trace is not None:
-                self._outer_trace.watcher_skips, self._outer_trace = False, None
+        self._subscription.cancel()
+        if self.state is State.RUNNING:
+            self.run.abandon = None
+        if self._outer_trace is not None:
+            self._outer_trace.watcher_skips, self._outer_trace = False, None
         if state is State.RUNNING:
-            self._subscription = Subscription(self._check)
+            self.state = state  # From here on, an owner that is interrupted knows that it must `pause`.
+            self._subscription.start()
             self.run.abandon = functools.partial(self.abandon, None, may_raise=False)
             trace = active_detector()
             self.session.is_quiet = trace is not None  # The trace does the reporting.
@@ -204,7 +206,7 @@ class Watcher:
             with contextlib.suppress(_ReplayOver), self._replaying(replay):
                 for batch in replay.batches():
                     run_batch(batch)
-        except Exception as error:
+        except faults.ours(Exception) as error:
             failure.no_replay_reason = f"The replay raised {error!r}"
             failure.is_solitary |= not self.run.peers.alone  # The others may be waiting for the rest of it.
         return replay

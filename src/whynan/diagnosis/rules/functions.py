@@ -6,6 +6,7 @@ import math
 
 import torch
 
+from whynan import faults
 from whynan.diagnosis.failing_op import OPERANDS_LOST, Diagnosis, FailingOp
 from whynan.diagnosis.wording import Number, dtype_name, formula_of, number
 from whynan.ops.spec import Family, Interval, OperandRole, is_rounding
@@ -116,7 +117,7 @@ def _critical_value(failing: FailingOp, poles: tuple[float, ...]) -> Number | No
         call = failing.on_one_element(critical=value)
         try:
             return None if call is None else call.run()[0].item() == failing.evidence.result.item()
-        except RuntimeError:  # the CPU has no kernel for this dtype
+        except faults.ours(RuntimeError):  # the CPU has no kernel for this dtype
             return None
 
     points, largest = torch.tensor(poles, dtype=failing.dtype, device="cpu"), torch.finfo(failing.dtype).max

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from whynan import faults
 from whynan.diagnosis.failing_op import OPERANDS_LOST, Diagnosis, FailingOp
 from whynan.diagnosis.precision import MAX_ELEMENTS
 from whynan.diagnosis.wording import dtype_name, number
@@ -106,7 +107,7 @@ def _magnitude_in_float64(
     try:
         outputs = wide.rerun(lambda _, value: value if floats(value) is None else change(value))
         return float(outputs[failing.evidence.output][index].abs())
-    except (RuntimeError, IndexError):
+    except faults.ours(RuntimeError, IndexError):
         return None
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from whynan import faults
 from whynan.diagnosis.wording import Number
 from whynan.graph.calls import Call
 from whynan.graph.evidence import Evidence
@@ -117,7 +118,7 @@ def _copied_from(evidence: Evidence, call: Call, index: Index) -> list[OperandEl
 
     try:
         position = int(call.rerun(numbered)[0][index])
-    except (RuntimeError, TypeError):
+    except faults.ours(RuntimeError, TypeError):
         return []
     for start, name, tensor in reversed(starts):
         if position >= start:

@@ -136,10 +136,10 @@ class LoaderLoops(Listener):
             state.turns.close()
         if watcher is not None:
             self.bad_inputs = watcher.bad_inputs() if isinstance(state, _Running) else None
-            if isinstance(state, _Running) and watcher.is_in_micro_batch:
-                if watcher.has_trained or any(feed.has_trained for feed in state.batches):
-                    watcher.abandon(error, may_raise=False)
-                watcher.pause()
+            feeds = state.batches if isinstance(state, _Running) and watcher.is_in_micro_batch else {}
+            if feeds and (watcher.has_trained or any(feed.has_trained for feed in feeds)):
+                watcher.abandon(error, may_raise=False)
+            watcher.pause()
         self._step_feeds, self._idle_batches = set(), 0
 
     def _is_at_home(self) -> bool:
@@ -184,7 +184,7 @@ class LoaderLoops(Listener):
             arguments = Arguments((*values, tuple(feed.number for feed in batches)), {}, tuple(names))
             turns = turns_of(watcher, arguments, indices[0] if len(batches) == 1 else None)
             next(turns)
-        except Exception as error:
+        except faults.ours(Exception) as error:
             self._may_watch = lambda: False
             self.leave()
             say(f"stopped watching, after a fault of its own ({faults.describe(error)})")

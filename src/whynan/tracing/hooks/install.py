@@ -32,7 +32,7 @@ from whynan.tracing.thread import traced_thread
 from whynan.tracing.tracer import Capture, Tracer
 
 
-def _install() -> Callable[[], None]:
+def _install() -> None:
     with contextlib.ExitStack() as undo:
         patches = Patches()
         undo.callback(patches.undo)
@@ -43,10 +43,11 @@ def _install() -> Callable[[], None]:
         undo.enter_context(external_tensors.hooked(patches))
         undo.enter_context(anomaly.suspended())
         undo.enter_context(eager_execution(_note_compiled_call))
-        return undo.pop_all().close
+        _installed.push(undo.pop_all())
 
 
-TRACER_HOOKS = Shared(_install)
+_installed = contextlib.ExitStack()
+TRACER_HOOKS = Shared(_install, _installed.close)
 
 
 class _WorkerTracing(Listener):
@@ -62,7 +63,7 @@ class _WorkerTracing(Listener):
 def _run_traced_worker(capture: Capture, exporter: Callable[[], Exporter], *args: Any, **kwargs: Any) -> None:
     # Symptoms are left to the training process, which gets the labels with each batch.
     tracer = Tracer(capture, observer=Observer(), exporter=exporter(), on_note=say, steps=StepCounter())
-    with TRACER_HOOKS, trace_this_thread(tracer):
+    with TRACER_HOOKS.held(), trace_this_thread(tracer):
         run_worker_loop(*args, **kwargs)
 
 

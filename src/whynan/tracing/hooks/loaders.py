@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +24,7 @@ from whynan.values import floats
 
 MAX_SHARED_TENSORS = 128
 """How many of the workers' tensors the tape may keep alive. Each holds a file descriptor."""
+_T = TypeVar("_T")
 _IN_WORKER = pseudo_op("DataLoader worker")
 
 
@@ -32,8 +32,7 @@ class LoaderTracking(Listener):
     def next_batch(self, iterator: Any, advance: Advance) -> tuple[Any, Indices]:
         if (thread := traced_thread()) is None:
             return advance()
-        with _loading(thread):
-            data, indices = advance()
+        data, indices = _load(thread, advance)
         if thread.tracer.labels.by_storage:
             with thread.tracer.own_work("look at a batch"):
                 _set_step(thread.tracer, data)
@@ -44,8 +43,7 @@ class LoaderTracking(Listener):
             return fetch()
         # A dataset may use a DataLoader of its own, whose batches stay in the worker.
         is_sent = torch.utils.data.get_worker_info() is not None and not thread.is_loading
-        with _loading(thread):
-            data = fetch()
+        data = _load(thread, fetch)
         tracer = thread.tracer
         with tracer.own_work("look at a batch"):
             batch = Batch.of(indices())
@@ -57,11 +55,10 @@ class LoaderTracking(Listener):
         return data
 
 
-@contextlib.contextmanager
-def _loading(thread: TracedThread) -> Iterator[None]:
+def _load(thread: TracedThread, load: Callable[[], _T]) -> _T:
     before, thread.is_loading = thread.is_loading, True
     try:
-        yield
+        return load()
     finally:
         thread.is_loading = before
 

@@ -42,8 +42,10 @@ class TrainingTracking(Listener):
         if thread := traced_thread():
             thread.nodes.tag_newest()
             site, before = thread.site(_BACKWARD, sys._getframe()), thread.tracer.bad_results
-            thread.backward = TracedBackward(site, backward.creates_graph, thread.backward, before)
-            thread.passes[backward] = thread.backward
+            traced = thread.passes[backward] = TracedBackward(
+                site, backward.creates_graph, thread.backward, before
+            )
+            thread.backward = traced
 
     def backward_ended(self, backward: Backward, error: BaseException | None) -> None:
         if (thread := traced_thread()) and (ended := thread.passes.get(backward)):
@@ -68,23 +70,33 @@ class TrainingTracking(Listener):
     def enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (thread := traced_thread()) is None:
             return None
-        if (outer := thread.scope) is None:
-            if thread.backward is None and not thread.is_loading:
-                return thread, None, _enter_model(thread, module, (args, kwargs))
+        if (outer := thread.scope) is not None:
+            depth = outer.depth + 1
+            thread.scope = _make(Scope, (weakref.ref(module), outer, type(module), outer.layout, depth))
+            if not depth % LEVELS_PER_RAISE:
+                _raise_recursion_limit(1)
+        elif thread.backward is None and not thread.is_loading:
+            return thread, _enter_model(thread, module, (args, kwargs))
+        else:
             first_run = thread.checkpoint_site()
-            thread.scope = _scope(thread.tracer, module, first_run.scope if first_run else None)
-            return thread, None, None
-        depth = outer.depth + 1
-        thread.scope = _make(Scope, (weakref.ref(module), outer, type(module), outer.layout, depth))
-        if not depth % LEVELS_PER_RAISE:
-            _raise_recursion_limit(1)
-        return thread, outer, None
+            thread.scope = _first_scope(thread.tracer, module, first_run.scope if first_run else None)
+        return thread, None
 
-    def leave_module(self, module: nn.Module, entered: Any, succeeded: bool) -> None:
-        thread, thread.scope, call = entered
-        if call is not None and succeeded:
+    def leave_module(self, module: nn.Module, entered: Any) -> None:
+        thread, call = entered
+        _leave_scope(thread)
+        if call is not None:
             _leave_model(thread, module, call)
-        elif thread.scope is not None and not (thread.scope.depth + 1) % LEVELS_PER_RAISE:
+
+    def module_raised(self, module: nn.Module) -> None:
+        if (thread := traced_thread()) and thread.scope and thread.scope.module() is module:
+            _leave_scope(thread)
+
+
+def _leave_scope(thread: TracedThread) -> None:
+    if (scope := thread.scope) is not None:
+        thread.scope = scope.outer if scope.depth else None
+        if scope.depth and not scope.depth % LEVELS_PER_RAISE:
             _raise_recursion_limit(-1)
 
 
@@ -94,19 +106,19 @@ def _raise_recursion_limit(times: int) -> None:
         sys.setrecursionlimit(sys.getrecursionlimit() + times * LEVELS_PER_RAISE * 3 // 2)
 
 
-def _scope(tracer: Tracer, module: nn.Module, outer: Scope | None) -> Scope:
-    if outer is None:
-        return Scope(weakref.ref(module), None, type(module), tracer.called_models.layout_of(module), 0)
-    return Scope(weakref.ref(module), outer, type(module), outer.layout, outer.depth + 1)
+def _first_scope(tracer: Tracer, module: nn.Module, outer: Scope | None) -> Scope:
+    """Return the scope of a call that is inside no other. `outer` is what the module is a part of."""
+    layout = tracer.called_models.layout_of(module) if outer is None else outer.layout
+    return Scope(weakref.ref(module), outer, type(module), layout, 0)
 
 
 def _enter_model(thread: TracedThread, module: nn.Module, arguments: Any) -> _ModelCall:
     tracer, scope, is_first = thread.tracer, None, False
     with tracer.own_work("look at a model's input"):
         model = tracer.called_models.owner_of(module)
-        scope = _scope(tracer, module, None if model is module else _scope(tracer, model, None))
-        is_first = id(model) not in tracer.names.models
-        tracer.names.models[id(model)] = model
+        scope = _first_scope(tracer, module, None if model is module else _first_scope(tracer, model, None))
+        is_first = model not in tracer.names.models
+        tracer.names.models[model] = None
         inputs = [tensor for tensor in tensors_in(arguments) if not tensor.is_nested and tensor.dim()]
         batch = tracer.batches.identify(inputs, tick())
         # A loss module, or the second half of a model, goes on with the batch that is running.
