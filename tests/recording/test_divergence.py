@@ -203,7 +203,8 @@ def test_growth_after_an_overflow_is_not_its_cause():
 def test_growth_in_an_earlier_run_is_not_the_cause(later_steps, cause):
     with pytest.raises(whynan.NonFiniteError) as caught, whynan.trace():
         descend(lr=3, steps=15)
-        descend(lr=0.1, steps=later_steps)
+        if later_steps:
+            descend(lr=0.1, steps=later_steps)
         whynan.check(torch.tensor(1e30).square())
     assert caught.value.finding.cause == cause
 

@@ -78,7 +78,7 @@ class SupervisedProcess:
         self._until_closed.enter_context(noticing_printed_errors(self._count_as_printed))
         try:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(PLAIN_TRACEBACKS)
+                stack.enter_context(PLAIN_TRACEBACKS.held())
                 stack.enter_context(remembering_sources())
                 stack.enter_context(supervised(self))
                 with after_torch_is_imported(lambda: self._begin(stack)):

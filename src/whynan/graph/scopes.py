@@ -13,7 +13,7 @@ MISSES_PER_MODULE = 1 / 64
 """A layout is read again after so many modules were not in it, so that reading costs O(1) for each call."""
 
 
-class Member(NamedTuple):
+class Submodule(NamedTuple):
     """One of a model's modules."""
 
     module: weakref.ReferenceType[nn.Module]
@@ -26,19 +26,19 @@ class Layout:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
-        self._members: dict[int, Member] = {}
+        self._members: dict[int, Submodule] = {}
         """By the `id` of the weak reference. Python gives out the same one for as long as it is held."""
         self._misses = 0
         self.members()
 
-    def members(self) -> dict[int, Member]:
+    def members(self) -> dict[int, Submodule]:
         """Read the model again if it is alive, and return its modules."""
         if (model := self._model()) is not None:
             named = (
                 (weakref.ref(module), path, type(module)) for path, module in unwrapped(model).named_modules()
             )
             self._members = {
-                id(module): Member(module, plain_path(path), kind) for module, path, kind in named
+                id(module): Submodule(module, plain_path(path), kind) for module, path, kind in named
             }
             self._misses = 0
         return self._members
