@@ -37,7 +37,8 @@ def wrappers_on(patch):
     return count
 
 
-TORCH_ROWS = [patch for patch in Patch if patch.path.startswith("torch") and patch.when is not When.RUN_WATCH]
+ROWS = [patch for patch in Patch if patch.when not in (When.RUN_WATCH, When.OVERLAY_LIBRARY)]
+TORCH_ROWS = [patch for patch in ROWS if patch.path.startswith("torch")]
 
 
 def test_the_manual_lists_the_table():
@@ -46,7 +47,7 @@ def test_the_manual_lists_the_table():
 
 def test_nested_entry_points_wrap_each_listed_attribute_once_and_restore_it():
     model, optimizer = make()
-    listed = {(id(patch.owner), patch.attribute) for patch in Patch if patch.when is not When.RUN_WATCH}
+    listed = {(id(patch.owner), patch.attribute) for patch in ROWS}
     with whynan.trace():  # Let torch import whatever it imports late.
         step_of(model, optimizer)(batches(1)[0])
     before = attributes()

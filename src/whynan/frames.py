@@ -85,7 +85,9 @@ class UserCode:
         if package == "transformers_modules" or (parent_file and self._is_installed(parent_file)):
             return LIBRARY
         # PyTorch Geometric names such code after the user's own module, in a temporary file.
-        return LIBRARY if file.startswith(os.path.join(tempfile.gettempdir(), f"{module}_")) else USER
+        is_named_so = os.path.basename(file).startswith(f"{module}_")
+        is_generated = is_named_so and os.path.realpath(file).startswith(_folders(tempfile.gettempdir()))
+        return LIBRARY if is_generated else USER
 
     def is_installed_or_standard(self, file: str) -> bool:
         path = file if file.startswith("<") else os.path.realpath(file)

@@ -1,6 +1,7 @@
 """Applying edits to files: every byte outside the edit stays, or nothing is written."""
 
 import codecs
+import os
 
 import pytest
 
@@ -29,6 +30,24 @@ def test_encoding_line_ends_and_permissions_are_kept(tmp_path, newline, last, ma
     assert path.read_bytes() == content("\tz = 0\n\ty = 'è'")
     assert path.stat().st_mode & 0o777 == 0o750
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to give a file away")
+@pytest.mark.parametrize("may_chown", [True, False])
+def test_the_owner_is_kept(tmp_path, monkeypatch, may_chown):
+    def refuse(*_):
+        raise PermissionError
+
+    path = tmp_path / "train.py"
+    path.write_text("#\nif 1:\n\ty = 'é'\n", "utf-8")
+    os.chown(path, 1234, 5678)
+    path.chmod(0o2775)
+    if not may_chown:
+        monkeypatch.setattr(os, "chown", refuse)
+    patched_files.write(patched_files.with_edits({}, [edit(path)]))
+    status = path.stat()
+    assert (status.st_uid, status.st_gid, status.st_mode & 0o7777) == (1234, 5678, 0o2775)
+    assert "z = 0" in path.read_text("utf-8") and list(tmp_path.iterdir()) == [path]
 
 
 def test_no_file_is_written_if_one_changed_meanwhile(tmp_path):

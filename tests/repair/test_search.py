@@ -88,7 +88,8 @@ def test_a_missing_reset_and_then_too_high_a_rate_are_both_fixed(run_fix):
 
 
 def test_a_file_that_changes_meanwhile_is_not_written(run_fix, tmp_path):
-    touch = "if step == 30: print('# mine', file=open('train.py', 'a'), flush=True)"
+    # A shell stands in for the user's editor, since the script's own writes are contained.
+    touch = """if step == 30: import os; os.system("echo '# mine' >> train.py")"""
     status, _, told = run_fix(ROOT_AT_STEP_3.format(rate=0.1, then=touch), "--apply")
     assert status == MISUSED and "has changed since it was read" in told
     source = (tmp_path / "train.py").read_text()

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import signal
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from whynan.cli import FOUND, UsageError, add_program_arguments
+from whynan.overlay import describe_limits
 from whynan.repair.script import patched_files
 from whynan.repair.script.process import ScriptRun, rerun_script
 from whynan.repair.script.search import Search, SearchState, fixes_to_try, last_step_for, one_line
@@ -20,6 +25,10 @@ from whynan.runner.tracebacks import INTERRUPTED
 
 UNVERIFIED = 1
 SECONDS_BETWEEN_LOG_LINES = 30
+IF_ONLY_HERE = (
+    "If that happens only under whynan fix, a subprocess or a C library may have missed a file or folder "
+    "that the script made, since those are in the scratch folder."
+)
 DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
@@ -54,23 +63,34 @@ def execute(options: argparse.Namespace) -> int:
     saved = report.load(options.report) if options.report else None
     if saved and not saved.findings:
         raise UsageError(f"{options.report} holds no finding")
-    say(
-        f"{words[0]} will be run several times, and its side effects (files written, logs sent) will happen "
-        "again each time. Its output is not shown."
-    )
+    say(f"{words[0]} will be run several times, with its output hidden. {describe_limits()}")
+    fixer = _Fixer(options, [*(["-m"] if options.is_module else []), "--", *words])
     try:
-        return _Fixer(options, [*(["-m"] if options.is_module else []), "--", *words]).fix(
-            saved.findings[0] if saved else None
-        )
+        with _exiting_on_termination():
+            return fixer.fix(saved.findings[0] if saved else None)
     except KeyboardInterrupt:
-        say("interrupted. No file was edited.")
+        say("interrupted." if fixer.has_begun_to_apply else "interrupted. No edit was applied.")
         return INTERRUPTED
+
+
+@contextlib.contextmanager
+def _exiting_on_termination() -> Iterator[None]:
+    """Turn SIGTERM and SIGHUP into an exit, so that the script is stopped and its scratch folder removed."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [number for number in signal.Signals if is_main and number.name in ("SIGTERM", "SIGHUP")]
+    with contextlib.ExitStack() as stack:
+        for number in numbers:
+            if signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores SIGHUP
+                signal.signal(number, lambda number, _: sys.exit(128 + number))
+                stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield
 
 
 class _Fixer:
     def __init__(self, options: argparse.Namespace, arguments: list[str]) -> None:
         self._options = options
         self._arguments = arguments
+        self.has_begun_to_apply = False
 
     def fix(self, finding: Finding | None) -> int:
         if finding is None:
@@ -87,11 +107,15 @@ class _Fixer:
             say("no edit is on offer for this failure, so there is nothing to try.")
             return FOUND
         say("running it unedited, to see whether the failure recurs")
-        again = self._run({}, last_step_for(finding)).failure
+        second = self._run({}, last_step_for(finding))
+        again = second.failure
         recurs = again is not None and again.key == finding.key
         if again is not None and recurs:
             say(f"  it recurs, at step {again.step or 0}")
             finding = again
+        elif again is None and second.status:
+            say(f"  it did NOT recur: the script ended with status {second.status}: {second.last_error}")
+            say(IF_ONLY_HERE)
         else:
             say(f"  it did NOT recur{f': this time, {one_line(again)}' if again else ''}")
         return self._conclude(
@@ -122,6 +146,7 @@ class _Fixer:
     def _no_failure(self, first: ScriptRun) -> int:
         if first.status:
             say(f"it ended with status {first.status}, and no NaN or Inf was behind that: {first.last_error}")
+            say(IF_ONLY_HERE)
             return UNVERIFIED
         say(
             "it did not fail, so nothing was tried. If it fails only sometimes, try another --seed, "
@@ -140,19 +165,20 @@ class _Fixer:
             progress = (
                 "these edits remove a fault, but the one above remains" if state.fixes else "no edit cured it"
             )
-            say(f"{progress}. No file was edited.")
+            say(f"{progress}. No edit was applied.")
             return FOUND
         length = f"for {state.steps:,} steps" if state.steps > 1 else "to its end"
         if not recurs:
             say(
                 f"UNVERIFIED: it ran {length} with this diff, but it did not fail again without it. "
-                "No file was edited."
+                "No edit was applied."
             )
             return UNVERIFIED
         say(f"cured: with this diff it ran {length}, with no harmful NaN or Inf and no sign of divergence.")
         if not self._options.apply:
-            say("No file was edited; --apply writes it.")
+            say("No edit was applied; --apply writes the diff.")
             return 0
+        self.has_begun_to_apply = True
         try:
             patched_files.write(state.patched)
         except patched_files.EditError as error:

@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+from whynan import overlay
 from whynan.cli import main
 from whynan.events.listener import Listener, Update
 from whynan.events.subscriptions import subscribed
@@ -34,6 +35,7 @@ class _Progress(Listener):
 
 
 def run(folder: Path) -> int:
+    overlay.enter()
     plan = process.read_plan(folder)
     ImportOverlay({path: Path(edited).read_bytes() for path, edited in plan.patched.items()}).install()
     fix_seeds(plan.seed)

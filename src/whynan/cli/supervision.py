@@ -27,8 +27,8 @@ from whynan.runner import ProgramError, exit_status
 from whynan.runner.caught_errors import noticing_printed_errors
 from whynan.runner.child_reports import ChildReports
 from whynan.runner.children import Supervisor, supervised
-from whynan.runner.import_hook import after_torch_is_imported, remembering_sources
 from whynan.runner.report_files import ReportFiles
+from whynan.torch_internals.import_hook import after_torch_is_imported, remembering_sources
 from whynan.tracebacks import PLAIN_TRACEBACKS
 
 if TYPE_CHECKING:

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
+import sys
 import uuid
 from pathlib import Path
 from typing import Any
 
 from whynan.results.codec import FormatError
 
+ACCESS_LIST = "system.posix_acl_access"
+
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Replace `path`, keeping its permissions. On an OSError the old file is untouched."""
+    """Replace `path`, keeping its owner, group and permissions. On an OSError the old file is untouched.
+
+    The exception is a file that belongs to someone else. Only root could give a new file that owner, so
+    it is overwritten in place.
+    """
     if path.exists() and not path.is_file():  # /dev/stdout or a pipe cannot be replaced
         path.write_bytes(content)
         return
@@ -24,11 +32,29 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
+        if not path.exists() or _copy_access(path, draft):
+            draft.replace(path)
+        else:
+            with path.open("r+b") as old_file:
+                old_file.write(content)
+                old_file.truncate()
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _copy_access(source: Path, target: Path) -> bool:
+    """Give `target` the owner, group, mode and access list of `source`. Return False if that is forbidden."""
+    wanted, now = source.stat(), target.stat()
+    if (wanted.st_uid, wanted.st_gid) != (now.st_uid, now.st_gid):
+        try:
+            os.chown(target, wanted.st_uid, wanted.st_gid)
+        except OSError:
+            return False
+    shutil.copymode(source, target)  # This comes second, because chown clears the set-user-ID bit.
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # Most files have none.
+            os.setxattr(target, ACCESS_LIST, os.getxattr(source, ACCESS_LIST))
+    return True
 
 
 def why_unwritable(path: Path) -> str | None:

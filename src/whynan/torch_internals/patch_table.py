@@ -22,11 +22,15 @@ class When(enum.Enum):
     RUN = "Under `whynan run`"
     RUN_WATCH = "Under `whynan run --watch`, once the program has imported the library"
     FIX = "In the processes that `whynan fix` starts"
+    OVERLAY = "Under a scratch overlay, as in `whynan fix`, until the process ends"
+    OVERLAY_LIBRARY = "Under a scratch overlay, once the program has imported the library"
 
 
 _LOADER = "torch.utils.data.dataloader"
 _FETCH = "torch.utils.data._utils.fetch"
 _SOURCE_LOADER = "importlib.machinery:SourceFileLoader"
+_READ = "See the user's files merged with the scratch folder's"
+_WRITE = "Make the change in the scratch folder"
 
 
 class Patch(enum.Enum):
@@ -151,7 +155,82 @@ class Patch(enum.Enum):
     GET_LINES = ("linecache:", "getlines", When.FIX,
         "Quote the edited text")
     SPAWN_DATA = ("multiprocessing.spawn:", "get_preparation_data", When.FIX,
-        "Carry the edits into spawned processes")
+        "Carry the edits and the scratch overlay into spawned processes")
+
+    OPEN = ("builtins:", "open", When.OVERLAY, "Open through `os.open`")
+    FILE_IO = ("io:", "FileIO", When.OVERLAY, "Open through `os.open`")
+    TEMP_FOLDER = ("tempfile:", "_sanitize_params", When.OVERLAY, "Make temporary files in the scratch folder")
+    POPEN_FOLDER = ("subprocess:Popen", "_execute_child", When.OVERLAY, "Start a subprocess in a folder that the program made")
+    OS_STAT = ("os:", "stat", When.OVERLAY, _READ)
+    OS_LSTAT = ("os:", "lstat", When.OVERLAY, _READ)
+    OS_ACCESS = ("os:", "access", When.OVERLAY, _READ)
+    OS_READLINK = ("os:", "readlink", When.OVERLAY, _READ)
+    OS_LISTDIR = ("os:", "listdir", When.OVERLAY, _READ)
+    OS_SCANDIR = ("os:", "scandir", When.OVERLAY, _READ)
+    OS_CHDIR = ("os:", "chdir", When.OVERLAY, _READ)
+    OS_GETCWD = ("os:", "getcwd", When.OVERLAY, _READ)
+    OS_GETCWDB = ("os:", "getcwdb", When.OVERLAY, _READ)
+    OS_STATVFS = ("os:", "statvfs", When.OVERLAY, _READ)
+    OS_PATHCONF = ("os:", "pathconf", When.OVERLAY, _READ)
+    OS_GETXATTR = ("os:", "getxattr", When.OVERLAY, _READ)
+    OS_LISTXATTR = ("os:", "listxattr", When.OVERLAY, _READ)
+    OS_OPEN = ("os:", "open", When.OVERLAY, _WRITE)
+    OS_TRUNCATE = ("os:", "truncate", When.OVERLAY, _WRITE)
+    OS_MKDIR = ("os:", "mkdir", When.OVERLAY, _WRITE)
+    OS_MKFIFO = ("os:", "mkfifo", When.OVERLAY, _WRITE)
+    OS_MKNOD = ("os:", "mknod", When.OVERLAY, _WRITE)
+    OS_LINK = ("os:", "link", When.OVERLAY, _WRITE)
+    OS_SYMLINK = ("os:", "symlink", When.OVERLAY, _WRITE)
+    OS_UNLINK = ("os:", "unlink", When.OVERLAY, _WRITE)
+    OS_REMOVE = ("os:", "remove", When.OVERLAY, _WRITE)
+    OS_RMDIR = ("os:", "rmdir", When.OVERLAY, _WRITE)
+    OS_RENAME = ("os:", "rename", When.OVERLAY, _WRITE)
+    OS_REPLACE = ("os:", "replace", When.OVERLAY, _WRITE)
+    OS_CHMOD = ("os:", "chmod", When.OVERLAY, _WRITE)
+    OS_FCHMOD = ("os:", "fchmod", When.OVERLAY, _WRITE)
+    OS_LCHMOD = ("os:", "lchmod", When.OVERLAY, _WRITE)
+    OS_CHOWN = ("os:", "chown", When.OVERLAY, _WRITE)
+    OS_FCHOWN = ("os:", "fchown", When.OVERLAY, _WRITE)
+    OS_LCHOWN = ("os:", "lchown", When.OVERLAY, _WRITE)
+    OS_CHFLAGS = ("os:", "chflags", When.OVERLAY, _WRITE)
+    OS_UTIME = ("os:", "utime", When.OVERLAY, _WRITE)
+    OS_SETXATTR = ("os:", "setxattr", When.OVERLAY, _WRITE)
+    OS_REMOVEXATTR = ("os:", "removexattr", When.OVERLAY, _WRITE)
+
+    ZIP_WRITER = ("torch._C:PyTorchFileWriter", "__init__", When.OVERLAY_LIBRARY,
+        "Redirect `torch.save`, `torch.export.save` and packages")
+    ZIP_READER = ("torch._C:PyTorchFileReader", "__init__", When.OVERLAY_LIBRARY,
+        "Read those back")
+    STORAGE_FROM_FILE = ("torch:UntypedStorage", "from_file", When.OVERLAY_LIBRARY,
+        "Redirect a mapped file, as in `torch.load(mmap=True)`")
+    TENSOR_FROM_FILE = ("torch:", "from_file", When.OVERLAY_LIBRARY,
+        "The same, for a tensor")
+    JIT_SAVE = ("torch._C:ScriptModule", "save", When.OVERLAY_LIBRARY,
+        "Redirect `torch.jit.save`")
+    JIT_SAVE_FUNCTION = ("torch._C:ScriptFunction", "save", When.OVERLAY_LIBRARY,
+        "The same, for a function")
+    JIT_SAVE_MOBILE = ("torch._C:ScriptModule", "_save_for_mobile", When.OVERLAY_LIBRARY,
+        "The same, for the lite interpreter")
+    JIT_LOAD = ("torch._C:", "import_ir_module", When.OVERLAY_LIBRARY,
+        "Redirect `torch.jit.load`")
+    JIT_LOAD_MOBILE = ("torch._C:", "_load_for_lite_interpreter", When.OVERLAY_LIBRARY,
+        "The same, for the lite interpreter")
+    PROFILE_SAVE = ("torch._C._autograd:_ProfilerResult", "save", When.OVERLAY_LIBRARY,
+        "Redirect a profiler's trace")
+    SAFETENSORS_SAVE = ("safetensors:", "serialize_file", When.OVERLAY_LIBRARY,
+        "Redirect `save_file`")
+    SAFETENSORS_OPEN = ("safetensors:", "safe_open", When.OVERLAY_LIBRARY,
+        "Redirect it, and `load_file`")
+    TOKENIZER_SAVE = ("tokenizers:Tokenizer", "save", When.OVERLAY_LIBRARY,
+        "Redirect the tokenizer in a Trainer's checkpoint")
+    TOKENIZER_LOAD = ("tokenizers:Tokenizer", "from_file", When.OVERLAY_LIBRARY,
+        "Read it back")
+    ARROW_MAP = ("pyarrow:", "memory_map", When.OVERLAY_LIBRARY,
+        "Read back the cache files of Hugging Face datasets")
+    SQLITE_CONNECT = ("sqlite3:", "connect", When.OVERLAY_LIBRARY,
+        "Work on a copy of the database")
+    SQLITE_CONNECTION = ("sqlite3:", "Connection", When.OVERLAY_LIBRARY,
+        "The same")
     # fmt: on
 
     @property
@@ -184,6 +263,7 @@ _OTHER_CHANGES = """\
 | A finder on `sys.meta_path` | `whynan run` | Start when the program imports torch or a framework |
 | `sys.argv`, `sys.path[0]` and `sys.modules["__main__"]` | `whynan run` | Run the program as python would |
 | A `write` attribute on the stdout and stderr objects | `whynan run`, from the first `NonFiniteError` | See whether the program prints the report itself |
+| A `sitecustomize` on `PYTHONPATH`, a finder on `sys.meta_path`, and other modules' names for the functions above | a scratch overlay | Redirect files in each Python process, however a function was imported |
 | A search of the heap with `gc.get_objects` | tracing, watching | Find the model, DDP wrapper or Accelerator that nothing points to |
 | An `atexit` callback | a watched loop left in mid-step | Say that its exception was not explained |
 | Closing the process group's connections | a job that stops | Free the ranks that wait in a collective |

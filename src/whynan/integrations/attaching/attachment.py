@@ -17,10 +17,10 @@ from whynan.events.loaders import with_indices
 from whynan.events.subscriptions import subscribed
 from whynan.integrations.attaching.loops import LoaderLoops
 from whynan.integrations.callbacks import Callback
-from whynan.runner.import_hook import after_imports
 from whynan.session.session import Session
 from whynan.symptoms import policy
 from whynan.torch_internals.dispatch import untraced
+from whynan.torch_internals.import_hook import after_imports
 from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Patches
 from whynan.watching.run import WatchedRun, on_new_run

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from whynan.overlay import scratch_overlay
 from whynan.repair.script.patched_files import PatchedFiles
 from whynan.results import codec, files, report
 from whynan.results.codec import FormatError
@@ -60,9 +59,12 @@ def rerun_script(
     last_step: int | None,
     on_step: Callable[[int], None],
 ) -> ScriptRun:
-    """Run the script in the module `child`, which is given a folder with the plan. Its output is hidden."""
-    with tempfile.TemporaryDirectory(prefix="whynan-") as name:
-        folder = Path(name)
+    """Run the script in the module `child`, which is given a folder with the plan.
+
+    Its output is hidden. It runs under a new overlay, so each run starts from the user's files as they are.
+    """
+    with scratch_overlay() as overlay:
+        folder = overlay.shared_folder
         copies = {str(path): str(folder / f"patched-{index}") for index, path in enumerate(patched)}
         for path, patched_file in patched.items():
             Path(copies[str(path)]).write_bytes(patched_file.content)
@@ -70,11 +72,11 @@ def rerun_script(
         (folder / PLAN).write_text(json.dumps(codec.encode(plan)))
         with (folder / ERRORS).open("wb") as errors:
             process = subprocess.Popen(
-                [sys.executable, "-m", child, name],
+                [sys.executable, "-m", child, str(folder)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
-                env={"PYTHONHASHSEED": str(seed), **os.environ},
+                env={"PYTHONHASHSEED": str(seed), **overlay.environment},
             )
         try:
             while not _ends_soon(process):
