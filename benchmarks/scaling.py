@@ -12,7 +12,7 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -96,7 +96,79 @@ def explain_large_fault(elements: int) -> tuple[float, str]:
     raise AssertionError("the fault was missed")
 
 
+def least_seconds(work: Callable[[], object]) -> float:
+    return min(timed(work, 1) for _ in range(5))
+
+
+class ManyHeads(nn.Module):
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Linear(4, 4) for _ in range(count))
+
+    def training_step(self, x: torch.Tensor) -> None:
+        for head in self.heads:
+            head(x)
+
+
+def submodule_calls(count: int) -> tuple[float, float]:
+    """Return the seconds, plain and traced, for a method other than `forward` to call each of its modules."""
+    model, x = ManyHeads(count), torch.ones(4)
+    plain = least_seconds(lambda: model.training_step(x))
+    with whynan.trace():
+        return plain, least_seconds(lambda: model.training_step(x))
+
+
+def harmless_infinities(count: int) -> tuple[float, float]:
+    """Return the traced seconds for clean ops, and for the same ops when each log gives a harmless -inf."""
+    weight = torch.rand(16, 16, requires_grad=True)
+
+    def step(probabilities: torch.Tensor) -> None:
+        sum((probabilities.log() + weight).exp().sum() for _ in range(count)).backward()
+
+    clean, with_zeros = torch.rand(16, 16) + 0.1, torch.rand(16, 16).triu()
+    with whynan.trace():
+        return least_seconds(lambda: step(clean)), least_seconds(lambda: step(with_zeros))
+
+
+class Vertex:
+    def __init__(self) -> None:
+        self.neighbours: list[Vertex] = []
+
+
+def linked_batch(count: int) -> tuple[float, float]:
+    """Return the seconds for a step, plain and watched, whose batch holds a graph of Python objects."""
+    vertices = [Vertex() for _ in range(count)]
+    for index, vertex in enumerate(vertices):
+        vertex.neighbours += [vertices[(index * step + 1) % count] for step in (1, 7, 31)]
+    model, batches = nn.Linear(4, 1), [(torch.ones(4), vertices)] * 10
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def epoch(batches: Iterable[Any]) -> None:
+        for x, _ in batches:
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            optimizer.step()
+
+    plain = least_seconds(lambda: epoch(batches))
+    return plain / 10, least_seconds(lambda: epoch(whynan.watch(batches, model, optimizer))) / 10
+
+
+def print_growth() -> None:
+    print("seconds at one and at ten times the size, and the ratio of the two")
+    for job, size, names in (
+        (submodule_calls, 2000, ("plain", "traced")),
+        (harmless_infinities, 600, ("clean", "infinite")),
+        (linked_batch, 400, ("plain", "watched")),
+    ):
+        small, large = alone(job, size), alone(job, 10 * size)
+        parts = (
+            f"{name} {a:.4f}, {b:.4f}, {b / a:.1f}" for name, a, b in zip(names, small, large, strict=True)
+        )
+        print(f"  {job.__name__} at {size:,}: {'; '.join(parts)}")
+
+
 def main() -> None:
+    print_growth()
     print(f"peak MiB above the imports; the bound is 1.25 times plain plus the budget of {BUDGET_MIB:.0f}")
     for make in WORKLOADS:
         plain, traced = (alone(peak_of_training, make, traced) for traced in (False, True))

@@ -38,10 +38,11 @@ def all_finite(tensors: Iterable[Any]) -> bool:
                 largest.setdefault(tensor.device, []).append(magnitude)
             continue
         # A sum is the fastest scan here, but finite values can overflow it.
-        total = tensor.data.sum().item()
-        if total - total != 0 and not all(math.isfinite(end) for end in _real(tensor.data).aminmax()):
+        values = tensor.data
+        total = values.sum().item()
+        if total - total != 0 and not all(map(math.isfinite, _real(values).aminmax())):
             return False
-    return all(math.isfinite(torch.stack(found).max().item()) for found in largest.values())
+    return not largest or all(math.isfinite(torch.stack(found).max().item()) for found in largest.values())
 
 
 def _real(tensor: Tensor) -> Tensor:

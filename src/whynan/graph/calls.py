@@ -63,6 +63,8 @@ class Call(NamedTuple):
 
     def inputs(self) -> list[Tensor]:
         """Return the tensors that the op reads."""
+        if self.site.op.reads_flat_arguments and not self.kwargs:
+            return [value for value in self.args if isinstance(value, Tensor)]  # This is far quicker.
         return [value for _, value in self.operands() if isinstance(value, Tensor)]
 
     def written(self) -> list[Tensor]:
@@ -84,7 +86,8 @@ class Call(NamedTuple):
         """Return an operand as the op read it, or None if the op overwrote it and no copy was kept."""
         if self.copies and id(tensor) in self.copies:
             return self.copies[id(tensor)]
-        return None if any(tensor is target for target in self.written()) else tensor
+        is_lost = self.site.op.schema.written and any(tensor is target for target in self.written())
+        return None if is_lost else tensor
 
     def parts(self) -> list[Call]:
         """Return one call per tensor for a foreach or fused optimizer op, or else just this call."""

@@ -45,6 +45,8 @@ class Evidence:
     """The tracer's live record of in-place writes, which `intact` consults."""
     ancestors: list[Call] = field(default_factory=list)
     """Recent calls that led to the operands, oldest first."""
+    lacks_ancestors: bool = False
+    """Whether the search for them has been put off."""
     forward: Call | None = None
     """In a backward pass, the forward call whose derivative `call` is part of."""
     gradient: Tensor | None = None

@@ -55,6 +55,10 @@ class Op:
             or spec.brings_in
         )
         """Whether it only computes new tensors from its operands, and so can take the tracer's fast path."""
+        self.reads_flat_arguments = (
+            self.pointwise and not schema.has_tensor_lists and self.unread.isdisjoint(schema.arguments)
+        )
+        """Whether it reads every argument, and none of them is a list."""
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments that were given, by name."""

@@ -86,6 +86,7 @@ class Explainer:
         origin, history = flow.origin, None
         finding = Finding(headline=f"{origin.value} was made here", origin=origin_at(origin.site))
         with self._tracer.own_work("work out the cause"), plain_torch():
+            self._tracer.evidence.complete(origin)
             finding = explain_origin(origin)
             if traced.updated and origin.phase == "optimizer" and flow is traced.flows[0]:
                 finding = explain_update(finding, traced.updated) or finding

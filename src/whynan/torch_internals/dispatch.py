@@ -25,6 +25,7 @@ _mode_at = torch._C._get_dispatch_stack_at
 _push = torch._C._push_on_torch_dispatch_stack
 _set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
 _EXPORT_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
+_PRIVATE_GUARDS: tuple[Any, ...] = (torch._C._DisableFuncTorch, torch._C.DisableTorchFunctionSubclass)
 _CONJUGATE, _NEGATIVE, _ZERO = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
 
 
@@ -81,18 +82,15 @@ class untraced:
     done, and `recover_mode` finishes a block whose `__exit__` never began.
     """
 
-    __slots__ = ("_depth", "_frame", "_grad_was_enabled", "_guard", "_modes", "_outer")
-    leaves_transforms = False
-    """Whether to keep a running torch.func transform from wrapping the tensors that the block makes."""
+    __slots__ = ("_depth", "_frame", "_grad_was_enabled", "_guards", "_modes", "_outer")
+    is_private = False
+    """Whether to hide the block from torch.func transforms and from subclasses' `__torch_function__` too."""
 
     def __enter__(self) -> None:
         self._grad_was_enabled, self._depth = torch.is_grad_enabled(), _depth()
         self._modes: list[Any] = []
-        self._guard: Any = None
-        if self.leaves_transforms and torch._C._are_functorch_transforms_active():
-            self._guard = torch._C._DisableFuncTorch()
-            self._guard.__enter__()
-        if not self._depth:
+        self._guards: list[Any] = []
+        if not (self._depth or self.is_private):
             return
         modes = [_mode_at(index) for index in range(self._depth)]
         self._modes = list(itertools.dropwhile(lambda mode: not isinstance(mode, Mode), modes))
@@ -101,6 +99,10 @@ class untraced:
         try:
             if self._modes:
                 _hiding.block = self
+            if self.is_private:
+                for kind in _PRIVATE_GUARDS:
+                    self._guards += [guard := kind()]  # Unlike a call, this lets no signal handler run.
+                    guard.__enter__()
             for _ in self._modes:
                 torch._C._pop_torch_dispatch_stack(None)
         except BaseException:
@@ -121,9 +123,10 @@ class untraced:
             for mode in self._modes[max(len(self._modes) - (self._depth - _depth()), 0) :]:
                 _push(mode)
             _hiding.block, self._modes = self._outer, []
-        if self._guard is not None:
-            self._guard.__exit__(None, None, None)
-        self._frame = self._guard = None
+        while self._guards:
+            self._guards[-1].__exit__(None, None, None)
+            del self._guards[-1]
+        self._frame = None
 
 
 class _Hiding(threading.local):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -32,6 +33,13 @@ MAX_OVERSIZE = 3
 
 The logits of a language model are that large, and a failure in them must still be explained in full.
 """
+MAX_SEARCHES = 4
+SEARCH_WINDOW = 2048
+"""Ancestors are searched for at once for so many origins of one expression, in so many ops.
+
+A line that makes a harmless Inf in each turn of a loop would otherwise cost a search of the tape each time.
+The others are searched for if they turn into NaN or reach a symptom, in what is then left on the tape.
+"""
 OwnWork = Callable[[str], AbstractContextManager[None]]
 
 
@@ -42,6 +50,8 @@ class EvidenceStore:
         self._budget = budget
         self._kept: list[weakref.ReferenceType[Origin]] = []
         self._oversize: list[weakref.ReferenceType[Origin]] = []
+        self._searches: Counter[object] = Counter()
+        self._window = 0
         self._size = 0
         """An upper bound: ancestors that several origins share are counted for each."""
 
@@ -66,6 +76,12 @@ class EvidenceStore:
         nan = torch.tensor(math.nan, device="cpu")
         origin.evidence = Evidence(first, 0, nan.isnan(), nan, self._labels.writes)
         self._keep(origin, origin.evidence)
+
+    def complete(self, origin: Origin) -> None:
+        """Search for an origin's ancestors if that was put off, now that it may matter."""
+        if (evidence := origin.evidence) is not None and evidence.lacks_ancestors and origin.elements is None:
+            self._add_ancestors(evidence)
+            self._size += sum(ancestor.size for ancestor in evidence.ancestors)
 
     def end_step(self) -> None:
         if self._oversize:
@@ -98,7 +114,8 @@ class EvidenceStore:
         evidence.saved = {name: values.data for name, values in saved.items() if values is not None}
         known = list(evidence.saved.values())
         if (call := self._tape.find(forward)) is not None:
-            evidence.forward = self._with_copies(evidence, call)
+            is_small = size_of(call.inputs()) <= self._budget // 2
+            evidence.forward = _with_copies(evidence, call) if is_small else call
             evidence.ancestors = self._tape.ancestors(call.inputs(), forward.clock)
             known += [*call.inputs(), *call.outputs()]
         formula = self._tape.within_node(forward, pass_began)
@@ -123,20 +140,32 @@ class EvidenceStore:
 
     def _keep(self, origin: Origin, evidence: Evidence) -> None:
         call = evidence.call
-        if not evidence.ancestors:
-            evidence.ancestors = self._tape.ancestors(call.inputs(), call.site.clock)
-        for tensor in (tensor for earlier in (call, *evidence.ancestors) for tensor in earlier.inputs()):
-            if (allocation := self._labels.never_written(tensor)) is not None:
-                evidence.unwritten[storage_id(tensor)] = allocation
+        if evidence.ancestors or self._may_search(origin):
+            self._add_ancestors(evidence)
+        else:
+            evidence.lacks_ancestors = True
         evidence.size = 2 * size_of(call.inputs()) + size_of(call.outputs()) + evidence.bad.numel()
         if evidence.size > self._budget:
             self._keep_oversize(origin)
             return
-        evidence.call = self._with_copies(evidence, call)
+        evidence.call = _with_copies(evidence, call)
         self._size += evidence.size + sum(ancestor.size for ancestor in evidence.ancestors)
         self._kept.append(weakref.ref(origin))
         if self._size > self._budget:
             self._make_room()
+
+    def _may_search(self, origin: Origin) -> bool:
+        if (window := origin.site.clock // SEARCH_WINDOW) != self._window:
+            self._window, self._searches = window, Counter()
+        self._searches[key := origin.key] += 1
+        return self._searches[key] <= MAX_SEARCHES
+
+    def _add_ancestors(self, evidence: Evidence) -> None:
+        call, evidence.lacks_ancestors = evidence.call, False
+        evidence.ancestors = evidence.ancestors or self._tape.ancestors(call.inputs(), call.site.clock)
+        for tensor in (tensor for earlier in (call, *evidence.ancestors) for tensor in earlier.inputs()):
+            if (allocation := self._labels.never_written(tensor)) is not None:
+                evidence.unwritten[storage_id(tensor)] = allocation
 
     def _keep_oversize(self, origin: Origin) -> None:
         earlier = _alive(self._oversize)
@@ -144,16 +173,6 @@ class EvidenceStore:
         for evicted in [*repeats, *firsts[: 1 - MAX_OVERSIZE]]:
             cut_down(evicted)
         self._oversize = [weakref.ref(each) for each in (*firsts[1 - MAX_OVERSIZE :], origin)]
-
-    def _with_copies(self, evidence: Evidence, call: Call) -> Call:
-        """Return `call` with its own copy of each operand, since weights will be written again."""
-        if size_of(call.inputs()) > self._budget // 2:
-            return call
-        copies: dict[int, Any] = dict(call.copies or {})
-        for tensor in call.inputs():
-            if id(tensor) not in copies and evidence.intact(call, tensor) is not None:
-                copies[id(tensor)] = tensor.clone()
-        return call._replace(copies=copies)
 
     def _make_room(self) -> None:
         """Cut evidence down until a quarter of the budget is free. That of the newest origin stays whole.
@@ -173,6 +192,15 @@ class EvidenceStore:
             size = _size_of([*victims, kept[-1]])
         self._size = size
         self._kept = [weakref.ref(each) for each in kept if each.elements is None]
+
+
+def _with_copies(evidence: Evidence, call: Call) -> Call:
+    """Return `call` with its own copy of each operand, since weights will be written again."""
+    copies: dict[int, Any] = dict(call.copies or {})
+    for tensor in call.inputs():
+        if id(tensor) not in copies and evidence.intact(call, tensor) is not None:
+            copies[id(tensor)] = tensor.clone()
+    return call._replace(copies=copies)
 
 
 def _alive(references: list[weakref.ReferenceType[Origin]]) -> list[Origin]:

@@ -76,21 +76,27 @@ class LabelStore:
 
         It is `tensor` itself, or a copy from before a write.
         """
+        if self.label_of(tensor) is None or not (bad := bad_mask(values)).any():
+            return []
+        return self.split(tensor, bad)
+
+    def split(self, tensor: Tensor, bad: Tensor) -> list[Share]:
+        """Return the elements of `tensor` that are set in `bad` by flow. At least one must be set."""
         label = self.label_of(tensor)
         if label is None or label.derived_by:
             return []
-        bad = bad_mask(values)
-        bits = _bits_like(label, tensor)
-        if bits is None:
-            return [(flow, bad) for flow in label.flows] if bad.any() else []
+        if (bits := _bits_like(label, tensor)) is None:
+            return [(flow, bad) for flow in label.flows]
         masks = ((bits & (1 << position)).bool() & bad for position in range(len(label.flows)))
         return [(flow, mask) for flow, mask in zip(label.flows, masks, strict=True) if mask.any()]
 
     def flows(self, tensor: Tensor) -> list[Flow]:
         """Return the flows that are in a tensor now. It is scanned only if it has a label."""
         values = floats(tensor)
-        if values is None or self.label_of(values) is None or all_finite([values]):
+        if values is None or (label := self.label_of(values)) is None or all_finite([values]):
             return []
+        if label.bits is None:
+            return [] if label.derived_by else list(label.flows)
         return [flow for flow, _ in self.shares(values.data, values.data)]
 
     def label_all(self, tensor: Tensor, flows: Iterable[Flow], derived_by: Derived | None = None) -> None:
@@ -171,6 +177,8 @@ def distinct_flows(flows: Iterable[Flow]) -> list[Flow]:
 
 
 def _bits_like(label: Label, tensor: Tensor) -> Tensor | None:
+    if label.bits is None:
+        return None
     bits = _resized(label.bits, tensor.untyped_storage().nbytes() // tensor.element_size())
     return None if bits is None else _view(bits, tensor)
 
@@ -196,5 +204,5 @@ def uncovered(bad: Tensor, shares: list[Share]) -> Tensor | None:
     """Return the bad elements that no share covers, or None."""
     if any(mask is bad for _, mask in shares):
         return None
-    rest = bad & ~union(mask for _, mask in shares) if shares else bad
+    rest = bad > union(mask for _, mask in shares) if shares else bad
     return rest if rest.any() else None

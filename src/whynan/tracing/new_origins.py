@@ -21,7 +21,7 @@ from whynan.tracing.nodes import ORIGINS
 from whynan.tracing.origins import Flow, Origin, OriginKind
 from whynan.tracing.samples import Batch
 from whynan.tracing.thread import TracedThread
-from whynan.values import Index, all_finite, bad_mask, first_index, floats, has_nan, worst_value
+from whynan.values import Index, all_finite, bad_mask, first_index, floats, worst_value
 
 _SPELLED = re.compile(r"(?<![a-z])(n?inf|infinity|infty|nan)(?![a-z])(?!_to_num)", re.IGNORECASE)
 _MASK_WORDS = re.compile(r"mask|bias|best|bound|limit|neg|fill|pad|min|max", re.IGNORECASE)
@@ -29,20 +29,21 @@ _NOT_VALUES = ("p", "ord", "min", "max")
 
 
 def from_op(
-    thread: TracedThread, call: Call, at: int, bad: Tensor, masks: tuple[Flow, ...] = ()
+    thread: TracedThread, call: Call, at: int, bad: Tensor, worst: BadValue, masks: tuple[Flow, ...] = ()
 ) -> list[Share]:
     """Start origins for the new bad elements `bad` of the call's output number `at`.
 
-    NaN and Inf get an origin each, since one may be harmless where the other is not.
+    `worst` is the output's `worst_value`. NaN and Inf get an origin each,
+    since one may be harmless where the other is not.
     """
     output = floats(call.outputs()[at])
     assert output is not None
     if call.site.node is not None and (inherited := _forward_shares(bad)):
         return inherited
-    nan = output.isnan() & bad if has_nan(output) else None
-    shares = []
-    for mask in [bad] if nan is None else [nan, bad & ~nan]:
-        if mask.any():
+    nan = output.isnan() & bad if worst == BadValue.NAN else None
+    shares, kinds = [], [bad] if nan is None else [nan, bad & ~nan]
+    for mask in kinds:
+        if mask is bad or mask.any():
             first = output[first_index(mask)].clone()
             evidence = Evidence(call, at, mask, first, thread.tracer.labels.writes)
             origin = Origin(OriginKind.COMPUTED, call.site, worst_value(first), thread.phase(call.site))
@@ -92,8 +93,12 @@ def has_bad_number(call: Call) -> bool:
 
 
 def _bad_number(call: Call) -> float | complex | None:
-    numbers = (v for name, v in call.operands() if isinstance(v, float | complex) and name not in _NOT_VALUES)
-    return next((number for number in numbers if not cmath.isfinite(number)), None)
+    if call.op.reads_flat_arguments and not call.kwargs:  # Most calls have none, and this is far quicker.
+        numbers = [argument for argument in call.args if isinstance(argument, float | complex)]
+        if all(map(cmath.isfinite, numbers)):
+            return None
+    named = (v for name, v in call.operands() if isinstance(v, float | complex) and name not in _NOT_VALUES)
+    return next((number for number in named if not cmath.isfinite(number)), None)
 
 
 def from_number(thread: TracedThread, call: Call) -> Flow | None:
@@ -246,7 +251,9 @@ def _may_be_meant(thread: TracedThread, site: Site, value: BadValue) -> bool:
 
 
 def _is_zeros_and_infinities(values: Tensor) -> bool:
-    return not values.is_complex() and bool(values.max() == 0 and ((values == 0) | values.isneginf()).all())
+    return not values.is_complex() and bool(
+        values.max().item() == 0 and ((values == 0) | values.isneginf()).all()
+    )
 
 
 def _looks_like_mask(values: Tensor) -> bool:

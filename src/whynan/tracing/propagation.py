@@ -28,11 +28,12 @@ def follow(thread: TracedThread, call: Call, finite: bool, live_args: tuple[Any,
     """Update the labels after a call. `finite` says that none of its outputs is newly bad."""
     labels = thread.tracer.labels
     labelled = [(tensor, label) for tensor in call.inputs() if (label := labels.label_of(tensor))]
-    control_flow.follow(thread.tracer, call, labelled)
+    if labelled:
+        control_flow.follow(thread.tracer, call, labelled)
     flows = [flow for _, label in labelled if not label.derived_by for flow in label.flows]
     if any(not flow.origin.is_low_priority for flow in flows):
         thread.tracer.note_bad_read(call)
-    if not finite:
+    if not finite and not _pass_straight_through(thread, call, labelled):
         for part in call.parts():
             _label_outputs(thread, part)
     if flows and call.site.node is None and torch.is_grad_enabled():
@@ -70,7 +71,9 @@ def _note_absorbed(
     Its derivative meets them.
     """
     outputs = [output for output in call.outputs() if floats(output) is not None]
-    for tensor, label in labelled if outputs else ():
+    if not outputs:
+        return
+    for tensor, label in labelled:
         flows = [flow for flow in _absorbable(label, call.site) if not flow.origin.is_low_priority]
         if flows and (finite or len(label.flows) > 1):
             overwritten = call.before(tensor) is not tensor
@@ -81,11 +84,34 @@ def _note_absorbed(
                     flow.origin.absorbers.append(call.site)
 
 
+def _pass_straight_through(thread: TracedThread, call: Call, labelled: list[tuple[Tensor, Label]]) -> bool:
+    """Label the result of a pointwise op whose infinities are just those of one operand, or return False.
+
+    This is how most harmless values travel, and it takes a fraction of the work of `_label_outputs`.
+    """
+    if len(labelled) != 1 or not (call.op.pointwise and call.op.is_plain):
+        return False
+    (operand, label), result = labelled[0], call.result
+    if label.derived_by or len(label.flows) > 1 or not (_is_real_dense(result) and _is_real_dense(operand)):
+        return False
+    if (value := worst_value(result)) == BadValue.NAN or not torch.equal(bad_mask(result), bad_mask(operand)):
+        return False
+    if new_origins.has_bad_number(call):
+        return False
+    thread.tracer.labels.label_all(result, [_extender(thread, call)(label.flows[0], result, value)])
+    return True
+
+
+def _is_real_dense(value: Any) -> bool:
+    return type(value) is Tensor and floats(value) is value and not value.is_complex()
+
+
 def _label_outputs(thread: TracedThread, call: Call) -> None:
     """Give each bad element of a call's outputs a flow: one from an operand, or that of a new origin."""
     labels = thread.tracer.labels
     outputs = [(at, values) for at, values in enumerate(map(floats, call.outputs())) if values is not None]
-    outputs = [(at, values) for at, values in outputs if not all_finite([values])]
+    if len(outputs) > 1 or not call.op.is_plain:  # Otherwise the caller's scan was of this very tensor.
+        outputs = [(at, values) for at, values in outputs if not all_finite([values])]
     if not outputs:
         return
     if call.op.spec.brings_in:
@@ -118,12 +144,12 @@ def _output_shares(
     shares, harmed = _split_harm(shares, values) if value == BadValue.NAN else (shares, [])
     if harmed:
         masks = tuple(distinct_flows(flow for flow, _ in harmed))
-        shares += new_origins.from_op(thread, call, at, union(mask for _, mask in harmed), masks)
+        shares += new_origins.from_op(thread, call, at, union(mask for _, mask in harmed), value, masks)
     if new is not None and call.op.in_place and (call.only_moves or call.op.spec.cannot_go_bad):
         # Such an op makes no bad value, so these were in its target already.
         shares.append((new_origins.from_untraced_write(thread, call, values, values, new), new))
     elif new is not None:
-        shares += new_origins.from_op(thread, call, at, new)
+        shares += new_origins.from_op(thread, call, at, new, value)
     return shares
 
 
@@ -133,12 +159,15 @@ def _extender(thread: TracedThread, call: Call) -> Callable[[Flow, Tensor, BadVa
     # `abs` is no arithmetic here, because it is the first op of `isfinite`.
     is_arithmetic = not (call.only_moves or call.op.spec.casts or call.op.name == "abs")
     only_rescales = call.op.pointwise and call.site.scope is None and phase in ("data", "forward")
-    largest = max((values.numel() for values in map(floats, call.inputs()) if values is not None), default=0)
+    operands = [] if call.op.pointwise else call.inputs()  # A pointwise result is never the smaller.
+    largest = max((values.numel() for values in map(floats, operands) if values is not None), default=0)
 
     def extend(flow: Flow, output: Tensor, value: BadValue) -> Flow:
         thread.tracer.bad_results += flow.origin.kind is not OriginKind.MASK
         if flow.site is call.site and flow.origin.kind is not OriginKind.UNSEEN:  # It began in this call.
             return flow._replace(saw_arithmetic=flow.saw_arithmetic or is_arithmetic)
+        if value == BadValue.NAN and flow.value != value:
+            thread.tracer.evidence.complete(flow.origin)
         stays_missing = only_rescales and output.dim() > 0 and flow.origin.kind in _MISSING_DATA
         shrank = output.numel() < largest
         return flow.through(call.site, value, phase, is_arithmetic and not stays_missing, shrank)
@@ -172,9 +201,12 @@ def _operand_shares(thread: TracedThread, call: Call) -> dict[int, list[Share]]:
             continue
         if before is None:  # It was overwritten, so any element that has a label may have been bad
             held[id(tensor)] = labels.shares(home, home.new_full((), torch.nan).expand_as(home))
-        elif (values := readable(before)) is not None and not all_finite([values]):
-            held[id(tensor)] = shares = labels.shares(home, values)
-            if (unknown := uncovered(bad_mask(values), shares)) is not None:
+        elif (values := home if before is tensor else readable(before)) is not None and not all_finite(
+            [values]
+        ):
+            bad = bad_mask(values)
+            held[id(tensor)] = shares = labels.split(home, bad)
+            if (unknown := uncovered(bad, shares)) is not None:
                 shares.append((new_origins.from_untraced_write(thread, call, home, values, unknown), unknown))
                 if before is tensor:
                     labels.label(home, shares)

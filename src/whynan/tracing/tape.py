@@ -118,20 +118,22 @@ class Tape:
         After MAX_ANCESTORS it takes only close ones, so that a long chain cannot crowd out a direct operand.
         """
         wanted = dict.fromkeys(map(storage_id, tensors), 1)
-        found: list[Call] = []
+        found, too_deep = list[Call](), MAX_DEPTH + 1
         for call in self._newest_first():
             if call.site.clock >= before:
                 continue
             if call.site.clock < since:
                 break
-            made = [call.result] if type(call.result) is Tensor else call.outputs()
-            depth = min(
-                (wanted.get(storage_id(tensor), MAX_DEPTH + 1) for tensor in made), default=MAX_DEPTH + 1
-            )
+            if type(call.result) is Tensor:
+                depth = wanted.get(storage_id(call.result), too_deep)
+            else:
+                depth = min(
+                    (wanted.get(storage_id(made), too_deep) for made in call.outputs()), default=too_deep
+                )
             if depth <= (MAX_DEPTH if len(found) < MAX_ANCESTORS else ALWAYS_KEPT_DEPTH):
                 found.append(call)
                 for key in map(storage_id, call.inputs()):
-                    wanted[key] = min(wanted.get(key, MAX_DEPTH + 1), depth + 1)
+                    wanted[key] = min(wanted.get(key, too_deep), depth + 1)
                 if len(found) == 2 * MAX_ANCESTORS:
                     break
         return found[::-1]

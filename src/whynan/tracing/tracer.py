@@ -105,7 +105,7 @@ class _OwnWork(untraced):
     """This is no generator, which an interrupted exit would leave suspended with the mode hidden."""
 
     __slots__ = ("_task", "_tracer")
-    leaves_transforms = True
+    is_private = True
 
     def __init__(self, tracer: Tracer, task: str) -> None:
         self._tracer, self._task = tracer, task

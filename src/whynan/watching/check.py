@@ -87,6 +87,7 @@ class StepCheck(Listener):
         self._thread = threading.get_ident()
         self.step.reached, self.step.vetoes = Reached.FORWARD, 0
         self.step.updates.clear()
+        self._rollback = None  # An update that raised has left its own.
         self._take_snapshot(batch, indices)
 
     @_own_work
@@ -153,9 +154,9 @@ class StepCheck(Listener):
     def after_update(self, update: Update) -> None:
         if update.closure_calls > 1:
             self._calls_closure_again.add(type(update.optimizer))
-        rollback, self._rollback = self._rollback, None
-        if update.is_vetoed and rollback is not None:
-            rollback.restore()
+        if update.is_vetoed:  # The optimizer may have written more while it was unwound.
+            self._roll_back()
+        self._rollback = None
         self.step.updates[id(update.optimizer)] += 1
         self._session.recorder.after_update(update)
 
@@ -258,13 +259,21 @@ class StepCheck(Listener):
         step.losses, step.has_unchecked_gradients = [], False
         if (symptom := peers.agree(own, optimizer)) is None:
             return
+        is_certain = peers.any(own is not None and not self._is_only_suspect)
+        if is_certain and optimizer is not None:
+            self._roll_back()  # What a vetoed update has written already does not count as lost.
         failure = step.failure = self._failure(symptom, optimizer)
         failure.has_lost_weights = peers.any(failure.has_lost_weights)
         failure.no_replay_reason, failure.is_solitary = peers.obstacle, peers.obstacle is not None
         if peers.any(self.is_disabled):  # That rank has kept no batch.
             failure.no_replay_reason = "whynan had stopped watching on one of the ranks"
-        if not peers.any(own is not None and not self._is_only_suspect) and not failure.has_lost_weights:
+        if not is_certain and not failure.has_lost_weights:
             failure.rollbacks = self._copy_weights() or []
+
+    @_own_work
+    def _roll_back(self) -> None:
+        if self._rollback is not None:
+            self._rollback.restore()
 
     @_own_work
     def _copy_weights(self) -> list[Rollback]:

@@ -96,6 +96,7 @@ class _SentShare:
 def _send(tracer: Tracer, tensor: Tensor) -> Iterator[_SentShare]:
     if (values := floats(tensor)) is not None:
         for flow, mask in tracer.labels.shares(values, values):
+            tracer.evidence.complete(flow.origin)
             exported = tracer.exporter.export(flow.origin)
             yield _SentShare(tensor, mask, flow.origin.kind, flow.value, flow.saw_arithmetic, exported)
 
