@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from traced_runs import assert_unchanged, diagnose, failure, leaf
 
 import whynan
@@ -77,7 +78,8 @@ def test_lazy_modules():
 
 
 def test_long_graphs_are_freed_without_overflowing_the_stack():
-    assert in_new_process("""
+    assert (
+        in_new_process("""
         def chain(branches):
             x = torch.ones(2, requires_grad=True)
             for _ in range(70_000):
@@ -92,7 +94,9 @@ def test_long_graphs_are_freed_without_overflowing_the_stack():
             older.backward()
             del older
         print("ok")
-    """) == "ok"
+    """)
+        == "ok"
+    )
 
 
 def test_models_train_in_threads():
@@ -118,7 +122,8 @@ def test_models_train_in_threads():
 
 
 def test_memory_that_was_unmapped_or_truncated_is_not_read(tmp_path):
-    assert in_new_process(f"""
+    assert (
+        in_new_process(f"""
         import mmap, os, numpy as np
 
         def unmapped():
@@ -136,7 +141,9 @@ def test_memory_that_was_unmapped_or_truncated_is_not_read(tmp_path):
             with whynan.trace(on_failure="warn") as session:
                 (torch.ones(1, requires_grad=True) * load()).log().sum().backward()
             print(session.findings[0].origin.op, end=" ")
-    """) == "log log"
+    """)
+        == "log log"
+    )
 
 
 class Recursive(nn.Module):
@@ -234,3 +241,43 @@ def test_a_late_one_of_many_infinities_from_one_line_is_explained_in_full():
 
     late, first = failure(program).finding, failure(once).finding
     assert late.related and [each.text for each in late.related] == [each.text for each in first.related]
+
+
+@pytest.mark.parametrize("arguments", [(torch.ones(2),), ([1.0, 2.0],), (2, 3), ()])
+def test_a_subclass_is_constructed(arguments):
+    with whynan.trace():
+        made = Tagged(*arguments)
+    assert (type(made), made.shape) == (Tagged, Tagged(*arguments).shape)
+
+
+@pytest.mark.filterwarnings("ignore:.*autograd kernel was not registered")
+def test_an_op_with_no_autograd_kernel_keeps_the_gradient_of_its_parts():
+    library = torch.library.Library("unusual", "DEF")
+    library.define("wave(Tensor x) -> Tensor")
+    library.impl("wave", lambda x: x.sin().sum(), "CPU")
+
+    def program():
+        x = leaf(0.0, 1.0)
+        torch.ops.unusual.wave(x).backward()
+        return x.grad
+
+    assert_unchanged(program)
+
+
+def test_fake_tensors():
+    with whynan.trace(), FakeTensorMode():
+        assert (torch.tensor([1.0]).log() + 1).shape == (1,)
+
+
+def test_the_last_result_dies_with_its_graph():
+    with whynan.trace():
+        result = leaf(1.0).exp()
+        reference = weakref.ref(result)
+        del result
+        assert reference() is None
+
+
+def test_a_division_in_the_message_of_assert_close_is_no_finding():
+    with whynan.trace() as session, pytest.raises(AssertionError):
+        torch.testing.assert_close(torch.ones(2), torch.zeros(2))
+    assert session.findings == []

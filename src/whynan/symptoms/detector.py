@@ -184,6 +184,8 @@ class SymptomDetector(Listener, Observer):
     # Values that leave torch or steer the program.
 
     def on_use(self, use: Use) -> None:
+        if all(_is_within_one_torch_call(flow.origin.site, use.site) for flow in use.flows):
+            return  # `assert_close` divides by zero only to word its message.
         kind, template = _USES[use.kind]
         seen = Symptom(kind, template.format(value=use.value, op=use.site.op.name))
         self._report(TracedSymptom(seen, use.site, to_blame(use.flows), is_fatal=False))
@@ -194,6 +196,12 @@ def active_detector() -> SymptomDetector | None:
     thread = traced_thread()
     observer = thread and thread.tracer.observer
     return observer if isinstance(observer, SymptomDetector) else None
+
+
+def _is_within_one_torch_call(made: Site, used: Site) -> bool:
+    """Return whether torch's Python code both made and used a value, for one expression of the program."""
+    is_same = made.code is used.code and made.offset == used.offset and made.library == used.library
+    return is_same and not (made.direct or used.direct) and made.scope is None
 
 
 def _here(thread: TracedThread) -> Site:

@@ -20,11 +20,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 T = TypeVar("T")
 
-_depth = torch._C._len_torch_dispatch_stack
+mode_count = torch._C._len_torch_dispatch_stack
 _mode_at = torch._C._get_dispatch_stack_at
 _push = torch._C._push_on_torch_dispatch_stack
 _set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
-_EXPORT_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
+_EXPORT_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 _PRIVATE_GUARDS: tuple[Any, ...] = (torch._C._DisableFuncTorch, torch._C.DisableTorchFunctionSubclass)
 _CONJUGATE, _NEGATIVE, _ZERO = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
 
@@ -48,7 +48,7 @@ class Mode(TorchDispatchMode):
     def remove(self) -> None:
         """Leave this thread's stack, from wherever in it this mode stands."""
         above = []
-        while any(_mode_at(index) is self for index in range(_depth())):
+        while any(_mode_at(index) is self for index in range(mode_count())):
             above.append(torch._C._pop_torch_dispatch_stack(None))
         for mode in reversed(above[:-1]):
             _push(mode)
@@ -64,7 +64,7 @@ class Mode(TorchDispatchMode):
 
 def innermost_mode() -> Any:
     """The last `Mode` pushed on this thread, or None. A handler does not see its own mode."""
-    for index in range(_depth() - 1, -1, -1):
+    for index in range(mode_count() - 1, -1, -1):
         if isinstance(mode := _mode_at(index), Mode):
             return mode
     return None
@@ -72,7 +72,7 @@ def innermost_mode() -> Any:
 
 def has_other_modes() -> bool:
     """Return whether a mode that is not whynan's is active."""
-    return any(not isinstance(_mode_at(index), Mode) for index in range(_depth()))
+    return any(not isinstance(_mode_at(index), Mode) for index in range(mode_count()))
 
 
 class untraced:
@@ -87,7 +87,7 @@ class untraced:
     """Whether to hide the block from torch.func transforms and from subclasses' `__torch_function__` too."""
 
     def __enter__(self) -> None:
-        self._grad_was_enabled, self._depth = torch.is_grad_enabled(), _depth()
+        self._grad_was_enabled, self._depth = torch.is_grad_enabled(), mode_count()
         self._modes: list[Any] = []
         self._guards: list[Any] = []
         if not (self._depth or self.is_private):
@@ -120,7 +120,7 @@ class untraced:
 
     def _restore(self) -> None:
         if self._modes:
-            for mode in self._modes[max(len(self._modes) - (self._depth - _depth()), 0) :]:
+            for mode in self._modes[max(len(self._modes) - (self._depth - mode_count()), 0) :]:
                 _push(mode)
             _hiding.block, self._modes = self._outer, []
         while self._guards:
@@ -172,7 +172,7 @@ def is_exporting() -> bool:
     """Return whether this thread's ops are being recorded into a graph, or run on fake tensors."""
     if torch._C._is_tracing():
         return True
-    return _depth() > 0 and any(torch._C._get_dispatch_mode(key) is not None for key in _EXPORT_MODES)
+    return mode_count() > 0 and any(torch._C._get_dispatch_mode(key) is not None for key in _EXPORT_MODES)
 
 
 def restore_lazy_keys() -> None:

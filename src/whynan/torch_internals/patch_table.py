@@ -74,6 +74,8 @@ class Patch(enum.Enum):
         "See it saved")
     PRINT = ("torch._tensor_str:", "_str", When.TRACING,
         "See it printed")
+    NEW_TENSOR = ("torch:Tensor", "__new__", When.TRACING,
+        "Step aside while a subclass is constructed, which fails under a dispatch mode")
     FROM_BUFFER = ("torch:", "frombuffer", When.TRACING,
         "See a bad value come in on borrowed memory, which dispatches no op")
     FROM_DLPACK = ("torch:", "from_dlpack", When.TRACING,

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch.utils._pytree import tree_leaves
 
 # These update their running statistics without declaring it.
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats")
@@ -93,6 +95,23 @@ def direct_call(func: Any) -> Any:
     if type(func) is not torch._ops.OpOverload:
         return func
     namespace, _, name = func.name().partition("::")
+    if namespace not in ("aten", "profiler", *_COLLECTIVES) and _lacks_autograd_kernel(func.name()):
+        return functools.partial(_with_autograd, func._op)
     return (
         getattr(torch, name.partition(".")[0]) if namespace == "aten" and name in _FAST_BINDINGS else func._op
     )
+
+
+def _lacks_autograd_kernel(name: str) -> bool:
+    kernels = ("Autograd", "AutogradCPU", "AutogradCUDA", "CompositeImplicitAutograd")
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    return torch._C._dispatch_has_kernel(name) and not any(has(name, key) for key in kernels)
+
+
+def _with_autograd(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call an op whose gradient, if any, comes from the ops inside it. A handler runs with autograd off."""
+    tensors = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        for key in (DispatchKey.AutogradFunctionality, DispatchKey.ADInplaceOrView):
+            torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)  # until the handler returns
+    return operator(*args, **kwargs)

@@ -27,6 +27,8 @@ def readable(tensor: Tensor) -> Tensor | None:
         return _inside_subclass(tensor)
     if tensor.is_meta or tensor.is_quantized or tensor.is_mkldnn or tensor._is_zerotensor():
         return None
+    if _functorch.is_legacy_batchedtensor(tensor) or not (tensor.is_cpu or _has_memory(tensor)):
+        return None
     if tensor.is_nested:
         return tensor.values() if tensor.is_contiguous() else None
     if tensor.layout != torch.strided:
@@ -34,6 +36,11 @@ def readable(tensor: Tensor) -> Tensor | None:
     if tensor.numel() and not tensor.untyped_storage().nbytes():  # freed by FSDP; a read would segfault
         return None
     return tensor
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """Return False on a device that only records a graph, where asking for a storage is a segfault."""
+    return tensor.device.type not in ("lazy", "xla")
 
 
 def is_mapped(values: Tensor) -> bool:

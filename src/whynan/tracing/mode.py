@@ -19,8 +19,15 @@ from whynan import faults
 from whynan.graph.calls import Call, detached, returned_tensors, size_of
 from whynan.graph.sites import Site
 from whynan.ops.traits import BY_ID, Op, op_for
-from whynan.torch_internals.autograd import ENGINE_CODE, current_node, next_node_number
-from whynan.torch_internals.dispatch import has_other_modes, has_wrapper, recover_mode, restore_lazy_keys
+from whynan.torch_internals.autograd import ENGINE_CODE, current_node
+from whynan.torch_internals.dispatch import (
+    has_other_modes,
+    has_wrapper,
+    is_exporting,
+    mode_count,
+    recover_mode,
+    restore_lazy_keys,
+)
 from whynan.tracing import propagation, special_ops
 from whynan.tracing.thread import TracedThread
 from whynan.tracing.tracer import Tracer, tick
@@ -44,9 +51,11 @@ class TracingMode(TracedThread):
     def __torch_dispatch__(
         self, func: Any, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: Any = _NO_KEYWORDS
     ) -> Any:
+        # The modes that are still on the stack lie beneath this one. NotImplemented would skip them.
+        if mode_count() and (is_exporting() or (has_wrapper(types) and has_other_modes())):
+            return func(*args, **kwargs)
         if types and has_wrapper(types):
-            # NotImplemented goes straight to the subclass, past any mode beneath this one.
-            return func(*args, **kwargs) if has_other_modes() else NotImplemented
+            return NotImplemented
         op = _known_op(id(func)) or op_for(func)
         if op.may_redispatch:
             restore_lazy_keys()
@@ -69,7 +78,7 @@ class TracingMode(TracedThread):
             return self._run_plain_op(site, args, kwargs, makes_nodes)
         if op.only_views and not self._labelled:
             result = op.run(*args, **kwargs)
-            self.nodes.newest = (result, site, next_node_number())
+            self.nodes.note(result, site)
             return result
         return special_ops.run(self, site, args, kwargs)
 
@@ -83,7 +92,7 @@ class TracingMode(TracedThread):
             self.tracer.note_bad_read(Call(site, args, kwargs, None))
             raise
         if makes_nodes:
-            self.nodes.newest = (result, site, next_node_number())
+            self.nodes.note(result, site)
         self._record(site, args, kwargs, result)
         return result
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
+import weakref
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from whynan import faults
 from whynan.graph.calls import leaves
 from whynan.graph.sites import Site
 from whynan.ops.traits import pseudo_op
-from whynan.torch_internals.autograd import ENGINE_CODE, break_recursion, node_number
+from whynan.torch_internals.autograd import ENGINE_CODE, break_recursion, next_node_number, node_number
 from whynan.torch_internals.tensors import base_of
 from whynan.tracing.origins import Origin
 
@@ -64,6 +66,19 @@ class NodeSites:
         self._number = -1
         self._unreachable: dict[int, Site] = {}
 
+    def note(self, result: Any, site: Site) -> None:
+        """Keep an op's result until it can be tagged.
+
+        One that will get a node is kept weakly, so that its graph dies when the program lets go of it.
+        Others are not, because `torch.utils.swap_tensors` refuses a tensor that has a weak reference.
+        """
+        if (number := next_node_number()) != self._number and not site.op.in_place:
+            if type(result) is Tensor:
+                result = [weakref.ref(result)]
+            else:
+                result = [weakref.ref(leaf) for leaf in leaves(result) if isinstance(leaf, Tensor)]
+        self.newest = result, site, number
+
     def tag_newest(self) -> None:
         if (newest := self.newest) is None:
             return
@@ -71,13 +86,16 @@ class NodeSites:
         self.newest = None
         # An in-place op's node is made before autograd clones its operand, which is an op too.
         if number != self._number or site.op.in_place:
-            self._number = number
-            if type(result) is not Tensor:
-                result = next((leaf for leaf in leaves(result) if isinstance(leaf, Tensor)), None)
+            self._number, node = number, None
             try:
-                node = None if result is None else (base_of(result) if site.op.in_place else result).grad_fn
+                if not site.op.in_place:
+                    for reference in result:
+                        if (tensor := reference()) is not None and (node := tensor.grad_fn) is not None:
+                            break
+                elif (tensor := next(filter(torch.is_tensor, leaves(result)), None)) is not None:
+                    node = base_of(tensor).grad_fn
             except faults.ours(RuntimeError):
-                node = None
+                pass
             if node is None:
                 self._remember(number, site)
             else:

@@ -12,7 +12,6 @@ from whynan.graph.calls import Call, leaves, size_of, written_tensors
 from whynan.graph.evidence import Write
 from whynan.graph.sites import Site
 from whynan.results.finding import BadValue, Phase
-from whynan.torch_internals.autograd import next_node_number
 from whynan.torch_internals.dispatch import restore_version_counting
 from whynan.torch_internals.tensors import base_of, readable, version
 from whynan.tracing import collectives, new_origins, propagation
@@ -42,7 +41,7 @@ def run(thread: TracedThread, site: Site, args: tuple[Any, ...], kwargs: dict[st
         tracer.note_bad_read(Call(site, args, kwargs, None))
         raise
     if torch.is_grad_enabled():
-        thread.nodes.newest = (result, site, next_node_number())
+        thread.nodes.note(result, site)
     try:
         if op.spec.resizes:
             if result.numel() > count and not tracer.labels.label_of(result):

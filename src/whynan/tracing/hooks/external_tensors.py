@@ -13,6 +13,7 @@ from torch.nn.modules import module as modules
 from whynan.graph.calls import Call
 from whynan.ops.traits import pseudo_op
 from whynan.results.finding import Subject
+from whynan.torch_internals.dispatch import stepped_aside
 from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Patches
 from whynan.tracing import new_origins
@@ -24,6 +25,7 @@ _SET = pseudo_op("set")
 
 @contextlib.contextmanager
 def hooked(patches: Patches) -> Iterator[None]:
+    patches.wrap(Patch.NEW_TENSOR, _construct)
     patches.wrap(Patch.FROM_BUFFER, _borrow)
     patches.wrap(Patch.FROM_DLPACK, _borrow)
     with (
@@ -38,6 +40,15 @@ def _borrow(thread: TracedThread, borrow: Function, *args: Any, **kwargs: Any) -
     tensor = borrow(*args, **kwargs)
     _label_if_bad(thread, tensor, None)
     return tensor
+
+
+@while_tracing
+def _construct(thread: TracedThread, new: Function, kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    """A mode gives each result a Python object of the class Tensor, and then it cannot become a subclass."""
+    if kind is Tensor:
+        return new(kind, *args, **kwargs)
+    with stepped_aside():
+        return new(kind, *args, **kwargs)
 
 
 def _registered(module: nn.Module, name: str, tensor: Tensor | None) -> None:
