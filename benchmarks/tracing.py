@@ -13,7 +13,7 @@ from timing import ratios, timed
 from workloads import WORKLOADS, Workload
 
 import whynan
-from whynan.recording.track import BURST, EVERY
+from whynan.recording.track import BURST_STEPS, EVERY
 
 Context = Callable[[], contextlib.AbstractContextManager[object]]
 CONTENDERS: dict[str, Context] = {
@@ -26,7 +26,7 @@ CONTENDERS: dict[str, Context] = {
 def step_time(step: Callable[[], object], context: Context, device: str) -> float:
     """In the steady state: the recorder samples each of the first steps, and then one in `EVERY`."""
     with context():
-        timed(step, BURST, device)
+        timed(step, BURST_STEPS, device)
         return timed(step, EVERY, device)
 
 

@@ -28,7 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--watch",
         action="store_true",
-        help="check each step of a Trainer, Lightning or DataLoader loop, and trace only the one that fails",
+        help="check each step cheaply, and trace only the first steps and one that fails",
+    )
+    parser.add_argument(
+        "--trace-from", type=int, metavar="STEP", help="with --watch, trace every op from this step on"
     )
     parser.add_argument(
         "--on-failure",
@@ -101,6 +104,10 @@ def _check(options: argparse.Namespace) -> None:
         raise UsageError("--evidence-budget cannot be negative")
     if options.on_failure == "skip" and not options.watch:
         raise UsageError("--on-failure skip needs --watch; without it, use --on-failure warn")
+    if options.trace_from is not None and not options.watch:
+        raise UsageError("--trace-from needs --watch; without it, every step is traced")
+    if options.trace_from is not None and options.trace_from < 0:
+        raise UsageError("--trace-from takes a step, and steps are counted from 0")
     if options.on_failure == "warn" and options.watch:
         raise UsageError("--watch lets no bad step go ahead; use --on-failure skip to drop it and train on")
     json_path, html_path = _writable(options.json), _writable(options.html)

@@ -49,6 +49,8 @@ def _new_session(arguments: argparse.Namespace) -> Session:
         capsule=arguments.capsule and Path(arguments.capsule),
         whole_program=arguments.whole_program and not arguments.watch,
         from_command_line=True,
+        program=shlex.join(["-m"] * arguments.is_module + arguments.program),
+        trace_from=arguments.trace_from,
     )
     return Session(options)
 
@@ -190,6 +192,7 @@ class SupervisedProcess:
         return Report(
             findings=(*(finding for finding in stopping if finding.key not in known), *findings),
             notes=(*self._notes, *(session.all_notes if session else ())),
+            unchecked=tuple(session.unchecked.values()) if session else (),
             command=shlex.join(self._arguments.program),
             versions={**{k: str(v) for k, v in versions.items() if v}, "python": platform.python_version()},
             history=session.history if session else None,

@@ -21,6 +21,8 @@ class Report:
     findings: tuple[Finding, ...]
     notes: tuple[str, ...] = ()
     """What whynan changed or could not do during the run."""
+    unchecked: tuple[str, ...] = ()
+    """What was not watched, each as a sentence. A report with no finding says nothing about these."""
     command: str = ""
     versions: dict[str, str] | None = None
     history: History | None = None

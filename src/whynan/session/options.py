@@ -42,6 +42,10 @@ class Options:
     """Whether tracing begins before the program makes its first tensor."""
     from_command_line: bool = False
     """Whether these came from `whynan run`, so that advice should spell them as flags."""
+    program: str = ""
+    """Under `whynan run`, the end of its command line, from the script on."""
+    trace_from: int | None = None
+    """Under `whynan run --watch`, the step from which every op is traced."""
 
     @classmethod
     def for_tracing(cls, **given: Any) -> Options:

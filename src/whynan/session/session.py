@@ -36,6 +36,8 @@ class Session:
         self.recorder = Recorder(self.steps, models, options.writer, self._warn, options.user_code)
         self.notes: list[str] = []
         """What whynan changed or could not do."""
+        self.unchecked: dict[str, str] = {}
+        """For each part of the program that was not watched, a sentence that says so."""
         self.job_stop = JobStop()
         self.skipped = 0
         """How many steps were dropped."""
