@@ -47,6 +47,18 @@ def optimizer_state(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
     return {key: t for key, t in state if isinstance(t, Tensor) and t.shape == weight.shape and key != "step"}
 
 
+def steps_made(optimizer: Optimizer) -> int:
+    """Return the count that an optimizer such as Adam keeps of its updates, or 0 if it keeps none."""
+    holders = (
+        each for each in (*optimizer.state.values(), *optimizer.param_groups) if isinstance(each, dict)
+    )
+    counts = (holder.get("step") for holder in holders)
+    numbers = (
+        float(c) for c in counts if isinstance(c, int | float) or (isinstance(c, Tensor) and not c.dim())
+    )
+    return int(max(filter(math.isfinite, numbers), default=0))
+
+
 def named_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yield a model's parameters by their paths, leaving out wrappers' names and lazy tensors."""
     return _named(nn.Module.named_parameters(unwrapped(model)))

@@ -100,6 +100,11 @@ def source_lines(file: str, code: CodeType | None = None) -> Sequence[str] | Non
     return lines
 
 
+def declare_source(code: CodeType, lines: Sequence[str]) -> None:
+    """Record that `code`, which whynan has compiled from a part of a file, has these lines as its file's."""
+    _verdicts.update((id(each), (each, list(lines))) for each in _with_nested(code))
+
+
 def _choose(file: str, code: CodeType | None) -> list[str] | None:
     versions = _versions.get(file, [])
     if code is None:

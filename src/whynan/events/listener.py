@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from whynan.torch_internals.compiling import never_compiled
 from whynan.torch_internals.dispatch import is_exporting
 from whynan.torch_internals.patching import Function
 from whynan.torch_internals.samplers import Indices
 
 Advance = Callable[[], tuple[Any, Indices]]
 """Takes a DataLoader's next batch, and returns it with its dataset indices."""
+Call = Callable[[], Any]
 
 
 @dataclass
@@ -122,6 +124,19 @@ class Listener:
     def module_raised(self, module: nn.Module) -> None:
         """An exception is leaving the call. It may have cut `enter_module` or `leave_module` short."""
 
+    def call_model(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], call: Call) -> Any:
+        """Return `call()`, which calls a module that is inside no other's call."""
+        return call()
+
+    def bad_number_read(self, tensor: Tensor, value: float, was_finite: bool) -> None:
+        """A NaN or Inf is going from a tensor to Python. The same code had read a finite number if `was_finite`."""
+
+    def before_compiled_call(self) -> None:
+        """A function that `torch.compile` has made is about to run."""
+
+    def optimizer_loaded(self, optimizer: Optimizer) -> None:
+        """`load_state_dict` has returned."""
+
     def next_batch(self, iterator: Any, advance: Advance) -> tuple[Any, Indices]:
         """Return the batch with which a DataLoader's iterator answers `next`, and its indices."""
         return advance()
@@ -139,6 +154,7 @@ subscribers: dict[str, tuple[Listener, ...]] = defaultdict(tuple)
 """The listeners that override each event, by its name."""
 
 
+@never_compiled
 def hearing(event: str) -> list[Listener]:
     """Return the listeners to tell of an event on this thread. A step that is being exported is none."""
     if is_exporting():
@@ -159,6 +175,8 @@ class ThreadProgress(threading.local):
     """The scaler whose `step` is running."""
     reached_optimizer: bool = False
     """Whether that call has gone on to `optimizer.step`."""
+    module_depth: int = 0
+    """How many module calls are running, if anyone listens for `call_model`."""
 
 
 progress = ThreadProgress()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 
 from torch.optim import Optimizer
 
-from whynan.events import backward, loaders, modules, scalers, updates
+from whynan.events import backward, compiled, loaders, modules, numbers, scalers, updates
 from whynan.events.listener import Listener, hearing, subscribers
 from whynan.torch_internals.patching import Shared, lock
 
@@ -19,7 +19,11 @@ _HOOKS: dict[str, tuple[Shared, ...]] = {
     **dict.fromkeys(_BACKWARD_EVENTS + _UPDATE_EVENTS, (backward.HOOK, scalers.HOOK)),
     "scaler_updated": (scalers.HOOK,),
     "optimizer_created": (updates.CREATION_HOOK,),
+    "optimizer_loaded": (updates.LOAD_HOOK,),
     "enter_module": (modules.HOOK,),
+    "call_model": (modules.MODEL_HOOK,),
+    "bad_number_read": (numbers.HOOK,),
+    "before_compiled_call": (compiled.HOOK,),
     "next_batch": (loaders.BATCH_HOOK,),
     "fetch_samples": (loaders.FETCH_HOOK,),
     "worker_main": (loaders.WORKER_HOOK,),

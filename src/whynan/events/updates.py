@@ -204,4 +204,14 @@ def _wrap_constructor(create: Function) -> Function:
     return construct
 
 
+def _wrap_load(load: Function) -> Function:
+    def load_state_dict(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        load(optimizer, *args, **kwargs)
+        for listener in hearing("optimizer_loaded"):
+            listener.optimizer_loaded(optimizer)
+
+    return load_state_dict
+
+
+LOAD_HOOK = Shared.wrapping({Patch.OPTIMIZER_LOAD: _wrap_load})
 CREATION_HOOK = Shared.wrapping({Patch.OPTIMIZER_INIT: _wrap_constructor})

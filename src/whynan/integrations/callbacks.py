@@ -17,7 +17,7 @@ from whynan.session.session import Session
 from whynan.torch_internals.samplers import Indices
 from whynan.watching.batch_copies import Arguments
 from whynan.watching.run import WatchedRun, WatchResults
-from whynan.watching.training import Training
+from whynan.watching.training import GivenTraining
 from whynan.watching.watcher import Watcher
 
 _T = TypeVar("_T")
@@ -43,16 +43,25 @@ class FrameworkWatcher(Watcher):
     """The watcher of one call of `train` or `fit`. It replays by calling a part of the framework again."""
 
     def __init__(
-        self, model: nn.Module, optimizers: Iterable[Optimizer], options: Options, step: int, log: bool
+        self,
+        model: nn.Module,
+        optimizers: Iterable[Optimizer],
+        options: Options,
+        step: int,
+        log: bool,
+        session: Session | None,
     ) -> None:
-        training, unlogged = Training(model, [optimizers]), dict[str, tuple[int, float]]()
+        """Without `session`, it begins one."""
+        training, unlogged = GivenTraining(model, [optimizers]), dict[str, tuple[int, float]]()
 
         def keep_and_send(scalars: dict[str, float], step: int) -> None:
             unlogged.update((tag, (step, value)) for tag, value in scalars.items())
             send(options.writer, scalars, step)
 
         recording = replace(options, writer=keep_and_send) if log else options
-        super().__init__(training, options, WatchedRun(Session(recording, models=[model], step=step)))
+        session = session or Session(recording, models=[model])
+        session.steps.finished = step
+        super().__init__(training, options, WatchedRun(session))
         self._unlogged = unlogged
 
     def begin_batch(
@@ -108,11 +117,13 @@ class Callback(WatchResults):
         self._options = Options.for_watching(**options)
         self._log = log
         self._session: Session | None = None
+        self._shared: Session | None = None
+        """The session of `whynan run --watch`, if that has added this callback."""
         self._watcher: FrameworkWatcher | None = None
         self._exits: contextlib.ExitStack | None = None
 
     def _start(self, model: nn.Module, optimizers: Iterable[Optimizer], step: int) -> FrameworkWatcher:
-        self._watcher = FrameworkWatcher(model, optimizers, self._options, step, self._log)
+        self._watcher = FrameworkWatcher(model, optimizers, self._options, step, self._log, self._shared)
         self._session = self._watcher.session
         return self._watcher
 
@@ -129,4 +140,4 @@ class Callback(WatchResults):
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle only the options. A copy, as in a spawned process, has yet to see a step."""
-        return {**vars(self), "_session": None, "_watcher": None, "_exits": None}
+        return {**vars(self), "_session": None, "_shared": None, "_watcher": None, "_exits": None}

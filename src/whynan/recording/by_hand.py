@@ -20,11 +20,27 @@ MAX_IDLE_PASSES = 64
 
 
 class ByHand:
-    """Stands in for the optimizer. A step is a backward pass after which the graph's leaves changed."""
+    """Stands in for the optimizer. Its parameters are the leaves of the graph."""
+
+    def __init__(self) -> None:
+        self.defaults: dict[str, Any] = {}
+        self.state: dict[Tensor, Any] = {}
+        self.param_groups: list[dict[str, list[Tensor]]] = [{"params": []}]
+
+    def find_parameters(self, backward: Backward) -> bool:
+        """Take the tensors that a pass is computing gradients for. Return whether they are the same again."""
+        roots = [root for root in backward.roots if getattr(root, "grad_fn", None) is not None]
+        asked = [each for each in backward.inputs if isinstance(each, Tensor) and each.is_leaf]
+        before, found = self.param_groups[0]["params"], asked or leaves_behind(roots)[::-1]
+        self.param_groups[0]["params"] = found
+        return list(map(id, before)) == list(map(id, found))
+
+
+class RecordingByHand(ByHand):
+    """Under the tracer, a step is a backward pass after which the graph's leaves changed."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self.defaults: dict[str, Any] = {}
-        self.param_groups: list[dict[str, list[Tensor]]] = [{"params": []}]
+        super().__init__()
         self._recorder = recorder
         self._last_norms: list[float] = []
         self._idle_passes = 0
@@ -41,8 +57,7 @@ class ByHand:
         self._idle_passes += 1
         self._recorder.before_backward(backward)
         if self._recorder.steps.finished < 2:  # A graph is too large to walk in every step.
-            roots = [root for root in backward.roots if getattr(root, "grad_fn", None) is not None]
-            self.param_groups[0]["params"] = leaves_behind(roots)[::-1]
+            self.find_parameters(backward)
 
     def after_backward(self) -> None:
         if self._thread != threading.get_ident():

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from whynan import faults
 from whynan.events.listener import Backward, StepCounter, Update
 from whynan.frames import UserCode, place_at
-from whynan.models import ModelFinder, parameters_of
+from whynan.models import ModelFinder, parameters_of, steps_made
 from whynan.recording.activations import Activations, sample_activations
 from whynan.recording.batched_read import BatchedRead, rescale_inf_norms
 from whynan.recording.headroom import headroom
@@ -110,6 +110,11 @@ class Recorder:
                 self._jobs.note_creation(optimizer, self._user_code.innermost(sys._getframe()))
         except faults.ours(Exception) as error:
             self._give_up(error)
+
+    def note_resume(self, optimizer: Optimizer) -> None:
+        """Go on from the optimizer's own count of its steps, if this job has yet to make one."""
+        if not any(track.log.rows for track in self._tracks):
+            self.steps.finished = max(self.steps.finished, steps_made(optimizer))
 
     def _end_job(self) -> None:
         self.before_job_ends()

@@ -8,7 +8,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from whynan.events.listener import Backward, Listener, Update
-from whynan.recording.by_hand import ByHand
+from whynan.recording.by_hand import RecordingByHand
 from whynan.recording.recorder import Recorder
 from whynan.tracing.thread import traced_thread
 from whynan.tracing.tracer import Tracer
@@ -22,7 +22,7 @@ class TracedRecording(Listener):
     def __init__(self, recorder: Recorder, tracer: Tracer) -> None:
         self._recorder = recorder
         self._tracer = tracer
-        self._by_hand: ByHand | None = ByHand(recorder.make_fallback())
+        self._by_hand: RecordingByHand | None = RecordingByHand(recorder.make_fallback())
         """It is dropped as soon as the program turns out to have an optimizer."""
         self._lock = threading.RLock()
         """All threads write to one history."""
@@ -35,6 +35,10 @@ class TracedRecording(Listener):
         self._by_hand = None
         with self._lock, self._tracer.own_work(_TASK):
             self._recorder.note_creation(optimizer)
+
+    def optimizer_loaded(self, optimizer: Optimizer) -> None:
+        with self._lock, self._tracer.own_work(_TASK):
+            self._recorder.note_resume(optimizer)
 
     def before_backward(self, backward: Backward) -> None:
         if not backward.is_nested:

@@ -84,7 +84,7 @@ class Tracks:
             self.all.remove(idle)
         creation = self._creations.get(optimizer) or _Creation()
         record = OptimizerRecord(
-            kind=type(optimizer).__name__,
+            kind=type(optimizer).__name__ if isinstance(optimizer, Optimizer) else "ByHand",
             momentum=_setting(optimizer, "momentum"),
             weight_decay=_setting(optimizer, "weight_decay"),
             created=creation.place,

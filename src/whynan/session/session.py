@@ -26,10 +26,7 @@ class Session:
     def __init__(
         self, options: Options, *, models: Iterable[nn.Module] = (), step: int = 0, is_quiet: bool = False
     ) -> None:
-        """The history names layers from `models`, if any are given.
-
-        `step` counts the updates made already.
-        """
+        """The history names its layers from `models`, if any are given. `step` updates were made already."""
         remember_imported_modules()
         self.options = options
         self.steps = StepCounter(step)
@@ -63,6 +60,8 @@ class Session:
 
     def adopt(self, other: Session) -> None:
         """Count another session's results among this one's, as `run --watch` does with each watcher's."""
+        if other is self:
+            return
         other.may_print, other._dealt_with = self.may_print, self._dealt_with
         other.on_findings = self.on_findings
         self._adopted.append(other)
@@ -120,6 +119,12 @@ class Session:
             self.notes.append(message)
             if not self.is_quiet:
                 say_once(message)
+
+    def leave_unchecked(self, part: str, sentence: str) -> None:
+        """Say once that a part of the program is not watched."""
+        if part not in self.unchecked:
+            self.unchecked[part] = sentence
+            say_once(f"not checked: {sentence}")
 
     def _warn(self, alert: Alert) -> None:
         if not self.is_quiet:

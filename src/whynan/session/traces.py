@@ -41,8 +41,11 @@ class Trace(Results):
             self._session, self._debugged = Session(self._options), set()
         self._was_entered = True
         self._session.job_stop.begin()
-        self._block = TracedBlock(self._session, self._respond).__enter__()
+        self._block = self._new_block().__enter__()
         return self
+
+    def _new_block(self) -> TracedBlock:
+        return TracedBlock(self._session, self._respond)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None

@@ -23,7 +23,7 @@ from whynan.symptoms.detector import SymptomDetector
 from whynan.symptoms.traced import TracedSymptom
 from whynan.tracebacks import PLAIN_TRACEBACKS
 from whynan.tracing.hooks import anomaly
-from whynan.tracing.hooks.install import TRACER_HOOKS
+from whynan.tracing.hooks.install import EAGER_EXECUTION, TRACER_HOOKS
 from whynan.tracing.mode import trace_this_thread
 from whynan.tracing.origins import Flow
 from whynan.tracing.thread import traced_thread
@@ -46,6 +46,7 @@ class TracedBlock:
         given: Mapping[Subject, Tensor] | None = None,
         history: Callable[[], History] | None = None,
         remedies: Remedies | None = None,
+        capture: Capture | None = None,
     ) -> None:
         """Prepare to trace.
 
@@ -53,16 +54,19 @@ class TracedBlock:
             session: gets the findings and the notes.
             on_findings: is called with the findings of each symptom but an exception, and may raise.
             given: names for tensors that exist already.
-            history: for a replay, the history of the real run. The block then records none of its own.
+            history: the history that a watcher keeps. The block then records none of its own.
             remedies: edits and capsules from earlier blocks, so that none is made twice.
+            capture: what the tracer keeps and assumes, if that is not as the session's options say.
         """
         self.session = session
         self.behind_exception: list[Finding] = []
         """The findings that explain the exception which ended the block, if any do."""
+        self.refine: Callable[[list[Finding], TracedSymptom], list[Finding]] = lambda findings, _: findings
+        """May replace a symptom's findings, with what is known from outside the block."""
         self.detector = SymptomDetector(self._on_symptom)
         options, outer = session.options, traced_thread()
         self.tracer = Tracer(
-            Capture(options.evidence_budget, options.user_code, options.whole_program),
+            capture or Capture(options.evidence_budget, options.user_code, options.whole_program),
             observer=self.detector,
             exporter=FindingExporter(options.capsule, self._before_collective),
             on_note=session.note,
@@ -81,6 +85,8 @@ class TracedBlock:
             stack.callback(self.tracer.close)
             stack.enter_context(PLAIN_TRACEBACKS.held())
             stack.enter_context(TRACER_HOOKS.held())
+            if not self.tracer.capture.is_brief:
+                stack.enter_context(EAGER_EXECUTION.held())
             if self._records:  # It comes first, so that a finding's history includes the failing step.
                 stack.enter_context(subscribed(TracedRecording(self.session.recorder, self.tracer)))
             stack.enter_context(subscribed(self.detector))
@@ -97,7 +103,7 @@ class TracedBlock:
             self.detector.finish(error)
 
     def _on_symptom(self, traced: TracedSymptom) -> None:
-        findings = self._explainer.explain(traced)
+        findings = self.refine(self._explainer.explain(traced), traced)
         self.session.add(findings, is_fatal=traced.is_fatal)
         if traced.seen.kind == "exception":
             self.behind_exception = findings
@@ -105,6 +111,6 @@ class TracedBlock:
             self._on_findings(findings, traced)
 
     def _before_collective(self, call: Call, sent: list[Flow]) -> None:
-        if self._records:  # During a replay, the watcher has enrolled.
+        if not self.session.is_quiet:  # During a replay, the watcher has enrolled.
             self.session.job_stop.enrol()
         self._explainer.announce(call, sent, with_remedies=not self.detector.is_scaling)

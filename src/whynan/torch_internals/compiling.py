@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch._C._dynamo import eval_frame
 
+from whynan.torch_internals.import_hook import after_imports
 from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Patches, replaced
 
@@ -84,6 +85,26 @@ def _on_compiled_call(patches: Patches, notice: Callable[[], None]) -> None:
     patches.wrap(Patch.COMPILED_CALL, wrap)
 
 
+@contextlib.contextmanager
+def noticing_compiled_calls(notice: Callable[[], None]) -> Iterator[None]:
+    """Call `notice` as a compiled function is entered, before that saves the dispatcher's state."""
+
+    def wrap(original: Function) -> Function:
+        def enter() -> Any:
+            if sys._getframe(1).f_code.co_name == "compile_wrapper":
+                notice()
+            return original()
+
+        return enter
+
+    patches = Patches()
+    try:
+        with after_imports({_EVAL_FRAME: lambda _: patches.wrap(Patch.COMPILED_ENTRY, wrap)}):
+            yield
+    finally:
+        patches.undo()
+
+
 def never_compiled(function: _F) -> _F:
     """Keep torch.compile out of a function and all that it calls.
 
@@ -97,9 +118,15 @@ def passing_through(function: _F) -> _F:
     return _skip(function, eval_frame._FrameAction.DEFAULT)
 
 
-def _skip(function: _F, for_callees: Any) -> _F:
+def only_inlined(function: _F, for_callees: Any = eval_frame._FrameAction.DEFAULT) -> _F:
+    """Let torch.compile inline a function, but never compile it by itself."""
     strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, for_callees)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def _skip(function: _F, for_callees: Any) -> _F:
+    only_inlined(function, for_callees)
     function._torchdynamo_disable = True  # type: ignore[attr-defined]  # or a caller would inline it
     return function
 

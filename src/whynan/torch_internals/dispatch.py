@@ -168,6 +168,15 @@ def stepped_aside() -> Iterator[None]:
             _push(mode)
 
 
+def match_keys_to_modes() -> None:
+    """Route ops to Python if a mode is on this thread's stack, and only then.
+
+    Pushing and popping do that too, but a block that restores the dispatcher's state undoes it.
+    """
+    for key in (DispatchKey.Python, DispatchKey.PythonTLSSnapshot):
+        torch._C._dispatch_tls_set_dispatch_key_included(key, mode_count() > 0)
+
+
 def is_exporting() -> bool:
     """Return whether this thread's ops are being recorded into a graph, or run on fake tensors."""
     if torch._C._is_tracing():

@@ -20,6 +20,7 @@ class When(enum.Enum):
     TRACING = "While tracing, which includes the replay of a failed step"
     INDICES = "While following a DataLoader: `watch`, the callbacks and `whynan run --watch`"
     RUN = "Under `whynan run`"
+    WATCHED_PROGRAM = "Under `whynan run --watch`"
     RUN_WATCH = "Under `whynan run --watch`, once the program has imported the library"
     FIX = "In the processes that `whynan fix` starts"
     OVERLAY = "Under a scratch overlay, as in `whynan fix`, until the process ends"
@@ -58,8 +59,10 @@ class Patch(enum.Enum):
 
     OPTIMIZER_INIT = ("torch.optim:Optimizer", "__init__", When.TRACING,
         "Record where an optimizer is made. `whynan run --watch` finds optimizers by it too")
+    OPTIMIZER_LOAD = ("torch.optim:Optimizer", "load_state_dict", When.TRACING,
+        "Go on from a resumed optimizer's own count of steps. `whynan run --watch` does too")
     MODULE_CALL = ("torch.nn:Module", "_call_impl", When.TRACING,
-        "Know which module is running. A module hook would turn off the transformer's fast path")
+        "Know which module is running. A module hook would turn off the transformer's fast path. `whynan run --watch` uses it too")
     CUSTOM_NODE = ("torch.autograd.function:BackwardCFunction", "__init__", When.TRACING,
         "Tie a custom Function's node to its line")
     SGD = ("torch.optim.sgd:", "sgd", When.TRACING,
@@ -124,7 +127,7 @@ class Patch(enum.Enum):
         "The same; it is replaced only while the workers start")
 
     NEXT_BATCH = (f"{_LOADER}:_BaseDataLoaderIter", "__next__", When.INDICES,
-        "See each batch delivered, or deliver it again for a replay. Tracing uses it too")
+        "See each batch delivered. Tracing uses it too")
     START_LOADER = (f"{_LOADER}:DataLoader", "__iter__", When.INDICES,
         "Follow a new iterator's indices from its first batch")
     NEXT_INDICES = (f"{_LOADER}:_BaseDataLoaderIter", "_next_index", When.INDICES,
@@ -137,6 +140,15 @@ class Patch(enum.Enum):
     PATH_STATS = (_SOURCE_LOADER, "path_stats", When.RUN,
         "Keep the text of the user's modules, to quote them as they ran")
 
+    ITEM = ("torch:Tensor", "item", When.WATCHED_PROGRAM,
+        "See a NaN or Inf read into Python, as a validation loss is")
+    FLOAT = ("torch:Tensor", "__float__", When.WATCHED_PROGRAM,
+        "The same")
+    INFERENCE_EXIT = ("torch:inference_mode", "__exit__", When.WATCHED_PROGRAM,
+        "Let tracing begin or end inside such a block, which puts the dispatcher's state back")
+
+    COMPILED_ENTRY = ("torch._dynamo.eval_frame:", "_is_skip_guard_eval_unsafe_stance", When.RUN_WATCH,
+        "Stop tracing before compiled code runs")
     TRAINER_TRAIN = ("transformers.trainer:Trainer", "train", When.RUN_WATCH,
         "Add whynan's callback")
     LIGHTNING_FIT = ("lightning.pytorch.trainer.trainer:Trainer", "fit", When.RUN_WATCH,
@@ -144,9 +156,7 @@ class Patch(enum.Enum):
     PYTORCH_LIGHTNING_FIT = ("pytorch_lightning.trainer.trainer:Trainer", "fit", When.RUN_WATCH,
         "Add whynan's callback")
     ACCELERATE_SHARD = ("accelerate.data_loader:DataLoaderShard", "__iter__", When.RUN_WATCH,
-        "See each batch as the loop gets it, since this loader reads one ahead")
-    ACCELERATE_DISPATCHER = ("accelerate.data_loader:DataLoaderDispatcher", "__iter__", When.RUN_WATCH,
-        "The same")
+        "Know each batch's dataset indices, since this loader moves it and reads one ahead")
 
     SOURCE_TO_CODE = (_SOURCE_LOADER, "source_to_code", When.FIX,
         "Compile the edited text in place of the file's")

@@ -30,6 +30,8 @@ class BatchIndices(list[Any]):
         self._asked = list(indices)
         super().__init__(_in_whole_dataset(fetcher.dataset, self._asked))
         self._fetcher = fetcher
+        self.random: Any = None
+        """The random state from before the batch was fetched, if anyone has kept it."""
 
     def load(self) -> Any:
         """Fetch and collate the batch again, in this process."""
@@ -105,6 +107,11 @@ class IndexLog:
         iterator = self._iterator()
         with_workers = getattr(iterator, "_send_idx", 0) - getattr(iterator, "_rcvd_idx", 0)
         return self.of_draw(self.count - 1 - with_workers)
+
+
+def fetches_here(iterator: Any) -> bool:
+    """Return whether a DataLoader's iterator calls the dataset in this process."""
+    return not getattr(iterator, "_num_workers", 0)
 
 
 def is_unstarted_accelerate_loader(batches: Any) -> bool:

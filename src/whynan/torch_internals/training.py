@@ -29,6 +29,10 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Run `copy_` on each pair, in one kernel where the device has one."""
     torch._foreach_copy_(targets, sources)

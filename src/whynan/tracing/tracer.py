@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from whynan import faults
@@ -36,7 +36,9 @@ class Capture:
     """Bytes. Half go to the tape, and half to the evidence of origins."""
     user_code: tuple[str, ...] = ()
     whole_program: bool = False
-    """Whether tracing began before the program made its first tensor."""
+    """Whether every op since the program made its first tensor has been traced."""
+    is_brief: bool = False
+    """Whether the program will go on untraced, so that compiled code, threads and workers must be left so."""
 
 
 class Tracer:
@@ -50,10 +52,7 @@ class Tracer:
         steps: StepCounter,
         outer: Tracer | None = None,
     ) -> None:
-        """`outer` is the tracer that this one interrupts.
-
-        They share labels, since tensors pass between them.
-        """
+        """`outer` is a tracer that this one interrupts. Tensors pass between them, so they share labels."""
         self.capture = capture
         self.observer = observer
         self.exporter = exporter
@@ -83,6 +82,10 @@ class Tracer:
         self.tape.trim(0)
         self.round_trips.clear()
         self.bad_reads.clear()
+
+    def note_gap(self) -> None:
+        """Stop assuming that a tensor which no traced op made has come from outside torch."""
+        self.capture = replace(self.capture, whole_program=False)
 
     def is_within(self, other: Tracer) -> bool:
         return self is other or (self.outer is not None and self.outer.is_within(other))

@@ -11,6 +11,8 @@ from torch.optim import LBFGS, Optimizer
 
 from whynan import faults
 from whynan.events.listener import Backward, Listener, Update
+from whynan.models import parameters_of
+from whynan.recording.by_hand import ByHand
 from whynan.reports.text import say
 from whynan.results.finding import Symptom
 from whynan.session.options import Options
@@ -50,21 +52,18 @@ def _own_work(
             self.is_disabled = True
             step = self._session.steps.finished
             say(f"stopped watching at step {step}, after a fault of its own ({faults.describe(error)})")
+            self._session.unchecked["fault"] = f"The steps from {step} on, after a fault in whynan."
             return None
 
     return contained
 
 
 class StepCheck(Listener):
-    """Decides whether `step` has failed.
-
-    Its owner subscribes it while a micro-batch runs, and acts on that.
-    """
+    """Decides whether `step` has failed. Its owner passes it each micro-batch's events, and then acts."""
 
     may_veto = True
 
     def __init__(self, training: Training, run: WatchedRun, options: Options) -> None:
-        self.optimizers = training.optimizers
         self.step = Step()
         self.buffers_before = BufferCopies()
         self.is_disabled = False
@@ -77,21 +76,27 @@ class StepCheck(Listener):
         self._bad_state: list[str] = []
         self._is_only_suspect = False
         self._rollback: Rollback | None = None
+        self._checks_result = False
+        """Whether the running update is one of a small model by an optimizer that is not torch's own."""
         self._calls_closure_again: set[type] = {LBFGS}
+
+    @property
+    def optimizers(self) -> list[Optimizer]:  # type: ignore[override]
+        return self._training.optimizers
 
     def hears_this_thread(self) -> bool:
         return threading.get_ident() == self._thread
 
-    def begin(self, batch: Any, indices: Indices) -> None:
+    def begin(self, batch: Any, indices: Indices, turn: object = None) -> None:
         """Begin a micro-batch. Call this once it is fetched, since fetching may draw random numbers."""
         self._thread = threading.get_ident()
         self.step.reached, self.step.vetoes = Reached.FORWARD, 0
         self.step.updates.clear()
         self._rollback = None  # An update that raised has left its own.
-        self._take_snapshot(batch, indices)
+        self._take_snapshot(batch, indices, turn)
 
     @_own_work
-    def _take_snapshot(self, batch: Any, indices: Indices) -> None:
+    def _take_snapshot(self, batch: Any, indices: Indices, turn: object) -> None:
         step, training = self.step, self._training
         is_due = self._micro_batches_begun % SURVEY_EVERY == SURVEY_EVERY - 1
         if is_due or self._micro_batches_begun == 1:  # The first step may make modules and buffers lazily.
@@ -105,8 +110,20 @@ class StepCheck(Listener):
             step.number = self._session.steps.finished
             self.buffers_before.save(training.modules)
         step.micro_batches.append(
-            MicroBatch(batch_copies.keep(batch), RandomState(training.accelerators), indices)
+            MicroBatch(batch_copies.keep(batch), RandomState(training.accelerators), indices, turn)
         )
+
+    @_own_work
+    def note_new_optimizer(self) -> None:
+        """Start afresh with the weights and the buffers, since there are others now."""
+        for check in (self._run.weights, self._run.buffers):
+            check.reset()
+            check.begin(self._training)
+        self._micro_batches_begun = min(self._micro_batches_begun, 1)
+        if self.step.micro_batches:
+            self._peers.begin_step(self._training)
+            if self.step.reached is Reached.FORWARD:
+                self.buffers_before.save(self._training.modules)
 
     # The events.
 
@@ -123,10 +140,12 @@ class StepCheck(Listener):
         # A line search moves the weights between its closure calls, before a later one can fail. SAM moves
         # them before its only call, along gradients that it was given.
         optimizer = update.optimizer
-        is_torchs = type(optimizer).__module__.startswith("torch.optim")
+        is_torchs = type(optimizer).__module__.startswith("torch.optim") or isinstance(optimizer, ByHand)
         has_gradients = not is_torchs and self.step.reached is Reached.BACKWARD
         may_move_first = has_gradients or isinstance(optimizer, tuple(self._calls_closure_again))
-        self._rollback = Rollback(optimizer) if update.has_closure and may_move_first else None
+        self._checks_result = not is_torchs and self._peers.alone and Rollback.is_cheap(optimizer)
+        is_needed = self._checks_result or (update.has_closure and may_move_first)
+        self._rollback = Rollback(optimizer) if is_needed else None
 
     def allows(self, update: Update) -> bool:
         step = self.step
@@ -140,7 +159,7 @@ class StepCheck(Listener):
         if step.vetoes == MANY_VETOES:
             say(
                 f"has vetoed {MANY_VETOES} updates since {step.failure.symptom.text}; "
-                "it will say why when the loop asks for its next batch"
+                "it will say why when the loop comes round"
             )
         return False
 
@@ -156,9 +175,22 @@ class StepCheck(Listener):
             self._calls_closure_again.add(type(update.optimizer))
         if update.is_vetoed:  # The optimizer may have written more while it was unwound.
             self._roll_back()
-        self._rollback = None
+        elif self._checks_result and self.step.failure is None:
+            self._check_result(update)
+        self._rollback, self._checks_result = None, False
         self.step.updates[id(update.optimizer)] += 1
         self._session.recorder.after_update(update)
+
+    def _check_result(self, update: Update) -> None:
+        """Take back an update that has made a weight bad, so that a replay can show the line that did."""
+        if all_finite(parameters_of(update.optimizer)) or not self._gone_bad():
+            return
+        if (symptom := self._weight_symptom()) is not None and not self._bad_state:
+            self._roll_back()
+            self._restore_buffers()
+            update.is_vetoed = True
+            self.step.failure = self._failure(symptom, update.optimizer)
+            self.step.failure.is_in_update = True
 
     # The checks that the owner asks for, where no update has made one.
 
@@ -227,7 +259,7 @@ class StepCheck(Listener):
         found = self._run.buffers.examine(training, self.buffers_before)
         unexplained = found.older
         if found.suspects and any(batch_copies.harmed_tensors(self.step.micro_batches)):
-            # Missing data may only have been moved there, which a value cannot tell.
+            # The batch has missing data, and values alone cannot tell whether it was only copied there.
             self._run.buffers.exempt(training)
             unexplained, found.suspects = [*found.older, *found.suspects], []
         for buffer in unexplained:
@@ -243,9 +275,8 @@ class StepCheck(Listener):
         if (found := self._run.weights.symptom(self._training)) is None:
             return None
         symptom, (name, state_key) = found
-        if (
-            state_key and self._options.on_failure == "skip"
-        ):  # The weights are sound, and the run is to go on.
+        # With only its state bad, the weights are sound, and a run that skips is to go on.
+        if state_key and self._options.on_failure == "skip":
             if not self._bad_state:
                 self._session.note(f"{symptom.text}. That cannot be skipped, and training goes on with it.")
             self._bad_state = [name]

@@ -12,6 +12,7 @@ from whynan.diagnosis.wording import number
 from whynan.distributed.store import own_rank
 from whynan.results.finding import Finding, Fix, Operand, OriginPlace, Subject
 from whynan.results.history import History
+from whynan.session.options import Options
 from whynan.session.remedies import Remedies
 from whynan.symptoms.traced import UpdatedWeight
 from whynan.torch_internals.samplers import Indices
@@ -46,12 +47,17 @@ def in_context(finding: Finding, failure: Failure, indices: Indices) -> Finding:
 def _older_than_the_step(finding: Finding, subject: Subject, failure: Failure) -> Finding:
     """Explain a tensor that was bad already when the replay first read it."""
     if given := next((each for each in inputs_of(failure.micro_batches) if each.subject == subject), None):
-        values = floats(given.tensor)
+        values, explanation = (
+            floats(given.tensor),
+            "It came in with the batch, so no line of the step is to blame.",
+        )
+        if is_unsure := not given.indices and failure.micro_batches[0].turn is not None:
+            explanation = "The replay was given this value and did not see it made, so whynan blames no line."
         return dataclasses.replace(
             finding,
-            cause="bad-input",
+            cause=None if is_unsure else "bad-input",
             samples=None if values is None else given.samples(bad_mask(values.data)),
-            explanation="It came in with the batch, so no line of the step is to blame.",
+            explanation=explanation,
             fix=Fix("Look at where it is loaded or computed. `whynan run` traces that too."),
         )
     explanation = "It was there before the step began, so no line of the step is to blame."
@@ -66,6 +72,27 @@ def _older_than_the_step(finding: Finding, subject: Subject, failure: Failure) -
         )
         advice += " A tensor that is a buffer, or an argument of a guarded function, is rewound too."
     return dataclasses.replace(finding, explanation=explanation, fix=Fix(advice))
+
+
+def with_command(finding: Finding, options: Options) -> Finding:
+    """Under `whynan run --watch`, have a finding that blames no line give the command that will."""
+    if not options.program or finding.origin or finding.divergence or finding.unexplained == "only-compiled":
+        return finding
+    if finding.subject is None:
+        command = command_to_trace(options, finding.step_in_all_jobs)
+        effect = "runs cheaply up to this step, and traces from there"
+    elif own_rank() is None:
+        command, effect = (
+            f"whynan run --watch --rerun {options.program}",
+            "traces from as far back as it must",
+        )
+    else:
+        command, effect = command_to_trace(options, 0), "traces every step"
+    return dataclasses.replace(finding, fix=Fix(f"To find the line, run `{command}`. That {effect}."))
+
+
+def command_to_trace(options: Options, step: int) -> str:
+    return f"whynan run --watch --trace-from {step} {options.program}"
 
 
 def not_reproduced(failure: Failure, history: History) -> Finding:

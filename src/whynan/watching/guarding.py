@@ -10,14 +10,13 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, SupportsIndex, TypeVar, Unpack
 
-from whynan import faults
 from whynan.errors import NonFiniteError, hide_own_frames
 from whynan.session.options import Options, WatchKeywords
 from whynan.session.session import Session
 from whynan.torch_internals.compiling import passing_through
-from whynan.watching.batch_copies import Arguments
+from whynan.watching.batch_copies import Arguments, positional_names
 from whynan.watching.run import State, WatchResults
-from whynan.watching.training import Models, Optimizers, Training
+from whynan.watching.training import GivenTraining, Models, Optimizers
 from whynan.watching.watcher import Watcher
 
 _P = ParamSpec("_P")
@@ -28,7 +27,7 @@ class Guard(WatchResults):
     """The decorator that `guard` returns."""
 
     def __init__(self, models: Models, optimizers: Sequence[Optimizers], options: Options) -> None:
-        training = Training(models, optimizers)
+        training = GivenTraining(models, optimizers)
         self._models, self._optimizers, self._options = training.models, training.optimizers, options
         self._started: Watcher | None = Watcher(training, options)
 
@@ -36,7 +35,7 @@ class Guard(WatchResults):
     def _watcher(self) -> Watcher:
         """A copy starts its own on first use. While it is unpickled, its model may be half built."""
         if self._started is None:
-            self._started = Watcher(Training(self._models, self._optimizers), self._options)
+            self._started = Watcher(GivenTraining(self._models, self._optimizers), self._options)
         return self._started
 
     @property
@@ -62,7 +61,7 @@ class Guarded(WatchResults, Generic[_P, _T]):
 
     def __init__(self, guard: Guard, step: Callable[_P, _T]) -> None:
         functools.update_wrapper(self, step, updated=())
-        self._guard, self._step, self._names = guard, step, _positional_names(step)
+        self._guard, self._step, self._names = guard, step, positional_names(step)
 
     @property
     def _session(self) -> Session:  # type: ignore[override]
@@ -106,14 +105,6 @@ class Guarded(WatchResults, Generic[_P, _T]):
 
     def _run(self, arguments: Arguments) -> None:
         self._step(*arguments.args, **arguments.kwargs)
-
-
-def _positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except faults.ours(TypeError, ValueError):
-        return ()
-    return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
 
 
 def guard(

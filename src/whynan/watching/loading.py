@@ -49,6 +49,8 @@ def _load_again(indices: BatchIndices, bad: Tensor, step: int, options: Options)
     random, session = RandomState(()), Session(replace(options, capsule=None), step=step, is_quiet=True)
     try:
         # The dataset is the user's, and may raise anything when it is used out of turn.
+        if indices.random is not None:
+            indices.random.restore()
         with faults.suppress(Exception), TracedBlock(session) as block:
             if (reloaded := _counterpart(indices.load(), bad)) is not None:
                 block.detector.check(reloaded, functools.partial(policy.of_check, reloaded))

@@ -12,24 +12,12 @@ from whynan.errors import NonFiniteError, hide_own_frames
 from whynan.events.loaders import with_indices
 from whynan.session.options import Options, WatchKeywords
 from whynan.torch_internals.compiling import never_compiled
-from whynan.torch_internals.samplers import Indices
 from whynan.watching import exit_hint
 from whynan.watching.run import State, WatchResults
-from whynan.watching.training import Models, Optimizers, Training
+from whynan.watching.training import GivenTraining, Models, Optimizers
 from whynan.watching.watcher import Watcher
 
 _T = TypeVar("_T")
-
-
-def turns_of(watcher: Watcher, batch: _T, indices: Indices) -> Generator[_T, None, None]:
-    """Yield a batch to a loop's body, and then the step's batches again if it has to be replayed.
-
-    If the body is left early, the watcher stays in the micro-batch until someone abandons it.
-    """
-    watcher.begin(batch, indices)
-    yield batch
-    if watcher.is_in_micro_batch:
-        yield from watcher.replay_by_yielding(watcher.end())
 
 
 class Watch(WatchResults, Generic[_T]):
@@ -61,7 +49,10 @@ class Watch(WatchResults, Generic[_T]):
             return
         try:
             for batch, indices in with_indices(lambda: iter(self._batches)):
-                yield from turns_of(watcher, batch, indices)
+                watcher.begin(batch, indices)
+                yield batch
+                if watcher.is_in_micro_batch:  # Otherwise another watcher has abandoned it.
+                    yield from watcher.replay_by_yielding(watcher.end())
             yield from watcher.replay_by_yielding(watcher.finish())
         except NonFiniteError as error:
             hide_own_frames(error)
@@ -116,4 +107,6 @@ def watch(
         raise TypeError(
             f"the batches come first, as in watch(loader, model, optimizer); got {type(batches).__name__}"
         )
-    return Watch(batches, Watcher(Training(model, (optimizer, *others)), Options.for_watching(**options)))
+    return Watch(
+        batches, Watcher(GivenTraining(model, (optimizer, *others)), Options.for_watching(**options))
+    )

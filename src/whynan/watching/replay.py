@@ -14,6 +14,7 @@ from torch.optim import LBFGS, Optimizer
 
 from whynan.events.listener import Backward, Listener, Update
 from whynan.events.subscriptions import subscribed
+from whynan.recording.by_hand import ByHand
 from whynan.results.finding import Finding, Subject
 from whynan.session.options import Options
 from whynan.session.remedies import Remedies
@@ -52,10 +53,10 @@ class Replay(Listener):
         buffers_before: BufferCopies,
         on_end: Callable[[], object],
     ) -> None:
-        self.optimizers = training.optimizers
+        self.optimizers = [each for each in training.optimizers if not isinstance(each, ByHand)]
         self.findings: list[Finding] = []
-        self.own_tests: list[Finding] = []
-        """The findings for bad values that the step's own test came upon."""
+        self.nonfatal: list[Finding] = []
+        """The findings for bad values that the step tested, or read into Python."""
         self.indices: Indices = None
         """Those of the batch that was running when `findings` were made."""
         self._failure, self._training, self._peers = failure, training, run.peers
@@ -117,7 +118,7 @@ class Replay(Listener):
         if failure.scaler is not None:
             exits.callback(save_scaler(failure.scaler))
         for optimizer in training.optimizers:
-            if failure.is_suspicion or self._must_update(optimizer):
+            if failure.is_suspicion or self._must_update(optimizer) or isinstance(optimizer, ByHand):
                 exits.callback(Rollback(optimizer).restore)
         for rollback in failure.rollbacks:
             rollback.restore()
@@ -126,7 +127,9 @@ class Replay(Listener):
 
     def _must_update(self, optimizer: Optimizer) -> bool:
         # An in-place error may be an update's doing, so the updates have to happen for it to recur.
-        return policy.is_overwrite(self._failure.error) or isinstance(optimizer, LBFGS)
+        failure = self._failure
+        is_at_fault = failure.is_in_update and optimizer is failure.optimizer
+        return is_at_fault or policy.is_overwrite(failure.error) or isinstance(optimizer, LBFGS)
 
     def _named_tensors(self) -> dict[Subject, Tensor]:
         named = {Subject("weight", name): weight for name, weight in self._training.weights().items()}
@@ -136,8 +139,8 @@ class Replay(Listener):
     def _collect(self, findings: list[Finding], traced: TracedSymptom) -> None:
         if traced.is_fatal and not self.findings:
             self.findings = list(findings)
-        if traced.seen.kind == "test":
-            self.own_tests += findings
+        elif not traced.is_fatal:
+            self.nonfatal += findings
 
     def _collect_behind_exception(self) -> None:
         self.findings = self.findings or self._block.behind_exception
@@ -160,15 +163,15 @@ class Replay(Listener):
 
     def before_backward(self, backward: Backward) -> None:
         if backward.accumulates and not backward.is_nested:
-            if (
-                self._failure.is_solitary and self._is_last_batch
-            ):  # No other rank would answer its collectives.
-                self._on_end()
+            if self._failure.is_solitary and self._is_last_batch:
+                self._on_end()  # No other rank would answer its collectives.
             self._end_if_explained()
 
     def after_backward(self, backward: Backward) -> None:
         if not backward.is_nested:
             self._end_if_explained()
+            if isinstance(self._failure.optimizer, ByHand) and not backward.creates_graph:
+                self._end_at_failed_update(Update(optimizer=self._failure.optimizer))
 
     def before_update(self, update: Update) -> None:
         self._end_if_explained()
@@ -183,6 +186,7 @@ class Replay(Listener):
         return False
 
     def after_update(self, update: Update) -> None:
+        self._end_if_explained()
         self._end_at_failed_update(update)
         self._updates += self._is_last_batch and update.optimizer is self._failure.optimizer
         self._block.session.steps.finished += 1  # It went ahead in the real run.

@@ -58,7 +58,8 @@ class WatchedRun:
         """Return the run that belongs to the training's first optimizer, beginning one if need be."""
         first = training.optimizers[0]
         if first not in _by_optimizer:
-            _by_optimizer[first] = cls(Session(options, models=training.models))
+            _by_optimizer[first] = run = cls(Session(options, models=training.models))
+            run.session.recorder.note_resume(first)
         elif options.writer is not None:  # An epoch may bring a writer of its own.
             _by_optimizer[first].session.recorder.writer = options.writer
         return _by_optimizer[first]

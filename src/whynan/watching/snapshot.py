@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from whynan.models import parameters_of
 from whynan.torch_internals.training import copy_each, own_buffers
 
+MAX_WEIGHTS_TO_COPY = 1 << 20
 _Slot = tuple[dict[str, Tensor | None], str, Tensor | None]
 
 
@@ -44,21 +45,31 @@ class _NumPyGenerator:
 _numpy = _NumPyGenerator()
 
 
-class RandomState:
-    """The global generators of Python, NumPy and torch, and those of the given accelerators."""
+class TorchRandomState:
+    """Torch's global generators: the CPU's, and those of the given accelerators."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self.torch = torch.default_generator.get_state()
+        self.devices = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.torch)
+        for device, state in self.devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+class RandomState(TorchRandomState):
+    """Those, and the global generators of Python and NumPy."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self.python = random.getstate()
         self.numpy = _numpy.state()
-        self.torch = torch.get_rng_state()
-        self.devices = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
+        super().__init__(devices)
 
     def restore(self) -> None:
         random.setstate(self.python)
         np.random.set_state(self.numpy)
-        torch.set_rng_state(self.torch)
-        for device, state in self.devices.items():
-            torch.get_device_module(device).set_rng_state(state, device)
+        super().restore()
 
 
 class BufferCopies:
@@ -118,8 +129,14 @@ class Rollback:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._weights = [(weight, weight.detach().clone()) for weight in parameters_of(optimizer)]
+        weights = (weight for weight in parameters_of(optimizer) if not nn.parameter.is_lazy(weight))
+        self._weights = [(weight, weight.detach().clone()) for weight in weights]
         self._state = {weight: _copy_state(state) for weight, state in optimizer.state.items()}
+
+    @staticmethod
+    def is_cheap(optimizer: Optimizer) -> bool:
+        """Return whether the weights are so few that a copy can be made before every update."""
+        return sum(weight.numel() for weight in parameters_of(optimizer)) <= MAX_WEIGHTS_TO_COPY
 
     def restore(self) -> None:
         for weight, saved in self._weights:

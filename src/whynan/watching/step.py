@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from whynan.results.finding import Symptom
 from whynan.torch_internals.samplers import Indices
-from whynan.watching.snapshot import RandomState, Rollback
+from whynan.watching.snapshot import Rollback, TorchRandomState
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,10 @@ class MicroBatch:
     """One run of the loop body or of the guarded function. With accumulation, a step has several."""
 
     batch: Any
-    random: RandomState
+    random: TorchRandomState
     indices: Indices
+    turn: Any = None
+    """What else the owner needs to run it again."""
 
 
 class Reached(enum.IntEnum):
@@ -47,12 +49,15 @@ class Failure:
     """Whether any update went ahead earlier in the step."""
     scaler: GradScaler | None = None
     error: BaseException | None = None
+    is_in_update: bool = False
+    """Whether the optimizer made the bad value from finite gradients, and its update was taken back."""
     bad_weights: list[str] = field(default_factory=list)
     """This process's weights that have gone bad, or whose optimizer state has, since watching began."""
     has_lost_weights: bool = False
     """Whether any process has such weights, so that neither a replay nor a skip can help."""
     is_solitary: bool = False
     """Whether other ranks share the step and are not acting on this failure, so that it cannot be skipped."""
+    ends_program: bool = False
     no_replay_reason: str | None = None
     """Why it cannot be replayed, or why its replay proves nothing."""
     rollbacks: list[Rollback] = field(default_factory=list)
@@ -73,7 +78,8 @@ class Failure:
 
     @property
     def can_be_skipped(self) -> bool:
-        return not (self.has_lost_weights or self.is_solitary) and self.symptom.kind != "scale"
+        is_too_late = self.has_lost_weights or self.ends_program
+        return not (is_too_late or self.is_solitary) and self.symptom.kind != "scale"
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from whynan.models import named_buffers, named_weights, parameters_of
+from whynan.recording.by_hand import ByHand
+from whynan.torch_internals.training import own_buffers
 
 Models = nn.Module | Iterable[nn.Module] | None
 Optimizers = Optimizer | Iterable[Optimizer]
@@ -17,19 +20,34 @@ _T = TypeVar("_T")
 
 
 class Training:
-    def __init__(self, models: Models, optimizers: Iterable[Optimizers]) -> None:
-        self.models = [] if models is None else _listed(models, nn.Module, "model")
-        given = [optimizer for entry in optimizers for optimizer in _listed(entry, Optimizer, "optimizer")]
-        self.optimizers = list(dict.fromkeys(map(_innermost, given)))
-        if not self.optimizers:
-            raise ValueError("whynan needs the optimizer: its update is what gets checked and vetoed")
+    """It keeps nothing alive, so that a model which whynan has found by itself dies when it would have."""
+
+    def __init__(self) -> None:
+        self.replace([], [])
+
+    def replace(self, models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> None:
+        self._models = list(map(weakref.ref, models))
+        self._optimizers = list(map(weakref.ref, optimizers))
         self.survey()
+
+    @property
+    def models(self) -> list[nn.Module]:
+        return _live(self._models)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return _live(self._optimizers)
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """The modules that had buffers at the last survey."""
+        return _live(self._modules)
 
     def survey(self) -> None:
         """List the modules and the devices again, which costs too much to do in every step."""
-        self.modules = list(dict.fromkeys(module for model in self.models for module in model.modules()))
-        devices = {parameter.device for parameter in self.parameters()}
-        self.accelerators = [device for device in devices if _has_generator(device)]
+        modules = dict.fromkeys(module for model in self.models for module in model.modules())
+        self._modules = [weakref.ref(module) for module in modules if own_buffers(module)]
+        self.accelerators = accelerators_of(self.parameters())
 
     def parameters(self, only: Optimizer | None = None) -> list[Tensor]:
         optimizers = self.optimizers if only is None else [only]
@@ -54,13 +72,34 @@ class Training:
         return next((o for o in self.optimizers if any(each is weight for each in parameters_of(o))), None)
 
     def clear_gradients(self) -> None:
-        for parameter in self.parameters():
-            parameter.grad = None
+        for optimizer in self.optimizers:
+            for parameter in parameters_of(optimizer):
+                # An update by hand reads `.grad` without asking whether there is one.
+                keeps_one = isinstance(optimizer, ByHand) and parameter.grad is not None
+                parameter.grad = torch.zeros_like(parameter) if keeps_one else None
 
     def _named(self, tensors_of: Callable[[nn.Module], Iterator[tuple[str, Tensor]]]) -> dict[str, Tensor]:
         prefixes = [f"models[{index}]." if len(self.models) > 1 else "" for index in range(len(self.models))]
         pairs = zip(prefixes, self.models, strict=True)
         return {prefix + name: tensor for prefix, model in pairs for name, tensor in tensors_of(model)}
+
+
+class GivenTraining(Training):
+    """The models and the optimizers that the user has passed, which it checks and keeps."""
+
+    def __init__(self, models: Models, optimizers: Iterable[Optimizers]) -> None:
+        given = [optimizer for entry in optimizers for optimizer in _listed(entry, Optimizer, "optimizer")]
+        self._kept = (
+            [] if models is None else _listed(models, nn.Module, "model"),
+            list(dict.fromkeys(map(_innermost, given))),
+        )
+        if not given:
+            raise ValueError("whynan needs the optimizer: its update is what gets checked and vetoed")
+        self.replace(*self._kept)
+
+
+def _live(references: list[weakref.ref[_T]]) -> list[_T]:
+    return [each for reference in references if (each := reference()) is not None]
 
 
 def _listed(value: Any, kind: type[_T], noun: str) -> list[_T]:
@@ -87,5 +126,7 @@ def _innermost(optimizer: Optimizer) -> Optimizer:
     return _innermost(inner) if is_proxy else optimizer
 
 
-def _has_generator(device: torch.device) -> bool:
-    return device.type != "cpu" and hasattr(getattr(torch, device.type, None), "get_rng_state")
+def accelerators_of(tensors: Iterable[Tensor]) -> list[torch.device]:
+    """Return the devices of `tensors` that have a random generator of their own."""
+    devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
+    return [device for device in devices if hasattr(getattr(torch, device.type, None), "get_rng_state")]

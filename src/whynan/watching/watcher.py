@@ -48,8 +48,6 @@ class Watcher:
         self.state = State.IDLE
         self.no_replay_reason: str | None = None
         """Why the owner cannot replay any step, if it cannot."""
-        self.replay_doubt: str | None = None
-        """Why a replay that stays finite proves nothing, if it may have had another batch."""
         self._training = training
         self._check = StepCheck(training, self.run, options)
         self._responder = Responder(training, self.run, options, self._check.buffers_before)
@@ -67,21 +65,16 @@ class Watcher:
         """Whether the latest micro-batch has come to a backward pass or an update."""
         return self._check.step.reached is not Reached.FORWARD
 
-    @property
-    def vetoes(self) -> int:
-        """How many updates have been vetoed in the latest micro-batch."""
-        return self._check.step.vetoes
-
     def bad_inputs(self) -> str | None:
         return self._check.bad_inputs()
 
     # The changes of state.
 
     @never_compiled
-    def begin(self, batch: Any, indices: Indices = None) -> None:
+    def begin(self, batch: Any, indices: Indices = None, turn: object = None) -> None:
         if self.run.abandon is not None:  # A loop was left in mid-step, and its iterator lives on.
             self.run.abandon()
-        self._check.begin(batch, indices)
+        self._check.begin(batch, indices, turn)
         self.resume()
 
     def resume(self) -> None:
@@ -103,7 +96,8 @@ class Watcher:
             self._subscription.start()
             self.run.abandon = functools.partial(self.abandon, None, may_raise=False)
             trace = active_detector()
-            self.session.is_quiet = trace is not None  # The trace does the reporting.
+            if not self.options.from_command_line:  # There the trace has the same session.
+                self.session.is_quiet = trace is not None  # The trace does the reporting.
             if trace is not None and self.options.on_failure == "skip":
                 trace.watcher_skips, self._outer_trace = True, trace
         if state is not State.IDLE or self.run.abandon is None:  # Otherwise another watcher has begun.
@@ -142,12 +136,6 @@ class Watcher:
         if self._check.step.failure is None:
             self._check.check_weights()
         return self._close_step()
-
-    def retract(self, count: int) -> None:
-        """Forget the last `count` micro-batches, which trained nothing and so are no part of a step."""
-        self._set(State.IDLE)
-        micro_batches = self._check.step.micro_batches
-        del micro_batches[max(len(micro_batches) - count, 0) :]
 
     def _interrupt(self, error: BaseException | None) -> Failure | None:
         self._set(State.IDLE)
@@ -190,7 +178,8 @@ class Watcher:
             return False
         replay = self._call(failure, run_batch)
         if failure.symptom.kind == "exception" and replay is not None and not replay.findings:
-            self._responder.report(replay.own_tests)  # The exception is the program's own business.
+            own_tests = (each for each in replay.nonfatal if each.symptom and each.symptom.kind == "test")
+            self._responder.report(own_tests)  # The exception is the program's own business.
             return False
         self._responder.settle(failure, replay)
         return True
@@ -215,9 +204,8 @@ class Watcher:
         """Yield the step's batches again, so that the loop's own body is the replay."""
         if failure is None:
             return
-        if self._responder.may_skip(
-            failure
-        ):  # A replay's extra batches would shift `enumerate` and schedulers.
+        # A replay's extra batches would shift `enumerate` and schedulers, so a skip has none.
+        if self._responder.may_skip(failure):
             self._responder.skip(failure)
         elif failure.can_be_replayed:
             yield from self._yield(failure)
@@ -225,20 +213,17 @@ class Watcher:
             self._responder.settle(failure, None)
 
     def _yield(self, failure: Failure) -> Iterator[Any]:
-        """The body cannot be cut short except by the final error, which is raised from inside it."""
+        """Replay in the loop's own body. Only an exception can cut that short, so the final error does."""
         replaying, is_settled = contextlib.ExitStack(), False
 
         def settle() -> None:
             nonlocal is_settled
             is_settled = True
             replaying.close()
-            if self.replay_doubt:
-                failure.no_replay_reason = f"{self.replay_doubt}. The replay stayed finite"
             self._responder.settle(failure, replay)
 
         def settle_early() -> None:
-            # On its way out, a compiled call would put the dispatcher's state back as it was under the
-            # tracer.
+            # A compiled call would, as it ends, put the dispatcher's state back as it was under the tracer.
             # A suspicion may raise nothing, and then the rest of the body must not update the weights.
             if not inside_compiled_call() and not failure.is_suspicion:
                 settle()

@@ -1,68 +1,86 @@
-"""What `whynan run --watch` attaches to, and what it says where it found nothing."""
+"""Attaching to a program: passing torch's events to the part of `whynan run --watch` that each concerns."""
 
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import os
-from collections.abc import Callable, Iterator
-from importlib import import_module
+import sys
+import threading
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
 
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from whynan.errors import NonFiniteError
-from whynan.events.listener import Listener, Update
-from whynan.events.loaders import with_indices
+from whynan.errors import NonFiniteError, hide_own_frames
+from whynan.events.listener import Advance, Backward, Call, Listener, Update
 from whynan.events.subscriptions import subscribed
-from whynan.integrations.attaching.loops import LoaderLoops
-from whynan.integrations.callbacks import Callback
+from whynan.integrations.attaching import inference
+from whynan.integrations.attaching.calls import ModelCall, harmed_outputs
+from whynan.integrations.attaching.ending import end_steps
+from whynan.integrations.attaching.frameworks import Frameworks
+from whynan.integrations.attaching.program import Program
+from whynan.integrations.attaching.steps import ThreadSteps
+from whynan.integrations.attaching.stretches import FIRST_STEPS, Stretch, can_open
+from whynan.results.finding import Symptom
 from whynan.session.session import Session
-from whynan.symptoms import policy
-from whynan.torch_internals.dispatch import untraced
-from whynan.torch_internals.import_hook import after_imports
+from whynan.torch_internals.autograd import current_node, is_transformed
+from whynan.torch_internals.compiling import never_compiled, passing_through
+from whynan.torch_internals.dispatch import match_keys_to_modes, untraced
 from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Patches
-from whynan.watching.run import WatchedRun, on_new_run
+from whynan.torch_internals.samplers import BatchIndices, Indices, fetches_here
+from whynan.tracing.thread import traced_thread
+from whynan.watching.run import State, WatchedRun, on_new_run
+from whynan.watching.snapshot import RandomState
+from whynan.watching.step import Reached
 
-PATIENCE = 10
-"""After so many updates outside any loop, it says that it has found none."""
-_WAYS_OUT = "Run it without --watch to trace every op, or put whynan.watch or whynan.guard around the step."
+MAX_STRETCHES = 3
+"""So many times, a model's NaN is followed by tracing to see whether it matters."""
+
+
+class _OnThread(threading.local):
+    steps: ThreadSteps | None = None
 
 
 class Attachment(Listener):
-    """Watches whatever training the `with` block does through Trainer, Lightning or a DataLoader."""
+    """Watches whatever the `with` block trains or evaluates."""
+
+    may_veto = follows_indices = True
 
     def __init__(self, session: Session, others_train: Callable[[], bool]) -> None:
         """If `others_train` says so, it is no news that this process did not train."""
-        self._session = session
-        self._others_train = others_train
-        self._loops = LoaderLoops(session, self._may_watch_loops)
-        self._patches = Patches()
-        self._process = os.getpid()
-        self._frameworks_running = 0
-        self._has_attached = False
-        self._watches_itself = False
-        self._unwatched_updates = 0
+        self._session, self._others_train = session, others_train
+        self._program = Program(session)
+        self._frameworks = Frameworks(self._program)
+        self._contain = self._program.contain
+        self._process, self._main_thread = os.getpid(), threading.get_ident()
+        self._thread = _OnThread()
+        self._stretch: Stretch | None = None
+        self._trace_from = session.options.trace_from
+        self._stretches_left = MAX_STRETCHES
+        self._watches_itself = self._has_trained = self._has_inferred = False
 
     def __enter__(self) -> Self:
-        actions: dict[str, Callable[[Any], None]] = {
-            "transformers.trainer": lambda _: self._add_callback(Patch.TRAINER_TRAIN, "transformers"),
-            "lightning.pytorch.trainer.trainer": lambda _: self._add_callback(
-                Patch.LIGHTNING_FIT, "lightning"
-            ),
-            "pytorch_lightning.trainer.trainer": lambda _: self._add_callback(
-                Patch.PYTORCH_LIGHTNING_FIT, "lightning"
-            ),
-            "accelerate.data_loader": lambda _: self._attach_to_accelerate(),
-        }
         with contextlib.ExitStack() as exits:
-            exits.callback(self._patches.undo)
-            exits.enter_context(subscribed(self._loops))
+            exits.callback((patches := Patches()).undo)
+            patches.wrap(Patch.INFERENCE_EXIT, _matching_keys)
             exits.enter_context(subscribed(self))
-            exits.enter_context(after_imports(actions))
+            exits.enter_context(self._frameworks.attached())
             on_new_run.append(self._adopt)
             exits.callback(on_new_run.remove, self._adopt)
+            is_whole = multiprocessing.parent_process() is None
+            if self._trace_from == 0:
+                self._trace_from = None
+                self._open(None, is_whole=is_whole)
+            elif (
+                self._session.options.on_failure != "skip"
+            ):  # A run that skips is explained only if it stops.
+                self._open(FIRST_STEPS, is_whole=is_whole)
             self._exits = exits.pop_all()
         return self
 
@@ -70,116 +88,237 @@ class Attachment(Listener):
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         with self._exits:
-            if os.getpid() == self._process:
-                stopped = self._session.stopped_elsewhere(error)
-                self._loops.leave(stopped or error)
-                self._sum_up(stopped or error)
-                if stopped:
-                    raise stopped from None
+            if os.getpid() != self._process:
+                return
+            try:
+                self._end(error)
+            finally:
+                self._sum_up()
 
-    def optimizer_created(self, optimizer: Optimizer) -> None:
-        if self._may_watch_loops() and os.getpid() == self._process:
-            with untraced():
-                self._session.recorder.look_for_new_job(optimizer)
+    def _end(self, error: BaseException | None) -> None:
+        steps, was_traced = self._thread.steps, self._stretch is not None and self._stretch.is_open
+        if steps is not None:
+            steps.turns.stop()
+        if self._stretch is not None:
+            self._stretch.close(error)
+        if stopped := self._session.stopped_elsewhere(error):
+            raise stopped from None
+        if not self._watches_itself:
+            # A trace has looked behind the exception already.
+            self._contain(
+                end_steps,
+                self._program,
+                steps or self._new_steps(),
+                None if was_traced and not isinstance(error, NonFiniteError) else error,
+            )
+        if isinstance(error, Exception):
+            hide_own_frames(error)
 
-    def after_update(self, update: Update) -> None:
-        self._loops.optimizer_created(update.optimizer)  # A copied or unpickled one was never constructed.
-        if not self._may_watch_loops() or os.getpid() != self._process:
-            return
-        if self._loops.is_watching:
-            self._has_attached = True
-            return
-        self._unwatched_updates += 1
-        if self._unwatched_updates == PATIENCE and not self._has_attached:
-            self._note_nothing_found()
-
-    def _adopt(self, run: WatchedRun) -> None:
-        self._session.adopt(run.session)
-        if not self._frameworks_running:  # The program uses guard or watch itself.
-            self._has_attached = self._watches_itself = True
-            self._loops.leave()
-
-    def _may_watch_loops(self) -> bool:
-        return not (self._frameworks_running or self._watches_itself)
-
-    # What is said at the end.
-
-    def _sum_up(self, error: BaseException | None) -> None:
-        session, unwatched = self._session, self._unwatched_updates
-        if session.findings or isinstance(error, NonFiniteError | KeyboardInterrupt):
-            pass
-        elif isinstance(error, Exception):
-            self._note_exception(error)
-        elif not self._has_attached and (unwatched or not self._others_train()):
-            self._note_nothing_found()
-        elif self._has_attached and unwatched:
-            session.note(f"{unwatched:,} optimizer steps were outside any loop that --watch could check.")
+    def _sum_up(self) -> None:
+        session, stretch = self._session, self._stretch
+        if self._trace_from is not None and not session.findings:
+            session.note(f"the run ended before step {self._trace_from}, so --trace-from traced nothing.")
+        is_all_traced = stretch is not None and stretch.ran_to_the_end
+        if not (self._has_trained or self._watches_itself or is_all_traced or self._others_train()):
+            session.leave_unchecked(
+                "training",
+                "No backward pass or update was seen. Beyond the start, whynan checked only what models "
+                "returned and the numbers that were read into Python.",
+            )
         if skipped := sum(each.skipped for each in session.family):
             session.note(f"skipped {skipped:,} {'step' if skipped == 1 else 'steps'} in all.")
 
-    def _note_exception(self, error: Exception) -> None:
-        is_suspect = policy.may_be_explained(error)
-        if not (self._has_attached or self._loops.has_begun) and (is_suspect or self._unwatched_updates):
-            self._note_nothing_found()
-        elif is_suspect:
-            seen = "a NaN, an Inf or an in-place write may be behind this exception, but"
-            if self._loops.bad_inputs:
-                seen = f"this exception followed a bad batch: {self._loops.bad_inputs}"
-            self._session.note(
-                f"{seen} --watch cannot replay the step that raised it. "
-                "Run it without --watch to trace every op."
-            )
+    def _adopt(self, run: WatchedRun) -> None:
+        if run.session is self._session:
+            return
+        # The program uses guard, watch or a callback itself, and has chosen what is to happen.
+        self._session.adopt(run.session)
+        self._watches_itself = True
+        if self._thread.steps is not None:
+            self._thread.steps.stop()
+            self._thread.steps.forget_step()
+        if self._stretch is not None and self._stretch.is_brief and self._stretch.can_close():
+            self._stretch.close()
 
-    def _note_nothing_found(self) -> None:
-        self._session.note(
-            "--watch found nothing to attach to, so nothing is checked. It looks for a Trainer, Lightning, "
-            f"or a loop over a DataLoader that steps an optimizer. {_WAYS_OUT}"
-        )
+    # Traced stretches.
 
-    # The libraries, each as soon as it is imported.
+    def _open(self, steps: int | None, *, is_whole: bool = False) -> Stretch:
+        self._stretch = Stretch(self._program, steps, is_whole=is_whole, on_stop=self._forget_step)
+        self._stretch.open()
+        return self._stretch
 
-    def _add_callback(self, patch: Patch, integration: str) -> None:
-        """Give each Trainer whynan's callback for the length of its `train` or `fit`, unless it has one."""
+    def _forget_step(self) -> None:
+        if self._thread.steps is not None:
+            self._thread.steps.forget_step()
 
-        def wrap(train: Function) -> Function:
-            def train_watched(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-                self._loops.leave()
-                holder = getattr(trainer, "callback_handler", trainer)
-                callback: Callback = import_module(f"whynan.integrations.{integration}").WatchCallback(
-                    log=False
-                )
-                callback._options = self._session.options
-                if not any(isinstance(each, Callback) for each in holder.callbacks):
-                    holder.callbacks.insert(0, callback)  # It must come before those that save checkpoints.
-                self._has_attached = True
-                self._frameworks_running += 1
-                try:
-                    return train(trainer, *args, **kwargs)
-                finally:
-                    self._frameworks_running -= 1
-                    callback._detach()
-                    holder.callbacks[:] = [each for each in holder.callbacks if each is not callback]
+    def _trace_if_due(self) -> None:
+        """Act on `--trace-from`."""
+        if self._trace_from is None or threading.get_ident() != self._main_thread:
+            return
+        if max(each.steps.in_all_jobs for each in self._session.family) >= self._trace_from:
+            if self._stretch is not None and self._stretch.can_close():
+                self._stretch.close()
+            if can_open():
+                self._trace_from = None
+                self._open(None)
 
-            return train_watched
+    # The events.
 
-        self._patches.wrap(patch, wrap)
+    def hears_this_thread(self) -> bool:
+        steps = self._thread.steps
+        return os.getpid() == self._process and (steps is None or steps.watcher.state is not State.REPLAYING)
 
-    def _attach_to_accelerate(self) -> None:
-        """Watch a prepared loader's own iterator. It reads one batch ahead of the DataLoader inside it."""
+    def _steps(self) -> ThreadSteps | None:
+        """Return what follows this thread's training, or None while something else watches that."""
+        if self._watches_itself or self._frameworks.is_watching:
+            return None
+        return self._thread.steps or self._new_steps()
 
-        def watched(batches: Iterator[Any]) -> Iterator[Any]:
-            def indexed() -> Iterator[
-                Any
-            ]:  # It is lazy, so that even the first batch is read in `next_batch`.
-                yield from with_indices(lambda: batches)
+    def _new_steps(self) -> ThreadSteps:
+        self._thread.steps = ThreadSteps(self._program, self._report_read)
+        return self._thread.steps
 
-            iterator = indexed()
-            with contextlib.suppress(StopIteration):
-                while True:
-                    yield self._loops.next_batch(iterator, iterator.__next__)[0]
+    def optimizer_created(self, optimizer: Optimizer) -> None:
+        self._contain(self._note_optimizer, optimizer)
 
-        def wrap(iterate: Function) -> Function:
-            return lambda loader: watched(iterate(loader)) if self._may_watch_loops() else iterate(loader)
+    def _note_optimizer(self, optimizer: Optimizer) -> None:
+        program = self._program
+        program.optimizers[optimizer] = None
+        program.not_steps.update(loop for _, loop in program.loops.around(sys._getframe()))
+        with untraced(), program.lock:
+            self._session.recorder.note_creation(optimizer)
 
-        self._patches.wrap(Patch.ACCELERATE_SHARD, wrap)
-        self._patches.wrap(Patch.ACCELERATE_DISPATCHER, wrap)
+    def optimizer_loaded(self, optimizer: Optimizer) -> None:
+        with untraced():
+            self._contain(self._session.recorder.note_resume, optimizer)
+        self._trace_if_due()
+
+    def before_backward(self, backward: Backward) -> None:
+        self._has_trained, self._has_inferred = True, False
+        if (steps := self._steps()) and not is_transformed():
+            self._contain(steps.before_backward, backward)
+
+    def after_backward(self, backward: Backward) -> None:
+        if (steps := self._steps()) and not is_transformed():
+            self._contain(steps.after_backward, backward)
+        if self._trace_from is not None:
+            self._trace_if_due()
+
+    def before_update(self, update: Update) -> None:
+        self._has_trained = True
+        if steps := self._steps():
+            self._contain(steps.before_update, update)
+
+    def allows(self, update: Update) -> bool:
+        return (steps := self._steps()) is None or self._contain(steps.allows, update) is not False
+
+    def after_update(self, update: Update) -> None:
+        if steps := self._steps():
+            self._contain(steps.after_update, update)
+        if self._trace_from is not None:
+            self._trace_if_due()
+
+    def scaler_updated(self, scaler: GradScaler) -> None:
+        if steps := self._steps():
+            self._contain(steps.scaler_updated)
+
+    def before_compiled_call(self) -> None:
+        if self._trace_from is not None:
+            self._trace_if_due()
+
+    def next_batch(self, iterator: Any, advance: Advance) -> tuple[Any, Indices]:
+        if (steps := self._steps()) is None:
+            return advance()
+        steps.before_batch()
+        was_listening = steps.turns.pause()
+        try:
+            random = RandomState(()) if fetches_here(iterator) else None
+            batch, indices = advance()
+            if isinstance(indices, BatchIndices):
+                indices.random = random
+            self._program.batches.add(batch, indices)
+            return batch, indices
+        finally:
+            if was_listening:
+                steps.turns.resume()
+
+    @passing_through
+    def call_model(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], call: Call) -> Any:
+        steps, is_inference = self._before_model(module, args, kwargs)
+        was_listening = steps is not None and steps.turns.pause()
+        try:
+            output = call()
+        except Exception:
+            cut_short = ModelCall(module, args, kwargs, None)  # noqa: F841  # `ending` finds it in the traceback.
+            raise
+        finally:
+            if steps is not None and was_listening:
+                steps.turns.resume()
+        if is_inference:
+            self._contain(self._check_output, module, args, kwargs, output)
+        return output
+
+    @never_compiled
+    def _before_model(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[ThreadSteps | None, bool]:
+        """Return this thread's steps, and whether the call is no part of one."""
+        if current_node() is not None or is_transformed():
+            return None, False
+        if self._trace_from is not None:
+            self._trace_if_due()
+        steps = self._steps()
+        if not torch.is_grad_enabled():
+            return steps, not self._watches_itself
+        if steps is not None:
+            self._contain(steps.before_model, module, args, kwargs)
+        return steps, steps is not None and not (self._program.optimizers or steps.training.by_hand)
+
+    def _check_output(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        self._has_inferred = True
+        if not self._stretches_left or traced_thread() is not None or not (harmed := harmed_outputs(output)):
+            return
+        if self._has_failed_step():
+            return
+        call = ModelCall(module, args, kwargs, None)
+        self._stretches_left -= 1
+        is_followed = threading.get_ident() == self._main_thread and can_open()
+        if is_followed:
+            self._open(1).follow(harmed, inference.BadOutput(self._session, call).explain)
+        if not (is_followed and self._stretches_left) and not self._session.findings:
+            self._stretches_left = 0
+            sentence = f"{call.name} returns NaN or Inf that was not seen to do harm, so what models return is no longer checked."
+            self._session.unchecked["outputs"] = sentence
+
+    def _has_failed_step(self) -> bool:
+        steps = self._thread.steps
+        return steps is not None and steps.watcher.check.step.failure is not None
+
+    def bad_number_read(self, tensor: Tensor, value: float, was_finite: bool) -> None:
+        if traced_thread() is None and not (self._watches_itself or self._has_failed_step()):
+            self._contain(self._judge_read, tensor, value, was_finite)
+
+    def _judge_read(self, tensor: Tensor, value: float, was_finite: bool) -> None:
+        if (symptom := inference.symptom_of_read(self._program, tensor, value, was_finite)) is None:
+            return
+        steps = self._steps()
+        if steps is None:  # A framework reads the loss of a step that its callback is judging.
+            if self._has_inferred:
+                self._report_read(symptom)
+        elif steps.watcher.is_in_micro_batch and steps.watcher.check.step.reached is not Reached.UPDATE:
+            steps.held_read = steps.held_read or symptom
+        elif self._has_inferred or not steps.has_overflowed:  # Otherwise it may be the norm of an overflow.
+            self._report_read(symptom)
+
+    def _report_read(self, symptom: Symptom) -> None:
+        if not self._session.skipped:  # After a skip it may be that step's loss, or a mean that has it.
+            inference.report_read(self._session, symptom)
+
+
+def _matching_keys(leave: Function) -> Function:
+    def leave_inference_mode(*args: Any) -> None:
+        leave(*args)
+        if not torch.compiler.is_dynamo_compiling():
+            match_keys_to_modes()
+
+    return leave_inference_mode

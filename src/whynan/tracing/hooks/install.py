@@ -15,7 +15,7 @@ from whynan.reports.text import say
 from whynan.torch_internals.compiling import eager_execution
 from whynan.torch_internals.dispatch import innermost_mode
 from whynan.torch_internals.patching import Function, Patches, Shared
-from whynan.torch_internals.samplers import run_worker_loop
+from whynan.torch_internals.samplers import Indices, run_worker_loop
 from whynan.tracing.hooks import (
     anomaly,
     exports,
@@ -31,6 +31,8 @@ from whynan.tracing.observer import Exporter, Observer
 from whynan.tracing.thread import traced_thread
 from whynan.tracing.tracer import Capture, Tracer
 
+BRIEF_BATCHES = 3
+
 
 def _install() -> None:
     with contextlib.ExitStack() as undo:
@@ -42,12 +44,13 @@ def _install() -> None:
             undo.enter_context(subscribed(listener))
         undo.enter_context(external_tensors.hooked(patches))
         undo.enter_context(anomaly.suspended())
-        undo.enter_context(eager_execution(_note_compiled_call))
         _installed.push(undo.pop_all())
 
 
 _installed = contextlib.ExitStack()
 TRACER_HOOKS = Shared(_install, _installed.close)
+_eager = contextlib.ExitStack()
+EAGER_EXECUTION = Shared(lambda: _eager.enter_context(eager_execution(_note_compiled_call)), _eager.close)
 
 
 class _WorkerTracing(Listener):
@@ -56,6 +59,8 @@ class _WorkerTracing(Listener):
     def worker_main(self) -> Function | None:
         if (thread := traced_thread()) is None:
             return None
+        if thread.tracer.capture.is_brief:
+            thread.tracer.note_gap()
         capture = replace(thread.tracer.capture, budget=thread.tracer.capture.budget // 8)
         return functools.partial(_run_traced_worker, capture, thread.tracer.exporter.for_worker())
 
@@ -63,8 +68,28 @@ class _WorkerTracing(Listener):
 def _run_traced_worker(capture: Capture, exporter: Callable[[], Exporter], *args: Any, **kwargs: Any) -> None:
     # Symptoms are left to the training process, which gets the labels with each batch.
     tracer = Tracer(capture, observer=Observer(), exporter=exporter(), on_note=say, steps=StepCounter())
-    with TRACER_HOOKS.held(), trace_this_thread(tracer):
+    with contextlib.ExitStack() as tracing:
+        if capture.is_brief:
+            tracing.enter_context(subscribed(_FirstBatches(tracing.close)))
+        tracing.enter_context(TRACER_HOOKS.held())
+        tracing.enter_context(EAGER_EXECUTION.held())
+        tracing.enter_context(trace_this_thread(tracer))
         run_worker_loop(*args, **kwargs)
+
+
+class _FirstBatches(Listener):
+    """Ends a worker's tracing after its first few batches."""
+
+    def __init__(self, end: Callable[[], None]) -> None:
+        self._end, self._begun = end, 0
+
+    def fetch_samples(self, fetch: Callable[[], Any], indices: Callable[[], Indices]) -> Any:
+        is_inner = (thread := traced_thread()) is not None and thread.is_loading
+        self._begun += 1
+        batch = fetch()
+        if self._begun >= BRIEF_BATCHES and not is_inner:
+            self._end()
+        return batch
 
 
 def _note_compiled_call() -> None:

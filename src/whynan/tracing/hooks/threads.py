@@ -37,6 +37,10 @@ def _traced(parent: TracedThread, function: Function) -> Function:
 @while_tracing
 def _start(parent: TracedThread, start: Function, child: Any) -> None:
     parent.nodes.tag_newest()
+    if parent.tracer.capture.is_brief:  # Nothing could take the mode off that thread again.
+        parent.tracer.note_gap()
+        start(child)
+        return
     traced = _traced(parent, child.run)
 
     def run() -> None:

@@ -1,0 +1,48 @@
+"""Checking and vetoing the updates of a program that writes to its weights itself."""
+
+from __future__ import annotations
+
+import contextlib
+
+from torch.optim import Optimizer
+
+from whynan.events.listener import Backward, Update
+from whynan.models import parameters_of
+from whynan.torch_internals.dispatch import untraced
+from whynan.watching.check import StepCheck
+from whynan.watching.snapshot import Rollback
+
+
+class ManualUpdates:
+    """Each backward pass counts as an update, and is checked as it ends.
+
+    The code that follows cannot be stopped. So a veto zeroes the gradients, which keeps the bad values out
+    of any momentum, and puts the weights back when the turn is over.
+    """
+
+    def __init__(self, check: StepCheck) -> None:
+        self.pending: Backward | None = None
+        """The running pass, if it is such an update."""
+        self._check = check
+        self._rollback: Rollback | None = None
+
+    def check(self, backward: Backward, stand_in: Optimizer) -> None:
+        update, weights, self.pending = Update(optimizer=stand_in), parameters_of(stand_in), None
+        with contextlib.ExitStack() as undo:
+            returned = zip(backward.inputs, backward.gradients, strict=False)
+            for weight, gradient in ((w, g) for w, g in returned if getattr(w, "is_leaf", False)):
+                undo.callback(setattr, weight, "grad", weight.grad)
+                weight.grad = gradient
+            update.is_vetoed = not self._check.allows(update)
+            self._check.after_update(update)
+            if update.is_vetoed:
+                with untraced():
+                    self._rollback = self._rollback or Rollback(stand_in)
+                    for gradient in (weight.grad for weight in weights if weight.grad is not None):
+                        gradient.detach().fill_(0)
+
+    def undo_update(self) -> None:
+        if (rollback := self._rollback) is not None:
+            self._rollback = None
+            with untraced():
+                rollback.restore()

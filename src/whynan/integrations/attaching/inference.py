@@ -1,0 +1,106 @@
+"""Noticing a NaN or Inf outside the training steps: in a model's results, or in a number read into Python.
+
+Neither stops the run, and neither has any of the program run again, but for the model's own call.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from dataclasses import replace
+
+from torch import Tensor
+
+from whynan import faults
+from whynan.distributed.store import is_in_a_job, own_rank
+from whynan.frames import HIDDEN, OURS, place_at
+from whynan.integrations.attaching.calls import ModelCall
+from whynan.integrations.attaching.program import Program
+from whynan.results.finding import BadValue, Finding, Subject, Symptom
+from whynan.session.session import Session
+from whynan.session.tracing import TracedBlock
+from whynan.symptoms.traced import TracedSymptom
+from whynan.torch_internals.dispatch import untraced
+from whynan.torch_internals.tensors import base_of
+from whynan.watching import batch_copies
+from whynan.watching.findings import with_command
+from whynan.watching.snapshot import RandomState
+from whynan.watching.step import MicroBatch
+
+
+def symptom_of_read(program: Program, tensor: Tensor, value: float, was_finite: bool) -> Symptom | None:
+    """Return the symptom of a bad number that is being read, or None if values cannot tell that it is one."""
+    frame, kinds = sys._getframe(), program.user_code
+    while frame.f_code.co_name != "read_number" and frame.f_back is not None:
+        frame = frame.f_back
+    if (reader := frame.f_back) is None or kinds.kind(reader) == OURS:
+        return None
+    is_printed = reader.f_globals.get("__name__") == "torch._tensor_str"
+    if kinds.kind(reader) == HIDDEN and not is_printed and reader.f_code.co_name != "__format__":
+        return None
+    line = kinds.innermost(reader) or reader
+    place, bad = place_at(line.f_code, line.f_lasti), BadValue.of(value)
+    # A best loss starts at inf, and one of a table of scores may be NaN for a class that never came up.
+    if (math.isinf(value) and (is_printed or not was_finite)) or base_of(tensor).numel() > 1:
+        where = f"{os.path.basename(place.file)}:{place.line}"
+        sentence = f"{bad} was read into Python at {where}. Only tracing can tell whether it was meant."
+        program.session.unchecked.setdefault("read", sentence)
+        return None
+    return Symptom("escape", f"{bad} was {'printed' if is_printed else 'handed to Python'}", place)
+
+
+def report_read(session: Session, symptom: Symptom) -> None:
+    """Report a bad number, unless the run has a finding, which it most likely follows from."""
+    if not session.findings:
+        finding = _unexplained(session, symptom, "a value that was not traced came out as NaN or Inf")
+        session.print_new(session.add([finding], is_fatal=False))
+
+
+def _unexplained(session: Session, symptom: Symptom, headline: str) -> Finding:
+    finding = Finding(
+        headline=headline,
+        unexplained="not-replayed",
+        step=session.steps.finished,
+        earlier_steps=session.steps.earlier,
+        rank=own_rank(),
+        symptom=symptom,
+        explanation="No checked step had failed, and running the code again could have changed a run that "
+        "goes on. So the origin is unknown.",
+    )
+    return with_command(finding, session.options)
+
+
+class BadOutput:
+    """A call of a model that has returned NaN or +inf. It is run again only if that turns out to matter."""
+
+    def __init__(self, session: Session, call: ModelCall) -> None:
+        self._session, self._call, self._step = session, call, session.steps.finished
+        self._arguments = batch_copies.keep(call.arguments)
+        self._findings: list[Finding] | None = None
+
+    def explain(self, traced: TracedSymptom) -> list[Finding]:
+        call, symptom = self._call, traced.symptom
+        if self._findings is None:
+            # A sharded model's call needs the other ranks.
+            self._findings = self._trace(symptom) if call.is_harmless() and not is_in_a_job() else []
+        if not self._findings:
+            unknown = _unexplained(self._session, symptom, f"{call.name} returned NaN or Inf")
+            return [replace(unknown, step=self._step, notes=tuple(self._bad_inputs()))]
+        return [replace(finding, symptom=symptom) for finding in self._findings]
+
+    def _bad_inputs(self) -> list[str]:
+        return list(batch_copies.describe_bad_inputs([MicroBatch(self._arguments, RandomState(()), None)]))
+
+    def _trace(self, symptom: Symptom) -> list[Finding]:
+        session = Session(self._session.options, step=self._step, is_quiet=True)
+        with untraced():
+            random = RandomState(self._call.devices())
+            given = {Subject("batch", name): t for name, t in batch_copies.named_tensors(self._arguments)}
+        try:
+            block = TracedBlock(session, given=given, history=self._session.recorder.history)
+            with faults.suppress(Exception), block:  # The model may raise anything when called out of turn.
+                self._call.run(self._arguments, symptom)
+        finally:
+            random.restore()
+        return session.findings
