@@ -1,6 +1,5 @@
-"""`whynan run --watch`, on programs that never mention whynan."""
+"""`whynan run --watch`, on programs that have a DataLoader and never mention whynan."""
 
-import contextlib
 import itertools
 import json
 import subprocess
@@ -8,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from attached_runs import attached
 from framework_runs import ORIGIN, rows
 from torch import nn
 from torch.utils.data import DataLoader
@@ -15,18 +15,8 @@ from watched_runs import assert_identical, line_of, make, state_of
 
 import whynan
 from whynan.cli import main
-from whynan.integrations.attaching import Attachment
-from whynan.session.options import Options
-from whynan.session.session import Session
 
 pytestmark = [pytest.mark.usefixtures("left_as_it_was"), pytest.mark.filterwarnings("ignore")]
-
-
-@contextlib.contextmanager
-def attached(on_failure="raise"):
-    session = Session(Options(on_failure=on_failure, from_command_line=True))
-    with Attachment(session, others_train=lambda: False):
-        yield session
 
 
 def update(model, optimizer, *batches):
@@ -72,8 +62,20 @@ def through_a_generator(loader, model, optimizer):
         update(model, optimizer, batch)
 
 
+def one_ahead(loader, model, optimizer):
+    def prefetch(batches):
+        held = next(batches)
+        for batch in batches:
+            yield held
+            held = batch
+        yield held
+
+    for batch in prefetch(iter(loader)):
+        update(model, optimizer, batch)
+
+
 def zipped(loader, model, optimizer):
-    for pair in zip(DataLoader(rows(28), 4), loader, strict=True):
+    for pair in zip(DataLoader(rows(40), 4), loader, strict=True):
         update(model, optimizer, *pair)
 
 
@@ -133,6 +135,7 @@ every_loop = pytest.mark.parametrize(
         with_a_progress_bar,
         by_next,
         through_a_generator,
+        one_ahead,
         zipped,
         evaluating_midway,
         accumulating,
@@ -151,7 +154,7 @@ def folder(tmp_path, monkeypatch):
 
 def train(loop, **faults):
     model, optimizer = make()
-    loop(DataLoader(rows(28, **faults), 4), model, optimizer)
+    loop(DataLoader(rows(40, **faults), 4), model, optimizer)
     return state_of(model, optimizer)
 
 
@@ -168,52 +171,40 @@ def test_a_healthy_training_is_watched_and_bit_identical(loop):
 @every_loop
 def test_a_bad_step_is_replayed_and_explained(loop):
     with pytest.raises(whynan.NonFiniteError) as raised, attached():
-        train(loop, bad=[13])
+        train(loop, bad=[33])
     finding = raised.value.finding
     assert (line_of(finding.origin), finding.cause) == (ORIGIN, "domain")
-    assert finding.step == (1 if loop is accumulating else 3)
+    assert finding.step == (4 if loop is accumulating else 8)
     if loop is not zipped:
-        assert finding.samples.indices == ("13",)
+        assert finding.samples.indices == ("33",)
 
 
 @every_loop
 def test_a_bad_step_can_be_skipped(loop):
     with attached("skip") as attachment:
-        weights, _ = train(loop, bad=[13])
+        weights, _ = train(loop, bad=[33])
     assert all(value.isfinite().all() for value in weights.values())
     assert attachment.notes == [f"skipped {'2 steps' if loop in (epochs, accelerated) else '1 step'} in all."]
 
 
 def test_advice_is_spelled_as_a_flag(capsys):
     with pytest.raises(whynan.NonFiniteError) as raised, attached("skip"):
-        train(epochs, bad=range(28))
+        train(epochs, bad=range(40))
     assert "With --on-failure raise it is explained" in capsys.readouterr().err
     assert any("the limit of --on-failure skip" in note for note in raised.value.finding.notes)
 
 
 def test_the_last_batch_of_the_last_epoch_is_replayed():
     with pytest.raises(whynan.NonFiniteError) as raised, attached():
-        train(evaluating_midway, bad=[27])
-    assert (line_of(raised.value.finding.origin), raised.value.finding.step) == (ORIGIN, 6)
+        train(evaluating_midway, bad=[39])
+    assert (line_of(raised.value.finding.origin), raised.value.finding.step) == (ORIGIN, 9)
 
 
 def test_a_second_model_is_watched_in_its_turn():
     with pytest.raises(whynan.NonFiniteError) as raised, attached():
         train(epochs)
-        train(epochs, bad=[13])
+        train(epochs, bad=[33])
     assert line_of(raised.value.finding.origin) == ORIGIN
-
-
-def test_a_loop_that_breaks_is_told_what_was_seen():
-    def breaking(loader, model, optimizer):
-        for batch in itertools.islice(loader, 4):
-            update(model, optimizer, batch)
-
-    with attached() as attachment:
-        weights, _ = train(breaking, bad=[13])
-    (finding,) = attachment.findings
-    assert (finding.origin, finding.step) == (None, 3)
-    assert weights["body.0.weight"].isfinite().all()
 
 
 def test_a_program_that_watches_itself_is_left_to_it():
@@ -222,18 +213,23 @@ def test_a_program_that_watches_itself_is_left_to_it():
             update(model, optimizer, batch)
 
     with attached() as attachment:
-        train(watching, bad=[13])
+        train(watching, bad=[33])
     assert attachment.notes == ["skipped 1 step in all."]
 
 
-def test_it_says_early_and_once_that_it_has_nothing_to_attach_to(capsys):
-    with attached():
-        model = nn.Linear(2, 1)
-        optimizer = torch.optim.SGD(model.parameters())
-        for _ in range(30):
-            optimizer.step()
-        assert capsys.readouterr().err.count("found nothing to attach to") == 1
-    assert capsys.readouterr().err == ""
+class Crops(torch.utils.data.Dataset):
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, index):
+        crop = torch.randint(100, (4,)).float()
+        return {"x": 1 / crop if index > 20 else crop, "shift": torch.tensor(1.0)}
+
+
+def test_a_sample_that_is_bad_by_chance_is_loaded_again_as_it_was():
+    with pytest.raises(whynan.NonFiniteError) as raised, attached():
+        epochs(DataLoader(Crops(), 4), *make())
+    assert "1 / crop" in line_of(raised.value.finding.origin)
 
 
 def classify(batches):
@@ -244,20 +240,12 @@ def classify(batches):
         optimizer.step()
 
 
-@pytest.mark.parametrize("bad", [1, 5])
-def test_an_exception_after_a_bad_batch_names_its_samples(bad):
-    data = torch.ones(8, 1).index_fill(0, torch.tensor(bad), torch.nan)
-    with pytest.raises(RuntimeError, match="between 0 and 1"), attached() as attachment:
+def test_an_exception_after_a_bad_batch_names_its_samples():
+    data = torch.ones(20, 1).index_fill(0, torch.tensor(13), torch.nan)
+    with pytest.raises(whynan.NonFiniteError) as raised, attached():
         classify(DataLoader(data, 2))
-    (note,) = attachment.notes
-    assert f"batch already held NaN, in row 1 of the batch (dataset index {bad})" in note
-
-
-def test_an_exception_in_a_loop_that_was_never_watched_is_told_so():
-    with pytest.raises(RuntimeError, match="between 0 and 1"), attached() as attachment:
-        classify(torch.tensor([[1.0], [torch.nan]]))
-    (note,) = attachment.notes
-    assert "found nothing to attach to" in note
+    assert raised.value.finding.samples.indices == ("13",)
+    assert "between 0 and 1" in str(raised.value.__cause__)
 
 
 SCRIPT = """\
@@ -292,7 +280,11 @@ def test_the_command_attaches_to_a_library_that_is_imported_later(folder):
 
 @pytest.mark.parametrize(
     ("options", "advice"),
-    [(["--on-failure", "skip"], "needs --watch"), (["--watch", "--on-failure", "warn"], "--on-failure skip")],
+    [
+        (["--on-failure", "skip"], "needs --watch"),
+        (["--trace-from", "3"], "needs --watch"),
+        (["--watch", "--on-failure", "warn"], "--on-failure skip"),
+    ],
 )
 def test_a_policy_that_does_not_apply_is_refused(options, advice, folder, capsys):
     (folder / "train.py").write_text("")

@@ -129,7 +129,7 @@ class Listener:
         return call()
 
     def bad_number_read(self, tensor: Tensor, value: float, was_finite: bool) -> None:
-        """A NaN or Inf is going from a tensor to Python. The same code had read a finite number if `was_finite`."""
+        """A NaN or Inf is going to Python. If `was_finite`, the same code has read a finite number before."""
 
     def before_compiled_call(self) -> None:
         """A function that `torch.compile` has made is about to run."""

@@ -32,7 +32,7 @@ StateKind = Literal["parameter", "buffer"]
 COLLAPSED_SCALE = 2.0**-6
 """Below this a GradScaler is no longer backing off. It is chasing an overflow that no scale cures."""
 _ABOUT_VALUES = re.compile(
-    r"\b(nans?|infs?|infinity)\b|finite|constraint|support|between 0 and 1|converge|singular|probabilit"
+    r"\b(nans?|infs?|infinity)\b|finite|constraint|the support|between 0 and 1|converge|singular|probabilit"
     r"|linalg|illegal value|>=? 0|negative|positive|simplex|invalid numeric",
     re.IGNORECASE,
 )

@@ -15,7 +15,7 @@ from whynan.graph.sites import Site
 from whynan.ops.traits import Op
 from whynan.results.finding import Phase
 from whynan.torch_internals.autograd import ENGINE_CODE, current_node
-from whynan.torch_internals.dispatch import Mode, recover_mode
+from whynan.torch_internals.dispatch import Mode, innermost_mode, recover_mode
 from whynan.torch_internals.entry_points import optimizer_depth
 from whynan.torch_internals.patching import Function, Wrap
 from whynan.tracing.nodes import SITE, NodeSites, TracedBackward
@@ -104,6 +104,12 @@ def traced_thread() -> TracedThread | None:
         return None
     thread: TracedThread | None = recover_mode()
     return None if thread is None or thread.tracer.is_closed else thread
+
+
+def leave_closed_tracer() -> None:
+    """Take the mode of a tracer that has ended off this thread. Only the thread itself can do that."""
+    if (thread := innermost_mode()) is not None and thread.tracer.is_closed and current_node() is None:
+        thread.remove()
 
 
 def while_tracing(hook: Callable[..., Any]) -> Wrap:

@@ -17,7 +17,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from whynan.errors import NonFiniteError, hide_own_frames
-from whynan.events.listener import Advance, Backward, Call, Listener, Update
+from whynan.events.listener import Advance, Backward, Call, Listener, Update, progress
 from whynan.events.subscriptions import subscribed
 from whynan.integrations.attaching import inference
 from whynan.integrations.attaching.calls import ModelCall, harmed_outputs
@@ -34,7 +34,7 @@ from whynan.torch_internals.dispatch import match_keys_to_modes, untraced
 from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Patches
 from whynan.torch_internals.samplers import BatchIndices, Indices, fetches_here
-from whynan.tracing.thread import traced_thread
+from whynan.tracing.thread import leave_closed_tracer, traced_thread
 from whynan.watching.run import State, WatchedRun, on_new_run
 from whynan.watching.snapshot import RandomState
 from whynan.watching.step import Reached
@@ -45,6 +45,8 @@ MAX_STRETCHES = 3
 
 class _OnThread(threading.local):
     steps: ThreadSteps | None = None
+    is_inferring = False
+    """Whether the latest call of a model is no part of a training step."""
 
 
 class Attachment(Listener):
@@ -96,7 +98,7 @@ class Attachment(Listener):
                 self._sum_up()
 
     def _end(self, error: BaseException | None) -> None:
-        steps, was_traced = self._thread.steps, self._stretch is not None and self._stretch.is_open
+        steps, was_traced = self._thread.steps, self._stretch is not None and self._stretch.is_tracing
         if steps is not None:
             steps.turns.stop()
         if self._stretch is not None:
@@ -119,7 +121,13 @@ class Attachment(Listener):
         if self._trace_from is not None and not session.findings:
             session.note(f"the run ended before step {self._trace_from}, so --trace-from traced nothing.")
         is_all_traced = stretch is not None and stretch.ran_to_the_end
-        if not (self._has_trained or self._watches_itself or is_all_traced or self._others_train()):
+        if not (
+            self._has_trained
+            or self._watches_itself
+            or is_all_traced
+            or session.findings
+            or self._others_train()
+        ):
             session.leave_unchecked(
                 "training",
                 "No backward pass or update was seen. Beyond the start, whynan checked only what models "
@@ -195,6 +203,8 @@ class Attachment(Listener):
 
     def before_backward(self, backward: Backward) -> None:
         self._has_trained, self._has_inferred = True, False
+        if threading.get_ident() != self._main_thread:
+            leave_closed_tracer()
         if (steps := self._steps()) and not is_transformed():
             self._contain(steps.before_backward, backward)
 
@@ -246,6 +256,7 @@ class Attachment(Listener):
     def call_model(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], call: Call) -> Any:
         steps, is_inference = self._before_model(module, args, kwargs)
         was_listening = steps is not None and steps.turns.pause()
+        self._thread.is_inferring = is_inference
         try:
             output = call()
         except Exception:
@@ -265,6 +276,8 @@ class Attachment(Listener):
         """Return this thread's steps, and whether the call is no part of one."""
         if current_node() is not None or is_transformed():
             return None, False
+        if threading.get_ident() != self._main_thread:
+            leave_closed_tracer()
         if self._trace_from is not None:
             self._trace_if_due()
         steps = self._steps()
@@ -287,8 +300,10 @@ class Attachment(Listener):
             self._open(1).follow(harmed, inference.BadOutput(self._session, call).explain)
         if not (is_followed and self._stretches_left) and not self._session.findings:
             self._stretches_left = 0
-            sentence = f"{call.name} returns NaN or Inf that was not seen to do harm, so what models return is no longer checked."
-            self._session.unchecked["outputs"] = sentence
+            self._session.unchecked["outputs"] = (
+                f"{call.name} returns NaN or Inf that was not seen to do harm, "
+                "so what models return is no longer checked."
+            )
 
     def _has_failed_step(self) -> bool:
         steps = self._thread.steps
@@ -302,6 +317,8 @@ class Attachment(Listener):
         if (symptom := inference.symptom_of_read(self._program, tensor, value, was_finite)) is None:
             return
         steps = self._steps()
+        if progress.module_depth and self._thread.is_inferring:  # What the model returns will tell more.
+            return
         if steps is None:  # A framework reads the loss of a step that its callback is judging.
             if self._has_inferred:
                 self._report_read(symptom)

@@ -26,20 +26,23 @@ class ManualUpdates:
         self._check = check
         self._rollback: Rollback | None = None
 
-    def check(self, backward: Backward, stand_in: Optimizer) -> None:
+    def check(self, backward: Backward, stand_in: Optimizer, *, is_step: bool, may_veto: bool) -> bool:
+        """Return whether the gradients are sound. A pass that is in no loop is checked, but is no step."""
         update, weights, self.pending = Update(optimizer=stand_in), parameters_of(stand_in), None
         with contextlib.ExitStack() as undo:
             returned = zip(backward.inputs, backward.gradients, strict=False)
             for weight, gradient in ((w, g) for w, g in returned if getattr(w, "is_leaf", False)):
                 undo.callback(setattr, weight, "grad", weight.grad)
                 weight.grad = gradient
-            update.is_vetoed = not self._check.allows(update)
+            is_sound = self._check.allows(update)
+            update.is_vetoed = not (is_sound and is_step)
             self._check.after_update(update)
-            if update.is_vetoed:
+            if may_veto and not is_sound:
                 with untraced():
                     self._rollback = self._rollback or Rollback(stand_in)
                     for gradient in (weight.grad for weight in weights if weight.grad is not None):
                         gradient.detach().fill_(0)
+        return is_sound
 
     def undo_update(self) -> None:
         if (rollback := self._rollback) is not None:

@@ -87,7 +87,7 @@ def harmed_outputs(output: Any) -> list[Tensor]:
 
 @contextlib.contextmanager
 def _state_kept(model: nn.Module) -> Iterator[None]:
-    """Undo what a call does to the modules' buffers and attributes, and to the lists and dicts among those."""
+    """Undo what a call does to the modules' buffers and attributes, and to lists and dicts among those."""
     modules, buffers = list(model.modules()), BufferCopies()
     tables = [vars(module) for module in modules]
     containers = [
@@ -120,6 +120,8 @@ def function_call(frame: FrameType) -> tuple[Callable[..., object], Arguments] |
     needed = [*spec.args, *filter(None, (spec.varargs, spec.varkw)), *code.co_freevars]
     if any(name not in variables or (name in assigned and holds_data(variables[name])) for name in needed):
         return None
+    if any(getattr(array, "grad_fn", None) for name in needed for _, array in arrays_in(variables[name])):
+        return None  # It was given a result of the step, and so is not all of it.
     cells = tuple(CellType(variables[name]) for name in code.co_freevars)
     positional, keywords = spec.args[: code.co_argcount], spec.args[code.co_argcount :]
     args = (*map(variables.get, positional), *variables.get(spec.varargs or "", ()))

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from whynan.events.listener import Backward
-from whynan.models import ModelFinder, parameters_of
+from whynan.models import ModelFinder, live_instances, parameters_of
 from whynan.recording.by_hand import ByHand
 from whynan.watching.check import SURVEY_EVERY
 from whynan.watching.training import Training
@@ -30,7 +30,7 @@ class FoundTraining(Training):
         """For each outermost module, how many optimizers had been met when its own was looked for."""
         self._met: WeakMap[Optimizer, None] = WeakMap()
         self._passes_without_update = 0
-        self._leaves_are_steady = False
+        self._leaves_are_steady = self._has_searched = False
 
     def optimizers_of(self, module: nn.Module) -> list[Optimizer]:
         """Return the optimizers of a module that are not watched. Only its first call searches."""
@@ -72,6 +72,11 @@ class FoundTraining(Training):
         stand_in = self.by_hand or ByHand()
         self._leaves_are_steady = stand_in.find_parameters(backward) and backward.accumulates
         leaves = set(map(id, stand_in.param_groups[0]["params"]))
+        if self.by_hand is None and not self._has_searched:  # An unpickled optimizer was never constructed.
+            self._has_searched = True
+            for each in live_instances(Optimizer):
+                if "param_groups" in vars(each) and not leaves.isdisjoint(map(id, parameters_of(each))):
+                    optimizers[each] = None
         owned = (id(weight) for each in optimizers.live_keys() for weight in parameters_of(each))
         self.by_hand = stand_in if leaves and leaves.isdisjoint(owned) else None
         return self.by_hand is not None

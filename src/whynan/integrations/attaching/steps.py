@@ -32,6 +32,7 @@ from whynan.loops.source import Loop
 from whynan.loops.turns import Turns
 from whynan.results.finding import Symptom
 from whynan.torch_internals.compiling import never_compiled
+from whynan.tracing.thread import traced_thread
 from whynan.watching.batch_copies import Arguments
 from whynan.watching.check import SURVEY_EVERY
 from whynan.watching.snapshot import TorchRandomState
@@ -109,7 +110,15 @@ class ThreadSteps:
 
     def after_backward(self, backward: Backward) -> None:
         if backward is self._manual.pending:
-            self._manual.check(backward, cast(Optimizer, self.training.by_hand))
+            # A tracer is about to look at the gradients, and must find them as they are.
+            is_left_to_tracer = traced_thread() is not None and self.watcher.options.on_failure != "skip"
+            stand_in = cast(Optimizer, self.training.by_hand)
+            is_step, may_veto = bool(self._backward_loops), not is_left_to_tracer
+            if (
+                not self._manual.check(backward, stand_in, is_step=is_step, may_veto=may_veto)
+                and not may_veto
+            ):
+                self.forget_step()
             self._unscanned_updates += 1
             self._after_step(self._find(self.loop), can_act=True)
         elif backward.accumulates and not (backward.is_nested or self._is_in_update):

@@ -23,6 +23,7 @@ from whynan.session.tracing import TracedBlock
 from whynan.symptoms.traced import TracedSymptom
 from whynan.torch_internals.autograd import current_node
 from whynan.torch_internals.compiling import inside_compiled_call
+from whynan.torch_internals.dispatch import recover_mode
 from whynan.torch_internals.samplers import Indices
 from whynan.tracing.origins import Flow, Origin, OriginKind
 from whynan.tracing.thread import traced_thread
@@ -31,8 +32,10 @@ from whynan.values import bad_mask, floats, worst_value
 from whynan.watching.findings import with_command
 
 FIRST_STEPS = 3
-MAX_INFERENCE_CALLS = 32
+MAX_CALLS = 32
 """Of one model, with no backward pass between them."""
+MAX_CALLS_AFTER_A_NAN = 256
+"""The same, while a NaN may yet do harm, as in a total that is read when the evaluation is over."""
 MAX_OPS = 300_000
 Explain = Callable[[TracedSymptom], list[Finding]]
 _MODEL_CALL = pseudo_op("forward")
@@ -76,11 +79,15 @@ class Stretch(Trace, Listener):
             )
             self._returned = None
 
+    @property
+    def is_tracing(self) -> bool:
+        return self._block is not None and not self._block.tracer.is_closed
+
     def can_close(self) -> bool:
         """Return False on another thread, and wherever torch would put the mode back afterwards."""
-        thread = traced_thread()
-        is_own = thread is not None and self._block is not None and thread.tracer is self._block.tracer
-        return is_own and self.hears_this_thread() and current_node() is None
+        mode = recover_mode()
+        is_own = mode is not None and self._block is not None and mode.tracer is self._block.tracer
+        return is_own and threading.get_ident() == self._thread and current_node() is None
 
     def follow(self, outputs: Sequence[Tensor], explain: Explain) -> None:
         """Label a model's bad results, which were made untraced. If they do harm, `explain` is asked why."""
@@ -114,9 +121,6 @@ class Stretch(Trace, Listener):
 
     # The events at which it may end.
 
-    def hears_this_thread(self) -> bool:
-        return threading.get_ident() == self._thread
-
     def after_backward(self, backward: Backward) -> None:
         self._calls.clear()
         self._count(None if self._program.optimizers or backward.creates_graph else Backward)
@@ -134,7 +138,10 @@ class Stretch(Trace, Listener):
     def call_model(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], call: Call) -> Any:
         if not any(isinstance(each, Tensor) and each.grad_fn is not None for each in args):
             self._calls[id(module)] += 1
-        self._count(None, self._calls[id(module)] > MAX_INFERENCE_CALLS and not self._is_following_a_nan())
+        calls = self._calls[id(module)]
+        self._count(
+            None, calls > MAX_CALLS and (calls > MAX_CALLS_AFTER_A_NAN or not self._is_following_a_nan())
+        )
         return call()
 
     def before_compiled_call(self) -> None:
@@ -144,12 +151,19 @@ class Stretch(Trace, Listener):
         """Count one more step, of the `kind` of event that ended it, and end the stretch if that is due."""
         self._counts[kind] += 1
         is_over |= kind is not None and self._counts[kind] >= (self._steps or 0)
-        if (is_over or tick() - self._first_op > MAX_OPS) and self.can_close():
+        if not (is_over or tick() - self._first_op > MAX_OPS or not self.is_tracing):
+            return
+        if self.can_close():
             self.ran_to_the_end = False
             self.close()
+        elif self._block is not None and threading.get_ident() != self._thread:
+            self.ran_to_the_end = False
+            self._block.tracer.close()  # Its own thread may be waiting for this one, and does the rest later.
 
     def _is_following_a_nan(self) -> bool:
-        labels = self._block.tracer.labels.by_storage.items() if self._block else []
+        labels = (
+            self._block.tracer.labels.by_storage.items() if self._block and not self._session.findings else []
+        )
         flows = (flow for _, label in labels for flow in label.flows)
         return any(flow.is_computed and flow.value == BadValue.NAN for flow in flows)
 

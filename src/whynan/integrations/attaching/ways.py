@@ -30,6 +30,9 @@ from whynan.watching.batch_copies import Arguments
 from whynan.watching.step import Failure, MicroBatch
 from whynan.watching.watcher import RunBatch
 
+IndicesOf = Callable[[Any], Indices]
+"""Returns the dataset indices of a batch, if a DataLoader has just delivered it."""
+
 
 @dataclass
 class Way:
@@ -55,20 +58,20 @@ class Scene:
     """Those that an exception has cut short."""
 
 
-def ways(failure: Failure, scene: Scene, indices_of: Callable[[Any], Indices]) -> Iterator[Way | None]:
+def ways(failure: Failure, scene: Scene, indices_of: IndicesOf) -> Iterator[Way | None]:
     """Yield each way, or None if it is not open. All ranks thus go through the same sequence."""
     # A suspicion may be false. The run is then healthy, and no part of it but the model may run twice.
     if not failure.is_suspicion:
         yield _from_each_turn(failure, scene, indices_of)
         yield _from_the_end(failure, scene, indices_of)
-        yield _by_function(failure, scene)
+        yield _by_function(failure, scene, indices_of)
     turns = (each.turn for each in reversed(failure.micro_batches) if each.turn is not None)
     calls = [*scene.calls, *(call for turn in turns for call in turn.calls)]
     for index in range(max(MAX_MODEL_CALLS, len(failure.micro_batches))):
-        yield _by_model(failure, calls[index]) if index < len(calls) else None
+        yield _by_model(failure, calls[index], indices_of) if index < len(calls) else None
 
 
-def _from_each_turn(failure: Failure, scene: Scene, indices_of: Callable[[Any], Indices]) -> Way | None:
+def _from_each_turn(failure: Failure, scene: Scene, indices_of: IndicesOf) -> Way | None:
     if (frame := scene.frame) is None or scene.loop is None:
         return None
     variables, last = variables_of(frame), failure.micro_batches[-1].turn
@@ -84,7 +87,7 @@ def _from_each_turn(failure: Failure, scene: Scene, indices_of: Callable[[Any], 
     return way
 
 
-def _from_the_end(failure: Failure, scene: Scene, indices_of: Callable[[Any], Indices]) -> Way | None:
+def _from_the_end(failure: Failure, scene: Scene, indices_of: IndicesOf) -> Way | None:
     if (frame := scene.frame) is None or scene.loop is None:
         return None
     turn, targets = TurnSaver(scene.loop, frame).save(frame, scene.line)
@@ -96,7 +99,7 @@ def _from_the_end(failure: Failure, scene: Scene, indices_of: Callable[[Any], In
     return _through_body([MicroBatch(Arguments((), targets, ()), last.random, None, turn)], frame, indices_of)
 
 
-def _through_body(recorded: list[MicroBatch], frame: FrameType, indices_of: Callable[[Any], Indices]) -> Way:
+def _through_body(recorded: list[MicroBatch], frame: FrameType, indices_of: IndicesOf) -> Way:
     turns = iter([each.turn for each in recorded])
 
     def named(each: MicroBatch) -> MicroBatch:
@@ -146,19 +149,21 @@ def _are_equal(a: Tensor | np.ndarray, b: Any) -> bool:
     return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
 
 
-def _by_function(failure: Failure, scene: Scene) -> Way | None:
+def _by_function(failure: Failure, scene: Scene, indices_of: IndicesOf) -> Way | None:
     if scene.function is None:
         return None
     (function, arguments), last = scene.function, failure.micro_batches[-1]
-    again = MicroBatch(arguments, last.random, last.indices, Turn())
+    again = MicroBatch(arguments, last.random, indices_of(arguments[:2]), Turn())
     return Way([again], lambda batch: function(*batch.args, **batch.kwargs))
 
 
-def _by_model(failure: Failure, call: ModelCall) -> Way | None:
+def _by_model(failure: Failure, call: ModelCall, indices_of: IndicesOf) -> Way | None:
     if failure.is_suspicion and not call.is_harmless():
         return None
     last = failure.micro_batches[-1]
-    indices = last.indices if last.turn and call in last.turn.calls else None
+    indices = indices_of((call.args, call.kwargs)) or (
+        last.indices if last.turn and call in last.turn.calls else None
+    )
     return Way(
         [MicroBatch(call.arguments, call.random or last.random, indices, Turn())],
         lambda batch: call.run(batch, failure.symptom),

@@ -81,13 +81,18 @@ class _FirstBatches(Listener):
     """Ends a worker's tracing after its first few batches."""
 
     def __init__(self, end: Callable[[], None]) -> None:
-        self._end, self._begun = end, 0
+        self._end, self._fetched, self._is_fetching = end, 0, False
 
     def fetch_samples(self, fetch: Callable[[], Any], indices: Callable[[], Indices]) -> Any:
-        is_inner = (thread := traced_thread()) is not None and thread.is_loading
-        self._begun += 1
-        batch = fetch()
-        if self._begun >= BRIEF_BATCHES and not is_inner:
+        if self._is_fetching:  # The dataset has a DataLoader of its own.
+            return fetch()
+        try:
+            self._is_fetching = True
+            batch = fetch()
+        finally:
+            self._is_fetching = False
+        self._fetched += 1
+        if self._fetched == BRIEF_BATCHES:
             self._end()
         return batch
 

@@ -37,7 +37,7 @@ def _traced(parent: TracedThread, function: Function) -> Function:
 @while_tracing
 def _start(parent: TracedThread, start: Function, child: Any) -> None:
     parent.nodes.tag_newest()
-    if parent.tracer.capture.is_brief:  # Nothing could take the mode off that thread again.
+    if parent.tracer.capture.is_brief and child.daemon:  # It may feed the whole run, and would stay slow.
         parent.tracer.note_gap()
         start(child)
         return
