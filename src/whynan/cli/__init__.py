@@ -21,6 +21,7 @@ COMMANDS = {
     "replay": "reproduce a failure from its capsule",
     "show": "show a saved report, in the terminal or as HTML",
     "compare": "show where two runs part ways",
+    "inspect": "find the NaN and Inf in saved checkpoints, and the last one fit to resume from",
     "explain": "explain a cause: the mathematics, a failing example and its fix",
 }
 
