@@ -90,9 +90,8 @@ class _Walk:
     def visit(self, value: Any, keys: Keys, part: Part, holder: tuple[int, type] | None) -> None:
         """Note each leaf below `value`. `holder` is its holder's depth and type, once they are known."""
         if isinstance(value, StoredTensor) or (isinstance(value, float) and not math.isfinite(value)):
-            is_tensor = isinstance(value, StoredTensor)
             if part is Part.MODEL:
-                part = _part_by_name(keys, holder is not None) if is_tensor else Part.BOOKKEEPING
+                part = _part_of(value, keys, is_in_state_dict=holder is not None)
             depth, holder_type = holder or (max(len(keys) - 1, 0), dict)
             self.contents.leaves.append(Leaf(keys, value, part, depth, holder_type))
         if not isinstance(value, dict | list) or id(value) in self._seen:
@@ -149,14 +148,18 @@ def _key_text(key: Any, position: int) -> str:
     return str(position if isinstance(key, StoredTensor | StandIn | type | dict) else key)
 
 
-def _part_by_name(keys: Keys, is_in_state_dict: bool) -> Part:
+def _part_of(value: StoredTensor | float, keys: Keys, is_in_state_dict: bool) -> Part:
+    """Return the part of a leaf that is outside any optimizer."""
+    if isinstance(value, float) or not (value.is_float or is_in_state_dict):
+        return Part.BOOKKEEPING
     named = [key for key in keys if not key.isdecimal()]
     last = conventions.leaf(named[-1]) if named else ""
     if last in conventions.UNMISTAKABLE_STATE:
         return Part.OPTIMIZER
     if is_in_state_dict or conventions.words(last) & {"weight", "bias"}:
         return Part.MODEL
-    is_metric = any(conventions.words(key) & conventions.METRIC_WORDS for key in named[-1:] if "." not in key)
+    # A key with dots in it is a module's, even in a dict that is not known to be a state dict.
+    is_metric = last in keys and bool(conventions.words(last) & conventions.METRIC_WORDS)
     is_setting = not conventions.SETTINGS.isdisjoint(keys)
     return Part.BOOKKEEPING if is_metric or is_setting else Part.MODEL
 

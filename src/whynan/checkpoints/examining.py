@@ -53,20 +53,16 @@ def _named_tensors(contents: Contents) -> list[NamedWeight]:
     models = [holder for holder in holders if not conventions.is_average(spell(holder))]
     named = []
     for leaf, tensor in tensors:
-        is_short = leaf.part is Part.MODEL and models == [leaf.holder]
-        keys = (
-            leaf.keys[leaf.depth :]
-            if is_short and not spell(leaf.keys[leaf.depth :]).isdecimal()
-            else leaf.keys
-        )
-        named.append(NamedWeight(spell(keys) or "tensor", tensor, leaf))
+        short = spell(leaf.keys[leaf.depth :])
+        is_enough = leaf.part is Part.MODEL and models == [leaf.holder] and not short.isdecimal()
+        named.append(NamedWeight((short if is_enough else spell(leaf.keys)) or "tensor", tensor, leaf))
     return named
 
 
 class _Examiner:
     def __init__(self, owners: dict[Keys, Owner]) -> None:
         self._owners = owners
-        self._trained = {owner.candidates[0] for owner in owners.values() if owner.is_certain}
+        self._trained = {owner.candidates[0] for owner in owners.values() if len(owner.candidates) == 1}
         self._maybe_trained = {name for owner in owners.values() for name in owner.candidates}
         self._knows_all_owners = bool(owners) and all(owner.candidates for owner in owners.values())
         self._verified: set[Extent] = set()
@@ -120,11 +116,16 @@ class _Examiner:
 
 
 def _layers(tensors: Sequence[Examined]) -> dict[str, float]:
-    layers: dict[str, float] = {}
+    """Return each layer's largest finite magnitude, unless one of its tensors has no finite value left."""
+    layers: dict[str, list[Tally]] = defaultdict(list)
     for tensor in tensors:
         layer, _, last = tensor.name.rpartition(".")
         is_weight = tensor.part is Part.MODEL and last not in conventions.RUNNING_STATISTICS
-        if is_weight and not tensor.is_deliberate and tensor.tally.highest is not None:
+        if is_weight and tensor.tally.size and not tensor.is_deliberate:
             name = layer if layer and conventions.words(last) & {"weight", "bias"} else tensor.name
-            layers[name] = max(layers.get(name, 0.0), tensor.tally.magnitude)
-    return layers
+            layers[name].append(tensor.tally)
+    return {
+        name: max(tally.magnitude for tally in tallies)
+        for name, tallies in layers.items()
+        if all(tally.bad < tally.size for tally in tallies)
+    }

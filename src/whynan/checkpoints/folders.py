@@ -20,7 +20,8 @@ SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\.\w+)")
 TRAINER_CHECKPOINT = re.compile(r"checkpoint[-_]\d+")
 ONE_CHECKPOINT = re.compile(
     r"\.metadata|trainer_state\.json|.*\.distcp|.*\.(safetensors|bin)\.index\.json|.*-\d+-of-\d+\.\w+"
-    r"|(\w+_)?model\.(safetensors|bin)|optimizer\.(pt|pth|bin)|.*_model_states\.pt|zero_to_fp32\.py"
+    r"|(pytorch_|adapter_|diffusion_pytorch_)?model\.(safetensors|bin)"
+    r"|optimizer\.(pt|pth|bin)|.*_model_states\.pt|zero_to_fp32\.py"
 )
 """A file with such a name shows that its folder is one checkpoint, and not a collection of them."""
 

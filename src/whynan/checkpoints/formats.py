@@ -40,7 +40,7 @@ SAFETENSORS_FLOATS = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
-SAFETENSORS_WITHOUT_NAN = ("BOOL", "I", "U", "F4", "F6")
+SAFETENSORS_WITHOUT_NAN = ("BOOL", "I", "U", "F4", "F6_")
 
 
 @contextmanager

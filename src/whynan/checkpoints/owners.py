@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from whynan.checkpoints import conventions
 from whynan.checkpoints.contents import Keys, Leaf, SavedOptimizer, Slot, spell
@@ -38,20 +39,26 @@ def find_owners(optimizers: Sequence[SavedOptimizer], tensors: Sequence[NamedWei
     ]
     weights = [w for w in weights if not conventions.is_average(spell(w.leaf.holder))] or weights
     of_shape = Counter(weight.tensor.shape for weight in weights)
+    shapes = [[[_parameter_shape(slot) for slot in group] for group in each.groups] for each in optimizers]
+    claims = _counted([group for groups in shapes for group in groups])
     owners = {}
-    for optimizer in optimizers:
+    for optimizer, groups in zip(optimizers, shapes, strict=True):
         place = spell(optimizer.keys) if len(optimizers) > 1 else ""
-        groups = [[_parameter_shape(slot) for slot in group] for group in optimizer.groups]
-        for slots, shapes, choices in zip(optimizer.groups, groups, _choices(groups, weights), strict=True):
-            for slot, shape, candidates in zip(slots, shapes, choices, strict=True):
-                if slot.name or slot.parameter:
-                    name = names.get(slot.parameter) if slot.parameter else slot.name
-                    owner = Owner(slot.keys[-1], place, (str(name),) if name else (), bool(name))
-                else:
-                    is_certain = len(candidates) == 1 and shape is not None and of_shape[shape] == 1
-                    owner = Owner(slot.keys[-1], place, tuple(candidates), is_certain)
-                owners[slot.keys] = owner
+        has_its_model = _counted(groups) <= of_shape
+        columns = (chain(*optimizer.groups), chain(*groups), chain(*_choices(groups, weights)))
+        for slot, shape, candidates in zip(*columns, strict=True):
+            if slot.name or slot.parameter:
+                name = names.get(slot.parameter) if slot.parameter else slot.name
+                candidates, is_certain = [str(name)] if name else [], bool(name)
+            else:
+                is_unique = shape is not None and of_shape[shape] == claims[shape] == 1
+                is_certain = has_its_model and is_unique and len(candidates) == 1
+            owners[slot.keys] = Owner(slot.keys[-1], place, tuple(candidates), is_certain)
     return owners
+
+
+def _counted(groups: Groups) -> Counter[Shape]:
+    return Counter(shape for shape in chain(*groups) if shape is not None)
 
 
 def _parameter_shape(slot: Slot) -> Shape | None:
@@ -73,7 +80,7 @@ def _choices(groups: Groups, weights: list[NamedWeight]) -> Choices:
     models = defaultdict(list)
     for weight in weights:
         models[weight.leaf.holder].append(weight)
-    needed = Counter(shape for group in groups for shape in group if shape is not None)
+    needed = _counted(groups)
 
     def fitting(options: Iterable[list[NamedWeight]]) -> list[list[NamedWeight]]:
         return [model for model in options if model and needed <= Counter(w.tensor.shape for w in model)]
@@ -82,18 +89,29 @@ def _choices(groups: Groups, weights: list[NamedWeight]) -> Choices:
     for model in fitting(models.values()) or fitting([weights]):
         [trained, *_] = fitting([[w for w in model if not conventions.is_average(w.name)], model])
         matches.append(_match(groups, trained))
+    if not matches and 2 * (needed & Counter(w.tensor.shape for w in weights)).total() > needed.total():
+        return _match_by_shape(groups, weights)  # A few of its parameters were not saved.
     return [
         [[name for match in matches for name in match[g][position]] for position in range(len(group))]
         for g, group in enumerate(groups)
     ]
 
 
-def _match(groups: Groups, model: list[NamedWeight]) -> Choices:
-    by_shape = defaultdict(list)
+def _names_by_shape(model: list[NamedWeight]) -> dict[Shape, list[str]]:
+    names = defaultdict(list)
     for weight in model:
-        by_shape[weight.tensor.shape].append(weight.name)
+        names[weight.tensor.shape].append(weight.name)
+    return names
+
+
+def _match_by_shape(groups: Groups, model: list[NamedWeight]) -> Choices:
+    names = _names_by_shape(model)
+    return [[[] if shape is None else names[shape] for shape in group] for group in groups]
+
+
+def _match(groups: Groups, model: list[NamedWeight]) -> Choices:
     if not all(weight.leaf.is_in_order for weight in model):
-        return [_match_by_layer_numbers(group, by_shape) for group in groups]
+        return [_match_by_layer_numbers(group, _names_by_shape(model)) for group in groups]
     # A weight that must be in one group is in no other, which may settle more.
     taken: dict[str, int] = {}
     while True:
@@ -101,7 +119,7 @@ def _match(groups: Groups, model: list[NamedWeight]) -> Choices:
         for g, group in enumerate(groups):
             free = [weight for weight in model if taken.get(weight.name, g) == g]
             if (found := _match_in_order(group, free)) is None:  # The order is not the model's.
-                return [[by_shape[shape] if shape is not None else [] for shape in each] for each in groups]
+                return _match_by_shape(groups, model)
             choices.append(found)
         settled = {names[0]: g for g, group in enumerate(choices) for names in group if len(names) == 1}
         if settled.keys() == taken.keys():
@@ -129,7 +147,7 @@ def _match_in_order(group: list[Shape | None], model: list[NamedWeight]) -> list
 
 def _match_by_layer_numbers(group: list[Shape | None], by_shape: dict[Shape, list[str]]) -> list[list[str]]:
     """Match without the model's order, of which the names still show a part: layers.0 precedes layers.1."""
-    in_group = Counter(shape for shape in group if shape is not None)
+    in_group = _counted([group])
     neighbours = {shape: _known_neighbours(by_shape[shape]) for shape in in_group}
     seen: Counter[Shape] = Counter()
     choices: list[list[str]] = []

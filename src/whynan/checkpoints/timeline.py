@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 
 from whynan.checkpoints.folders import natural_key
@@ -23,7 +24,10 @@ ORDERS = (
 )
 
 
-def line_up(checkpoints: Sequence[Checkpoint]) -> Timeline:
+def line_up(given: Sequence[Checkpoint]) -> Timeline:
+    checkpoints, unrelated = _split_by_model(given)
+    if not checkpoints:
+        return Timeline((), unrelated, (), (), None, None)
     order = next((o for o in ORDERS if all(set(o) <= c.progress.keys() for c in checkpoints)), ())
 
     def position(checkpoint: Checkpoint) -> tuple[list[int], bool, list[tuple[str, int]]]:
@@ -33,20 +37,21 @@ def line_up(checkpoints: Sequence[Checkpoint]) -> Timeline:
         return counts, is_final or checkpoint.path == os.curdir, natural_key(checkpoint.path)
 
     ordered = tuple(sorted(checkpoints, key=position))
-    if not _is_one_run(ordered):
-        return Timeline(ordered, order, False, (), None, None)
     grown = _grown_layers(ordered)
     fit = [at for at, checkpoint in enumerate(ordered) if not checkpoint.worst]
     calm = [at for at in fit if all(_factor(g.first, g.magnitudes[at] or 0.0) < SURGED for g in grown)]
     has_surged = calm and calm[-1] < fit[-1] < len(ordered) - 1
     last_fit = ordered[fit[-1]] if fit else None
-    return Timeline(ordered, order, True, grown, last_fit, ordered[calm[-1]] if has_surged else None)
+    return Timeline(ordered, unrelated, order, grown, last_fit, ordered[calm[-1]] if has_surged else None)
 
 
-def _is_one_run(checkpoints: Sequence[Checkpoint]) -> bool:
-    """Return True if they all have a weight's name in common, or if none has weights."""
-    names = [{t.name for t in c.tensors if t.part is Part.MODEL and t.tally.size} for c in checkpoints]
-    return bool(set.intersection(*names)) or not any(names)
+def _split_by_model(given: Sequence[Checkpoint]) -> tuple[list[Checkpoint], tuple[Checkpoint, ...]]:
+    """Return the two or more checkpoints that have the commonest weight, and the rest."""
+    weights = {c.path: [t.name for t in c.tensors if t.part is Part.MODEL and t.tally.size] for c in given}
+    counts = Counter(name for names in weights.values() for name in dict.fromkeys(names))
+    shared = [name for name, count in counts.most_common(1) if count > 1]
+    related = {path for path, names in weights.items() if shared and shared[0] in names}
+    return [c for c in given if c.path in related], tuple(c for c in given if c.path not in related)
 
 
 def _grown_layers(checkpoints: Sequence[Checkpoint]) -> tuple[GrownLayer, ...]:

@@ -172,7 +172,8 @@ def timeline_lines(timeline: Timeline, refused: Sequence[str]) -> list[Line]:
     """Return each flawed checkpoint's tensors and then the overview, which a long list must not hide."""
     lines: list[Line] = []
     listed: dict[tuple[tuple[str, Flaw | None], ...], str] = {}
-    for checkpoint in timeline.checkpoints:
+    everything = (*timeline.checkpoints, *timeline.unrelated)
+    for checkpoint in everything:
         flaws = tuple((_label(item), item.flaw) for item in checkpoint.flawed)
         if len(flaws) > MAX_NAMED and flaws in listed:
             same = f"The same {len(flaws):,} tensors are flawed as in {listed[flaws]}."
@@ -183,7 +184,7 @@ def timeline_lines(timeline: Timeline, refused: Sequence[str]) -> list[Line]:
     lines += [[("whynan: ", "bold"), (_conclusion(timeline), "bold")]]
     lines += [*_paragraph(" ".join(_findings(timeline))), [], *_table(timeline)]
     remarks: dict[str, list[str]] = {}
-    for checkpoint in timeline.checkpoints:
+    for checkpoint in everything:
         for remark in _remarks(checkpoint) if not checkpoint.worst else ():
             remarks.setdefault(remark, []).append(checkpoint.path)
     closing = [f"In {_some(paths)}: {remark[0].lower()}{remark[1:]}" for remark, paths in remarks.items()]
@@ -193,9 +194,9 @@ def timeline_lines(timeline: Timeline, refused: Sequence[str]) -> list[Line]:
 
 
 def _conclusion(timeline: Timeline) -> str:
-    total = len(timeline.checkpoints)
-    if not timeline.is_one_run:
-        flawed = sum(bool(checkpoint.worst) for checkpoint in timeline.checkpoints)
+    total = len(timeline.checkpoints or timeline.unrelated)
+    if not timeline.checkpoints:
+        flawed = sum(bool(checkpoint.worst) for checkpoint in timeline.unrelated)
         return f"{flawed or 'none'} of these {total} {'is' if flawed < 2 else 'are'} flawed"
     if timeline.last_fit is None:
         return f"none of these {total} checkpoints is fit to resume from"
@@ -203,7 +204,7 @@ def _conclusion(timeline: Timeline) -> str:
 
 
 def _findings(timeline: Timeline) -> list[str]:
-    if not timeline.is_one_run:
+    if not timeline.checkpoints:
         return [
             "They have no weight in common, so they are not compared.",
             "If they are parts of one checkpoint, give their folder.",
@@ -223,6 +224,10 @@ def _findings(timeline: Timeline) -> list[str]:
             sentences.append(f"Unlike others here, {last.path} has no optimizer state.")
     if not timeline.ordered_by:
         sentences.append("Not all of them record a step, so they are in the order of their names.")
+    if timeline.unrelated:
+        sentences.append(
+            f"Not compared, for holding other tensors: {_some([c.path for c in timeline.unrelated])}."
+        )
     return sentences
 
 
@@ -234,10 +239,9 @@ def _table(timeline: Timeline) -> list[Line]:
         counts = [f"{checkpoint.progress[counter]:,}" for counter in timeline.ordered_by]
         magnitudes = [layer.magnitudes[at] for layer in leader]
         sizes = ["-" if magnitude is None else figure(magnitude) for magnitude in magnitudes]
-        verdict = VERDICTS[checkpoint.worst]
-        if checkpoint.worst:
-            verdict += f" in {_counted(sum(i.flaw is checkpoint.worst for i in checkpoint.flawed), 'tensor')}"
-        rows.append([checkpoint.path, *counts, *sizes, verdict])
+        rows.append([checkpoint.path, *counts, *sizes, _verdict(checkpoint)])
+    blanks = [""] * (len(counters) + len(leader))
+    rows += [[checkpoint.path, *blanks, _verdict(checkpoint)] for checkpoint in timeline.unrelated]
     rows = [[inert(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     table: list[Line] = []
@@ -247,6 +251,11 @@ def _table(timeline: Timeline) -> list[Line]:
             [("  " + "   ".join([_padded(name, widths[0]), *aligned, verdict]), "" if table else "bold")]
         )
     return table
+
+
+def _verdict(checkpoint: Checkpoint) -> str:
+    count = sum(item.flaw is checkpoint.worst for item in checkpoint.flawed)
+    return VERDICTS[checkpoint.worst] + (f" in {_counted(count, 'tensor')}" if count else "")
 
 
 def _paragraph(text: str, indent: int = 0) -> list[Line]:

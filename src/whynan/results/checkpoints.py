@@ -122,13 +122,14 @@ class GrownLayer:
 
 @dataclass(frozen=True)
 class Timeline:
-    """Several checkpoints, earliest first."""
+    """Several checkpoints, compared."""
 
     checkpoints: tuple[Checkpoint, ...]
+    """Those of one model, earliest first."""
+    unrelated: tuple[Checkpoint, ...]
+    """Those that hold other tensors, and so cannot stand in for them."""
     ordered_by: tuple[Progress, ...]
     """Empty if only their names gave the order."""
-    is_one_run: bool
-    """False if they hold different tensors, so that one cannot stand in for another."""
     grown: tuple[GrownLayer, ...]
     """The layer that grew most comes first."""
     last_fit: Checkpoint | None
