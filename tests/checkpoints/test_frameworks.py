@@ -50,7 +50,10 @@ def spoil_state(path, number):
 
 
 def test_a_trainers_folder(inspect, trainer_names):
-    assert inspect("out").status == 0
+    shutil.copy("out/checkpoint-10/model.safetensors", "out")  # where save_model puts it
+    result = inspect("out")
+    assert result.status == 0 and "fit to resume from is out/checkpoint-10 " in result.said
+    assert "without optimizer state: out." in result.said
     spoil_state("out/checkpoint-10/optimizer.pt", 0)
     result = inspect("out")
     assert result.status == 3 and "exp_avg_sq of model.embed_tokens.weight 1 inf" in result.said

@@ -54,7 +54,7 @@ def test_order_gives_a_probable_name_past_buffers_and_frozen_and_tied_weights(in
 def test_a_choice_that_order_leaves_open_is_listed(inspect):
     model = alike()
     save(model, torch.optim.Adam(model[1:].parameters()), model[1].weight)
-    assert "parameter 0 is probably one of 0.weight, 1.weight The" in inspect("a.pt").said
+    assert "parameter 0 is probably one of 0.weight, 1.weight The optimizer" in inspect("a.pt").said
 
 
 def test_saved_names_are_facts(inspect):

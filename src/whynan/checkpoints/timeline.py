@@ -39,8 +39,9 @@ def line_up(given: Sequence[Checkpoint]) -> Timeline:
     ordered = tuple(sorted(checkpoints, key=position))
     grown = _grown_layers(ordered)
     fit = [at for at, checkpoint in enumerate(ordered) if not checkpoint.worst]
+    fit = [at for at in fit if ordered[at].count(Part.OPTIMIZER)] or fit
     calm = [at for at in fit if all(_factor(g.first, g.magnitudes[at] or 0.0) < SURGED for g in grown)]
-    has_surged = calm and calm[-1] < fit[-1] < len(ordered) - 1
+    has_surged = calm and calm[-1] < fit[-1] and any(later.worst for later in ordered[fit[-1] :])
     last_fit = ordered[fit[-1]] if fit else None
     return Timeline(ordered, unrelated, order, grown, last_fit, ordered[calm[-1]] if has_surged else None)
 

@@ -16,7 +16,7 @@ MAX_NAMED = 4
 """The most names in a remark. Every flawed tensor is listed, however many there are."""
 MAX_CANDIDATES = 16
 MAX_UNSURE_OWNERS = 8
-MAX_NAME_COLUMN = 64
+MAX_NAME_COLUMN = 80
 
 VERDICTS = {
     None: "fit",
@@ -96,7 +96,7 @@ def _label(item: Examined) -> str:
     if len(owner.candidates) == 1:
         return f"{label}, probably {owner.candidates[0]}"
     module = _shared_module(owner.candidates)
-    return f"{label}, probably in {module}" if module else label
+    return f"{label}, probably in {module}" if "." in module else label
 
 
 def _shared_module(names: Sequence[str]) -> str:
@@ -138,7 +138,9 @@ def _caveats(checkpoint: Checkpoint) -> list[str]:
     unsure = [item.owner for item in checkpoint.flawed if item.owner and not item.owner.is_certain]
     caveats = []
     if any(owner.candidates for owner in unsure):
-        caveats.append("The optimizer saved no names, so these are inferred from shapes and order.")
+        caveats.append(
+            'The optimizer saved no names: "probably" marks what was inferred from shapes and order.'
+        )
     if not all(owner.candidates for owner in unsure):
         caveats.append("The optimizer saved no names, and its state could not be matched to weights here.")
     if unsure:
@@ -220,10 +222,11 @@ def _findings(timeline: Timeline) -> list[str]:
         if timeline.before_growth:
             safer = timeline.before_growth.path
             sentences.append(f"The growth is well under way in {last.path}, so {safer} is the safer choice.")
-        if not last.count(Part.OPTIMIZER) and any(c.count(Part.OPTIMIZER) for c in timeline.checkpoints):
-            sentences.append(f"Unlike others here, {last.path} has no optimizer state.")
+        later = timeline.checkpoints[timeline.checkpoints.index(last) + 1 :]
+        if passed_over := [checkpoint.path for checkpoint in later if not checkpoint.worst]:
+            sentences.append(f"Later and fit, but without optimizer state: {_some(passed_over)}.")
     if not timeline.ordered_by:
-        sentences.append("Not all of them record a step, so they are in the order of their names.")
+        sentences.append("They are in the order of their names, because not all of them record a step.")
     if timeline.unrelated:
         sentences.append(
             f"Not compared, for holding other tensors: {_some([c.path for c in timeline.unrelated])}."
