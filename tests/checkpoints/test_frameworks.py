@@ -83,7 +83,9 @@ def test_a_trainers_unfinished_checkpoint_is_not_offered(inspect, trainer_names)
 
 
 def test_an_index_stands_for_its_shards(inspect, trainer_names):
-    assert f"{len(trainer_names)} tensors" in inspect("out/checkpoint-9/model.safetensors.index.json").said
+    assert (
+        f"{len(trainer_names)} model tensors" in inspect("out/checkpoint-9/model.safetensors.index.json").said
+    )
 
 
 def test_lightnings_checkpoints(inspect):

@@ -109,7 +109,8 @@ def save_run(names, sizes, steps=None):
 def test_checkpoints_are_ordered_by_their_own_step(inspect):
     save_run(["z.pt", "best.pt", "last.pt", "a.pt"], [1.0, 1.5, 400.0, math.nan], steps=[1, 2, 3, 4])
     said = inspect("a.pt", "best.pt", "last.pt", "z.pt").said
-    assert "fit to resume from is last.pt" in said and "grew most is b (1 to 400)" in said
+    assert "fit to resume from is last.pt" in said
+    assert "Layer b grew most: its largest magnitude went from 1 to 400, in b.weight." in said
     assert "best.pt is the safer choice" in said
     assert "z.pt 1 1 fit best.pt 2 1.5 fit last.pt 3 400 fit a.pt 4 - NaN or Inf in 1 tensor" in said
 

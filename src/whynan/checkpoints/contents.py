@@ -12,7 +12,7 @@ from whynan.checkpoints.folders import SUFFIXES
 from whynan.checkpoints.scanning import single_value
 from whynan.checkpoints.stand_ins import StandIn
 from whynan.checkpoints.stored import PickledModule, SortedStateDict, StateDict, StoredTensor
-from whynan.results.checkpoints import Part, Progress
+from whynan.results.checkpoints import Part, RunCount
 
 Keys = tuple[str, ...]
 
@@ -60,7 +60,7 @@ class Contents:
     leaves: list[Leaf] = field(default_factory=list)
     optimizers: list[SavedOptimizer] = field(default_factory=list)
     loss_scale: float | None = None
-    progress: dict[Progress, int] = field(default_factory=dict)
+    progress: dict[RunCount, int] = field(default_factory=dict)
 
 
 def spell(keys: Iterable[str]) -> str:
@@ -78,7 +78,7 @@ def sort_out(tree: Any) -> Contents:
     slots = [slot for optimizer in contents.optimizers for group in optimizer.groups for slot in group]
     steps = [_as_count(slot.state.get("step")) for slot in slots if isinstance(slot.state, dict)]
     if known := [step for step in steps if step is not None]:
-        contents.progress[Progress.OPTIMIZER_STEP] = max(known)
+        contents.progress[RunCount.OPTIMIZER_STEP] = max(known)
     return contents
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from whynan.results.checkpoints import Progress
+from whynan.results.checkpoints import RunCount
 
 COUNTERS = {
-    Progress.STEP: (
+    RunCount.STEP: (
         "global_step",
         "global_steps",
         "iter_num",
@@ -17,7 +17,7 @@ COUNTERS = {
         "steps",
         "iter",
     ),
-    Progress.EPOCH: ("epoch", "current_epoch"),
+    RunCount.EPOCH: ("epoch", "current_epoch"),
 }
 """The keys under which a run counts, the most telling first."""
 

@@ -115,17 +115,17 @@ class _Examiner:
         return False if is_buffer and not conventions.is_average(named.name) else None
 
 
-def _layers(tensors: Sequence[Examined]) -> dict[str, float]:
-    """Return each layer's largest finite magnitude, unless one of its tensors has no finite value left."""
-    layers: dict[str, list[Tally]] = defaultdict(list)
+def _layers(tensors: Sequence[Examined]) -> dict[str, Examined]:
+    """Return each layer's largest weight, unless one of its tensors has no finite value left."""
+    layers: dict[str, list[Examined]] = defaultdict(list)
     for tensor in tensors:
         layer, _, last = tensor.name.rpartition(".")
         is_weight = tensor.part is Part.MODEL and last not in conventions.RUNNING_STATISTICS
         if is_weight and tensor.tally.size and not tensor.is_deliberate:
             name = layer if layer and conventions.words(last) & {"weight", "bias"} else tensor.name
-            layers[name].append(tensor.tally)
+            layers[name].append(tensor)
     return {
-        name: max(tally.magnitude for tally in tallies)
-        for name, tallies in layers.items()
-        if all(tally.bad < tally.size for tally in tallies)
+        name: max(weights, key=lambda weight: weight.tally.magnitude)
+        for name, weights in layers.items()
+        if all(weight.tally.bad < weight.tally.size for weight in weights)
     }

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from whynan.checkpoints.formats import read_archive, refusing_damage
+from whynan.checkpoints.formats import ZIP_MAGIC, read_archive, refusing_damage
 from whynan.checkpoints.rebuilding import Rebuilder
 from whynan.checkpoints.stand_ins import InertUnpickler
 from whynan.checkpoints.stored import Extent, SortedStateDict, StoredTensor, Unreadable
@@ -45,7 +45,10 @@ def _extent(folder: Path, place: dict[str, Any]) -> Extent:
         raise Unreadable(f"its shard {file.name} is missing")
     if file.stat().st_size < place["offset"] + place["length"]:
         raise Unreadable(f"its shard {file.name} is cut short")
-    return Extent(file, place["offset"], place["length"])
+    extent = Extent(file, place["offset"], place["length"])
+    if extent.window(0, len(ZIP_MAGIC)).tobytes() != ZIP_MAGIC:
+        raise Unreadable(f"its shard {file.name} is damaged, or is not in the default format")
+    return extent
 
 
 def _joined(shape: list[int], shards: list[tuple[list[int], StoredTensor]]) -> StoredTensor:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from whynan.checkpoints.folders import natural_key
-from whynan.results.checkpoints import Checkpoint, GrownLayer, Part, Progress, Timeline
+from whynan.results.checkpoints import Checkpoint, GrownLayer, Part, RunCount, Timeline
 
 GROWN = 2.0
 """A layer is named if its largest weight grew by this factor."""
@@ -16,11 +16,11 @@ SURGED = 10.0
 FLOOR = 0.01
 """Growth is measured from no less than this, because some layers start at zero."""
 ORDERS = (
-    (Progress.EPOCH, Progress.STEP),  # Some runs count their steps anew in each epoch.
-    (Progress.STEP,),
-    (Progress.EPOCH, Progress.OPTIMIZER_STEP),
-    (Progress.EPOCH,),
-    (Progress.OPTIMIZER_STEP,),
+    (RunCount.EPOCH, RunCount.STEP),  # Some runs count their steps anew in each epoch.
+    (RunCount.STEP,),
+    (RunCount.EPOCH, RunCount.OPTIMIZER_STEP),
+    (RunCount.EPOCH,),
+    (RunCount.OPTIMIZER_STEP,),
 )
 
 
@@ -58,10 +58,12 @@ def _split_by_model(given: Sequence[Checkpoint]) -> tuple[list[Checkpoint], tupl
 def _grown_layers(checkpoints: Sequence[Checkpoint]) -> tuple[GrownLayer, ...]:
     grown = []
     for name in dict.fromkeys(name for checkpoint in checkpoints for name in checkpoint.layers):
-        magnitudes = tuple(checkpoint.layers.get(name) for checkpoint in checkpoints)
-        known = [magnitude for magnitude in magnitudes if magnitude is not None]
-        if _factor(known[0], max(known)) >= GROWN:
-            grown.append(GrownLayer(name, magnitudes, known[0], max(known)))
+        weights = [checkpoint.layers.get(name) for checkpoint in checkpoints]
+        magnitudes = tuple(weight.tally.magnitude if weight else None for weight in weights)
+        known = [(weight.tally.magnitude, weight.name) for weight in weights if weight]
+        (first, _), (peak, peak_tensor) = known[0], max(known)
+        if _factor(first, peak) >= GROWN:
+            grown.append(GrownLayer(name, magnitudes, first, peak, peak_tensor))
     return tuple(sorted(grown, key=lambda layer: -_factor(layer.first, layer.peak)))
 
 

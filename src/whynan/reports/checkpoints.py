@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from whynan.reports.figures import figure
 from whynan.reports.terminal import WIDTH
 from whynan.reports.text import Line, inert
-from whynan.results.checkpoints import Checkpoint, Examined, Flaw, Owner, Part, Progress, Tally, Timeline
+from whynan.results.checkpoints import Checkpoint, Examined, Flaw, Owner, Part, RunCount, Tally, Timeline
 
 MAX_NAMED = 4
 """The most names in a remark. Every flawed tensor is listed, however many there are."""
@@ -25,7 +25,7 @@ VERDICTS = {
     Flaw.NEAR_LIMIT: "values close to overflow",
 }
 PARTS = {Part.MODEL: "Weights and buffers", Part.OPTIMIZER: "Optimizer state"}
-COUNTERS = {Progress.EPOCH: "epoch", Progress.STEP: "step", Progress.OPTIMIZER_STEP: "optimizer step"}
+COUNTERS = {RunCount.EPOCH: "epoch", RunCount.STEP: "step", RunCount.OPTIMIZER_STEP: "optimizer step"}
 
 
 def checkpoint_lines(checkpoint: Checkpoint) -> list[Line]:
@@ -59,15 +59,14 @@ def _scope(checkpoint: Checkpoint) -> str:
         total = checkpoint.count(part)
         flawed = sum(tensor.part is part and bool(tensor.flaw) for tensor in checkpoint.tensors)
         if not total:
-            return f"no {noun}"
-        return f"{_counted(total, 'tensor')} of {noun}" + (f" ({flawed:,} flawed)" if flawed else "")
+            return f"no {noun} tensors"
+        return _counted(total, f"{noun} tensor") + (f" ({flawed:,} flawed)" if flawed else "")
 
-    counters = [c for c in (Progress.EPOCH, Progress.STEP) if c in checkpoint.progress] or checkpoint.progress
-    moment = ", ".join(f"{COUNTERS[counter]} {checkpoint.progress[counter]:,}" for counter in counters)
+    progress = checkpoint.progress
+    counters = [c for c in (RunCount.EPOCH, RunCount.STEP) if c in progress] or list(progress)
+    moment = ", ".join(f"{COUNTERS[counter]} {progress[counter]:,}" for counter in counters)
     opening = f"Saved at {moment}, with" if moment else "It has"
-    return (
-        f"{opening} {share(Part.MODEL, 'weights or buffers')} and {share(Part.OPTIMIZER, 'optimizer state')}."
-    )
+    return f"{opening} {share(Part.MODEL, 'model')} and {share(Part.OPTIMIZER, 'optimizer')}."
 
 
 def _flaw_rows(flawed: Sequence[Examined]) -> list[Line]:
@@ -212,10 +211,14 @@ def _findings(timeline: Timeline) -> list[str]:
             "If they are parts of one checkpoint, give their folder.",
         ]
     sentences = []
-    growth = [f"{g.name} ({figure(g.first)} to {figure(g.peak)})" for g in timeline.grown]
-    if growth:
-        sentences.append(f"The layer whose largest weight grew most is {growth[0]}.")
-        sentences += [f"Next: {_some(growth[1:])}."] if growth[1:] else []
+    if timeline.grown:
+        leader, *others = timeline.grown
+        sentences.append(
+            f"Layer {leader.name} grew most: its largest magnitude went from {figure(leader.first)} "
+            f"to {figure(leader.peak)}, in {leader.peak_tensor}."
+        )
+        if growth := [f"{g.name} ({figure(g.first)} to {figure(g.peak)})" for g in others]:
+            sentences.append(f"Other layers that grew: {_some(growth)}.")
     elif any(checkpoint.layers for checkpoint in timeline.checkpoints):
         sentences.append("No layer's finite weights grew much.")
     if last := timeline.last_fit:
@@ -237,7 +240,7 @@ def _findings(timeline: Timeline) -> list[str]:
 def _table(timeline: Timeline) -> list[Line]:
     leader = timeline.grown[:1]
     counters = [COUNTERS[counter].capitalize() for counter in timeline.ordered_by]
-    rows = [["Checkpoint", *counters, *(f"Largest in {layer.name}" for layer in leader), "Verdict"]]
+    rows = [["Checkpoint", *counters, *(f"Layer {layer.name}" for layer in leader), "Verdict"]]
     for at, checkpoint in enumerate(timeline.checkpoints):
         counts = [f"{checkpoint.progress[counter]:,}" for counter in timeline.ordered_by]
         magnitudes = [layer.magnitudes[at] for layer in leader]

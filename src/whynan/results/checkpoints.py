@@ -24,7 +24,7 @@ class Flaw(Enum):
     NEAR_LIMIT = auto()
 
 
-class Progress(Enum):
+class RunCount(Enum):
     """A count of how far a run had come."""
 
     EPOCH = auto()
@@ -88,14 +88,14 @@ class Examined:
 @dataclass(frozen=True)
 class Checkpoint:
     path: str
-    progress: dict[Progress, int]
+    progress: dict[RunCount, int]
     tensors: tuple[Examined, ...]
     numbers: tuple[Examined, ...]
     """The plain Python numbers that are not finite."""
     unread: tuple[str, ...]
     """The tensors that were saved without values."""
-    layers: dict[str, float]
-    """The largest finite magnitude among each layer's weights."""
+    layers: dict[str, Examined]
+    """For each layer, the weight with its largest finite magnitude."""
     loss_scale: float | None
 
     @property
@@ -118,6 +118,7 @@ class GrownLayer:
     """One for each checkpoint, or None where it has no finite value of this layer."""
     first: float
     peak: float
+    peak_tensor: str
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ class Timeline:
     """Those of one model, earliest first."""
     unrelated: tuple[Checkpoint, ...]
     """Those that hold other tensors, and so cannot stand in for them."""
-    ordered_by: tuple[Progress, ...]
+    ordered_by: tuple[RunCount, ...]
     """Empty if only their names gave the order."""
     grown: tuple[GrownLayer, ...]
     """The layer that grew most comes first."""
