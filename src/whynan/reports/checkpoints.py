@@ -63,7 +63,7 @@ def _scope(checkpoint: Checkpoint) -> str:
         return _counted(total, f"{noun} tensor") + (f" ({flawed:,} flawed)" if flawed else "")
 
     progress = checkpoint.progress
-    counters = [c for c in (RunCount.EPOCH, RunCount.STEP) if c in progress] or list(progress)
+    counters = [c for c in COUNTERS if c in progress and c is not RunCount.OPTIMIZER_STEP] or progress
     moment = ", ".join(f"{COUNTERS[counter]} {progress[counter]:,}" for counter in counters)
     opening = f"Saved at {moment}, with" if moment else "It has"
     return f"{opening} {share(Part.MODEL, 'model')} and {share(Part.OPTIMIZER, 'optimizer')}."
