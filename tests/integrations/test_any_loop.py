@@ -325,7 +325,7 @@ def test_a_comprehension_has_its_models_call_run_again():
     def program():
         for _ in range(1):
             optimizer = torch.optim.SGD((model := Model(4, 1)).parameters(), 0.01)
-            return [update(optimizer, model(x).sum()) for x in inputs(BAD)]
+            assert [update(optimizer, model(x).sum()) for x in inputs(BAD)]
 
     finding = failure_of(program)
     assert is_marked(finding) and any("Only the call of Model" in note for note in finding.notes)

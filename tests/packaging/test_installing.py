@@ -119,7 +119,7 @@ def test_the_installed_command_blames_the_users_line_and_writes_its_page(from_wh
         ["-m", "whynan", "--help"],
         *(
             ["-m", "whynan", name, "--help"]
-            for name in ("run", "fix", "replay", "show", "compare", "explain")
+            for name in ("run", "fix", "replay", "show", "compare", "explain", "inspect")
         ),
     ],
     ids=lambda arguments: " ".join(arguments[1:]),

@@ -80,6 +80,8 @@ class Recorder:
         """Layers are named from `models`, or else from the modules that are found to own the parameters."""
         self.steps = steps
         self.writer = writer
+        self.lock = threading.RLock()
+        """Its owner holds this around each call, since all threads write to one history."""
         self._on_alert = on_alert
         self._user_code = UserCode(user_code)
         finder = ModelFinder(models)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
@@ -24,8 +22,7 @@ class TracedRecording(Listener):
         self._tracer = tracer
         self._by_hand: RecordingByHand | None = RecordingByHand(recorder.make_fallback())
         """It is dropped as soon as the program turns out to have an optimizer."""
-        self._lock = threading.RLock()
-        """All threads write to one history."""
+        self._lock = recorder.lock
 
     def hears_this_thread(self) -> bool:
         thread = traced_thread()

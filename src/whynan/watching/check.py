@@ -46,7 +46,7 @@ def _own_work(
         if self.is_disabled:
             return None
         try:
-            with untraced():
+            with untraced(), self._session.recorder.lock:
                 return method(self, *args, **kwargs)
         except faults.ours(Exception) as error:
             self.is_disabled = True
@@ -179,7 +179,9 @@ class StepCheck(Listener):
             self._check_result(update)
         self._rollback, self._checks_result = None, False
         self.step.updates[id(update.optimizer)] += 1
+        made = self._session.steps.finished
         self._session.recorder.after_update(update)
+        self.step.has_updated |= self._session.steps.finished > made
 
     def _check_result(self, update: Update) -> None:
         """Take back an update that has made a weight bad, so that a replay can show the line that did."""
@@ -319,7 +321,7 @@ class StepCheck(Listener):
             micro_batches=step.micro_batches,
             optimizer=optimizer,
             own_updates=step.updates[id(optimizer)],
-            after_an_update=bool(step.micro_batches) and now > step.number,
+            after_an_update=bool(step.micro_batches) and step.has_updated,
             scaler=step.scaler,
             bad_weights=bad_weights,
             has_lost_weights=bool(bad_weights),

@@ -95,6 +95,8 @@ class Step:
     losses: list[Tensor] = field(default_factory=list)
     """Copies of those that have not been checked."""
     has_unchecked_gradients: bool = False
+    has_updated: bool = False
+    """Whether an update has gone ahead in it."""
     scaler: GradScaler | None = None
     failure: Failure | None = None
     """Once this is set, every further update is vetoed, unless it is only a suspicion."""

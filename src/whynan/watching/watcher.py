@@ -150,7 +150,7 @@ class Watcher:
             self.session.recorder.forget()
             return step.failure
         following.losses, following.has_unchecked_gradients = step.losses, step.has_unchecked_gradients
-        if step.micro_batches and self.session.steps.finished > step.number:
+        if step.has_updated:
             self.run.skipped_in_a_row = 0  # Only now, since one optimizer may update while another fails.
         return None
 

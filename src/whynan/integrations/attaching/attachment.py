@@ -193,7 +193,7 @@ class Attachment(Listener):
         program = self._program
         program.optimizers[optimizer] = None
         program.not_steps.update(loop for _, loop in program.loops.around(sys._getframe()))
-        with untraced(), program.lock:
+        with untraced(), self._session.recorder.lock:
             self._session.recorder.note_creation(optimizer)
 
     def optimizer_loaded(self, optimizer: Optimizer) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -34,8 +33,6 @@ class Program:
         self.optimizers: WeakMap[Optimizer, None] = WeakMap()
         self.batches = FetchedBatches()
         self.is_broken = False
-        self.lock = threading.RLock()
-        """All threads write to one history."""
         self._finalizers: WeakMap[Optimizer, Any] = WeakMap()
 
     def when_freed(self, optimizer: Optimizer, callback: Callable[[], None]) -> None:
