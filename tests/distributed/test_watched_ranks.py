@@ -6,6 +6,7 @@ from distributed.jobs import line_of, plain, run_jobs, traced
 LAYOUTS = [("ddp", 4), ("fsdp", 2), ("hsdp", 4), ("by hand", 2)]
 FAULTS = ["data", "forward", "backward", "shard"]
 # For `run --watch`: the wrapper, how many ranks there are, the fault, and the rank that has it.
+# A healthy epoch comes first, so that the fault is beyond the traced start.
 UNCHANGED = [("ddp", 2, "forward", 0), ("fsdp", 4, "backward", 2), ("fsdp", 2, "optimizer", 1)]
 each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: f"{layout[0]}-{layout[1]}")
 each_entry = pytest.mark.parametrize("entry", ["guard", "watch"])
@@ -18,9 +19,9 @@ def outcomes(tmp_path_factory):
     jobs["exception"] = (2, plain("watched.py", "exception", "ddp"))
     jobs["sharded exception"] = (4, plain("watched.py", "exception", "fsdp"))
     for case in UNCHANGED:
-        jobs[case] = (case[1], traced("training.py", case[0], *case[2:], options=["--watch"]))
-    for fault in ("exception", "study"):
-        jobs["attached", fault] = (2, traced("training.py", "ddp", fault, 0, options=["--watch"]))
+        jobs[case] = (case[1], traced("training.py", case[0], *case[2:], 1, options=["--watch"]))
+    jobs["attached", "exception"] = (2, traced("training.py", "ddp", "exception", 0, 1, options=["--watch"]))
+    jobs["attached", "study"] = (2, traced("training.py", "ddp", "study", 0, options=["--watch"]))
     jobs["plain study"] = (2, plain("training.py", "ddp", "study", 0))
     jobs["skipping"] = (2, traced("training.py", "ddp", "data", 0, options=["--watch", "--on-failure=skip"]))
     return run_jobs(tmp_path_factory.mktemp("jobs"), jobs)

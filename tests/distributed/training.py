@@ -1,6 +1,6 @@
 """A small distributed training run, in which one rank can be made to fail in any phase.
 
-As a script: training.py WRAPPER [FAULT RANK]. It does not import whynan.
+As a script: training.py WRAPPER [FAULT RANK [HEALTHY_EPOCHS]]. It does not import whynan.
 """
 
 import atexit
@@ -116,9 +116,13 @@ def save(name, **values):
     Path(f"{name}.{dist.get_rank()}.json").write_text(json.dumps(values))
 
 
-def main(wrapper, fault="", guilty="-1"):
+def main(wrapper, fault="", guilty="-1", healthy_epochs="0"):
     run = Run(wrapper, fault, guilty if guilty == "all" else int(guilty))
     try:
+        for epoch in reversed(range(int(healthy_epochs) + 1)):
+            run.loader.dataset.fault = "" if epoch else run.fault
+            if epoch:
+                run.train()
         run.train()
         if fault == "study":
             if run.fault:

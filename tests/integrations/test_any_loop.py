@@ -409,6 +409,38 @@ def test_a_step_that_ends_the_program_is_explained(test, on_failure):
     assert is_marked(session.findings[0]) and session.findings[0].step == BAD
 
 
+@pytest.mark.parametrize(
+    "is_bad", [torch.isnan, lambda loss: not loss.isfinite().all().item(), lambda loss: np.isnan(loss.item())]
+)
+def test_a_loop_that_breaks_on_its_own_test_is_told_why(is_bad):
+    def program(model, optimizer):
+        for x in inputs(BAD):
+            loss = model(x.log()).sum()  # origin
+            if is_bad(loss):
+                break
+            update(optimizer, loss)
+
+    with attached() as session:
+        program(*learner())
+    (finding,) = session.findings
+    assert is_marked(finding) and finding.step == BAD
+
+
+def test_a_loop_that_passes_over_a_bad_loss_itself_is_left_alone():
+    def program(model, optimizer):
+        for step, x in enumerate(inputs(BAD)):
+            turns.append(step)
+            loss = model[0](x.log()).sum()
+            if loss.isnan():
+                continue
+            update(optimizer, loss)
+
+    turns = []
+    with attached() as session:
+        program(*learner())
+    assert (turns, session.findings) == (list(range(STEPS)), [])
+
+
 def test_an_exception_that_has_nothing_to_do_with_values_repeats_nothing():
     def program(model, optimizer):
         for step, x in enumerate(inputs()):

@@ -131,6 +131,9 @@ class Listener:
     def bad_number_read(self, tensor: Tensor, value: float, was_finite: bool) -> None:
         """A NaN or Inf is going to Python. If `was_finite`, the same code has read a finite number before."""
 
+    def test_flipped(self) -> None:
+        """Some code that takes the truth of a tensor, as `if loss.isnan()` does, has got another answer."""
+
     def before_compiled_call(self) -> None:
         """A function that `torch.compile` has made is about to run."""
 

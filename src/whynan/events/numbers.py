@@ -14,8 +14,8 @@ from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Shared
 
 MAX_READERS = 4096
-_finite_readers: set[tuple[int, int]] = set()
-"""The instructions that have read a finite number, each as the `id` of its code and its offset."""
+_last_read: dict[tuple[int, int], bool] = {}
+"""By a code object's `id` and an offset in it, the truth read there last, or True after a finite number."""
 _FORMAT = Tensor.__format__.__code__
 
 
@@ -23,7 +23,7 @@ def _wrap_read(read: Function) -> Function:
     @only_inlined
     def read_number(tensor: Tensor) -> Any:
         value = read(tensor)
-        if not is_dynamo_compiling() and type(value) is float:
+        if not is_dynamo_compiling():
             _check(tensor, value)
         return value
 
@@ -31,16 +31,21 @@ def _wrap_read(read: Function) -> Function:
 
 
 @never_compiled
-def _check(tensor: Tensor, value: float) -> None:
+def _check(tensor: Tensor, value: object) -> None:
     caller = sys._getframe(1).f_back
     if caller is not None and caller.f_code is _FORMAT:
         caller = caller.f_back
-    reader = (0, 0) if caller is None else (id(caller.f_code), caller.f_lasti)
-    if value - value != 0:
+    if caller is None:
+        return
+    last = _last_read.get(reader := (id(caller.f_code), caller.f_lasti))
+    if type(value) is float and value - value != 0:
         for listener in hearing("bad_number_read"):
-            listener.bad_number_read(tensor, value, reader in _finite_readers)
-    elif len(_finite_readers) < MAX_READERS:
-        _finite_readers.add(reader)
+            listener.bad_number_read(tensor, value, last is not None)
+    elif last is not (now := value is not False):
+        if last is not None or len(_last_read) < MAX_READERS:
+            _last_read[reader] = now
+        for listener in hearing("test_flipped") if last is not None else ():
+            listener.test_flipped()
 
 
-HOOK = Shared.wrapping({Patch.ITEM: _wrap_read, Patch.FLOAT: _wrap_read})
+HOOK = Shared.wrapping(dict.fromkeys((Patch.ITEM, Patch.FLOAT, Patch.BOOL), _wrap_read))

@@ -144,6 +144,8 @@ class Patch(enum.Enum):
         "See a NaN or Inf read into Python, as a validation loss is")
     FLOAT = ("torch:Tensor", "__float__", When.WATCHED_PROGRAM,
         "The same")
+    BOOL = ("torch:Tensor", "__bool__", When.WATCHED_PROGRAM,
+        "See the program's own test of a loss fire, and so learn whether it leaves its loop for a NaN")
     INFERENCE_EXIT = ("torch:inference_mode", "__exit__", When.WATCHED_PROGRAM,
         "Let tracing begin or end inside such a block, which puts the dispatcher's state back")
 

@@ -57,7 +57,8 @@ class Failure:
     """Whether any process has such weights, so that neither a replay nor a skip can help."""
     is_solitary: bool = False
     """Whether other ranks share the step and are not acting on this failure, so that it cannot be skipped."""
-    ends_program: bool = False
+    is_given_up: bool = False
+    """Whether the program has left its loop for it, so that there is no going on."""
     no_replay_reason: str | None = None
     """Why it cannot be replayed, or why its replay proves nothing."""
     rollbacks: list[Rollback] = field(default_factory=list)
@@ -78,7 +79,7 @@ class Failure:
 
     @property
     def can_be_skipped(self) -> bool:
-        is_too_late = self.has_lost_weights or self.ends_program
+        is_too_late = self.has_lost_weights or self.is_given_up
         return not (is_too_late or self.is_solitary) and self.symptom.kind != "scale"
 
 

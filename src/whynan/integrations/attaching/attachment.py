@@ -58,7 +58,7 @@ class Attachment(Listener):
         """If `others_train` says so, it is no news that this process did not train."""
         self._session, self._others_train = session, others_train
         self._program = Program(session)
-        self._frameworks = Frameworks(self._program)
+        self._frameworks = Frameworks(self._program, others_train)
         self._contain = self._program.contain
         self._process, self._main_thread = os.getpid(), threading.get_ident()
         self._thread = _OnThread()
@@ -79,9 +79,7 @@ class Attachment(Listener):
             if self._trace_from == 0:
                 self._trace_from = None
                 self._open(None, is_whole=is_whole)
-            elif (
-                self._session.options.on_failure != "skip"
-            ):  # A run that skips is explained only if it stops.
+            elif self._session.options.on_failure != "skip":  # A skipped step is not explained.
                 self._open(FIRST_STEPS, is_whole=is_whole)
             self._exits = exits.pop_all()
         return self
@@ -178,7 +176,7 @@ class Attachment(Listener):
 
     def _steps(self) -> ThreadSteps | None:
         """Return what follows this thread's training, or None while something else watches that."""
-        if self._watches_itself or self._frameworks.is_watching:
+        if self._watches_itself or self._frameworks.callbacks:
             return None
         return self._thread.steps or self._new_steps()
 
@@ -283,9 +281,12 @@ class Attachment(Listener):
         steps = self._steps()
         if not torch.is_grad_enabled():
             return steps, not self._watches_itself
-        if steps is not None:
-            self._contain(steps.before_model, module, args, kwargs)
-        return steps, steps is not None and not (self._program.optimizers or steps.training.by_hand)
+        self._has_inferred = False
+        if steps is None:
+            return None, False
+        self._contain(steps.before_model, module, args, kwargs)
+        may_train = self._program.optimizers or steps.training.by_hand
+        return steps, not (steps.is_in_known_loop or (may_train and module.training))
 
     def _check_output(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         self._has_inferred = True
@@ -313,6 +314,10 @@ class Attachment(Listener):
         if traced_thread() is None and not (self._watches_itself or self._has_failed_step()):
             self._contain(self._judge_read, tensor, value, was_finite)
 
+    def test_flipped(self) -> None:
+        if not progress.module_depth and traced_thread() is None and (steps := self._thread.steps):
+            self._contain(steps.on_doubt)
+
     def _judge_read(self, tensor: Tensor, value: float, was_finite: bool) -> None:
         if (symptom := inference.symptom_of_read(self._program, tensor, value, was_finite)) is None:
             return
@@ -324,6 +329,7 @@ class Attachment(Listener):
                 self._report_read(symptom)
         elif steps.watcher.is_in_micro_batch and steps.watcher.check.step.reached is not Reached.UPDATE:
             steps.held_read = steps.held_read or symptom
+            steps.on_doubt()
         elif self._has_inferred or not steps.has_overflowed:  # Otherwise it may be the norm of an overflow.
             self._report_read(symptom)
 

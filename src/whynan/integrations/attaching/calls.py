@@ -79,6 +79,12 @@ class ModelCall:
                 detector.check(harmed[0], lambda: symptom)
 
 
+def continues_a_graph(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether a call's first argument is the result of an earlier one, as a loss's is."""
+    first = args[0] if args else next(iter(kwargs.values()), None)
+    return isinstance(first, Tensor) and first.grad_fn is not None
+
+
 def harmed_outputs(output: Any) -> list[Tensor]:
     found = [output] if type(output) is Tensor else (value for _, value in arrays_in(output))
     first = itertools.islice((each for each in found if floats(each) is not None), MAX_OUTPUTS)

@@ -31,7 +31,7 @@ def end_steps(program: Program, steps: ThreadSteps, error: BaseException | None)
     stack: _Stack = list(traceback.walk_tb(error.__traceback__)) if error else []
     is_suspect = policy.may_be_provoked(error) and (policy.may_be_explained(error) or read is not None)
     holds_bad_values = policy.may_be_provoked(error) and _holds_bad_values(stack)
-    micro_batches, clue = watcher.check.step.micro_batches, watcher.bad_inputs()
+    clue = watcher.bad_inputs()
     may_replay = policy.may_be_provoked(error) or isinstance(error, SystemExit)
     failure = watcher.break_off(
         error if is_suspect or holds_bad_values else None, read if may_replay else None
@@ -40,7 +40,7 @@ def end_steps(program: Program, steps: ThreadSteps, error: BaseException | None)
         if read is not None:
             report_read(session, read)
         return
-    failure.ends_program, failure.micro_batches = error is not None, failure.micro_batches or micro_batches
+    failure.is_given_up = error is not None
     scene = _scene(program, steps, stack) if may_replay else Scene()
     if failure.symptom.kind not in ("exception", "escape"):
         watcher.act(failure, scene, may_raise=isinstance(error, Exception) and may_replay)

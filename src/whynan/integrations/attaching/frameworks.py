@@ -23,16 +23,11 @@ _TRAINERS = {
 
 
 class Frameworks:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, others_train: Callable[[], bool]) -> None:
         self.callbacks: list[Callback] = []
         """Those of the trainings that are running."""
-        self._program = program
+        self._program, self._others_train = program, others_train
         self._patches = Patches()
-
-    @property
-    def is_watching(self) -> bool:
-        """Whether a callback has the training. One that cannot watch it leaves it to torch's events."""
-        return bool(self.callbacks) and self.callbacks[-1]._watcher is not None
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -57,7 +52,10 @@ class Frameworks:
                 holder.callbacks.insert(0, callback)  # It must come before those that save checkpoints.
             self.callbacks.append(callback)
             try:
-                return train(trainer, *args, **kwargs)
+                result = train(trainer, *args, **kwargs)
+                if callback in holder.callbacks and callback._session is None and not self._others_train():
+                    session.unchecked["framework"] = "A Trainer's training, in which no update can be vetoed."
+                return result
             finally:
                 self.callbacks.remove(callback)
                 callback._detach()

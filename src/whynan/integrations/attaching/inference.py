@@ -9,20 +9,24 @@ import math
 import os
 import sys
 from dataclasses import replace
+from types import FrameType
 
 from torch import Tensor
 
 from whynan import faults
 from whynan.distributed.store import is_in_a_job, own_rank
-from whynan.frames import HIDDEN, OURS, place_at
+from whynan.frames import HIDDEN, OURS, place_at, variables_of
 from whynan.integrations.attaching.calls import ModelCall
 from whynan.integrations.attaching.program import Program
+from whynan.loops.source import Loop
 from whynan.results.finding import BadValue, Finding, Subject, Symptom
 from whynan.session.session import Session
 from whynan.session.tracing import TracedBlock
+from whynan.symptoms import policy
 from whynan.symptoms.traced import TracedSymptom
 from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.tensors import base_of
+from whynan.values import all_finite
 from whynan.watching import batch_copies
 from whynan.watching.findings import with_command
 from whynan.watching.snapshot import RandomState
@@ -48,6 +52,16 @@ def symptom_of_read(program: Program, tensor: Tensor, value: float, was_finite: 
         program.session.unchecked.setdefault("read", sentence)
         return None
     return Symptom("escape", f"{bad} was {'printed' if is_printed else 'handed to Python'}", place)
+
+
+def symptom_in(loop: Loop, frame: FrameType) -> Symptom | None:
+    """Return a symptom if one of a loop's variables is a loss that is not finite."""
+    variables = variables_of(frame)
+    for name in sorted(loop.assigned):
+        value = variables.get(name)
+        if type(value) is Tensor and value.numel() == 1 and value.requires_grad and not all_finite([value]):
+            return Symptom("test", f"the loop was left, and {policy.describe(name, value)}")
+    return None
 
 
 def report_read(session: Session, symptom: Symptom) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -19,7 +19,7 @@ from whynan.session.session import Session
 from whynan.torch_internals.samplers import Indices
 from whynan.weak_maps import WeakMap
 
-MAX_BATCHES_AHEAD = 8
+MAX_ITEMS = 8
 _T = TypeVar("_T")
 
 
@@ -60,27 +60,25 @@ class Program:
 
 
 class FetchedBatches:
-    """The dataset indices of the latest batches. A batch is known by its first tensor, and is not kept."""
+    """The dataset indices of the batches that are alive. A batch is known by its first tensor."""
 
     def __init__(self) -> None:
-        self._latest: deque[tuple[weakref.ref[Any], Indices]] = deque(maxlen=MAX_BATCHES_AHEAD)
+        self._indices: WeakMap[Tensor, Indices] = WeakMap()
 
     def add(self, batch: Any, indices: Indices) -> None:
         if indices and (tensor := _first_tensor(batch)) is not None:
-            self._latest.appendleft((weakref.ref(tensor), indices))
+            self._indices[tensor] = indices
 
     def indices_of(self, batch: Any) -> Indices:
-        if not self._latest or (tensor := _first_tensor(batch)) is None:
-            return None
-        return next((indices for known, indices in tuple(self._latest) if known() is tensor), None)
+        tensor = _first_tensor(batch) if self._indices.entries else None
+        return None if tensor is None else self._indices.get(tensor)
 
 
 def _first_tensor(batch: Any, depth: int = 4) -> Tensor | None:
     if isinstance(batch, Tensor):
         return batch
-    batch = getattr(batch, "data", batch) if hasattr(batch, "keys") else batch  # Such as a tokenizer's.
-    items = batch.values() if isinstance(batch, dict) else batch if isinstance(batch, list | tuple) else ()
-    for _, item in zip(range(MAX_BATCHES_AHEAD if depth else 0), items, strict=False):
+    items = batch if isinstance(batch, list | tuple) else batch.values() if isinstance(batch, Mapping) else ()
+    for item in itertools.islice(items, MAX_ITEMS if depth else 0):
         if (tensor := _first_tensor(item, depth - 1)) is not None:
             return tensor
     return None

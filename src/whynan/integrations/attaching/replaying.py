@@ -52,10 +52,18 @@ class ProgramWatcher(Watcher):
 
     def break_off(self, error: BaseException | None, read: Symptom | None) -> Failure | None:
         """End the last step of a program. `read` is a bad value that the step has read into Python."""
-        if (failure := self._interrupt(error)) is None and read is not None:
-            step = self.session.steps.finished
-            return Failure(symptom=read, step=step, micro_batches=[], is_solitary=not self.run.peers.alone)
-        return failure
+        micro_batches, failure = self._check.step.micro_batches, self._interrupt(error)
+        return failure if failure or read is None else self.failure_at(read, micro_batches)
+
+    def failure_at(self, symptom: Symptom, micro_batches: list[MicroBatch]) -> Failure:
+        """Return the failure of a step that the program itself has given up."""
+        return Failure(
+            symptom=symptom,
+            step=self.session.steps.finished,
+            micro_batches=micro_batches,
+            is_solitary=not self.run.peers.alone,
+            is_given_up=True,
+        )
 
     def act(self, failure: Failure, scene: Scene, *, may_raise: bool) -> None:
         """Skip the step, or explain it and stop. Where no exception is safe, the finding is only printed."""
@@ -107,7 +115,7 @@ class ProgramWatcher(Watcher):
         # This may be inside a trace function, where a debugger would otherwise get no events.
         replay = sys.call_tracing(self._call, (failure, run_batch))
         assert replay is not None
-        if failure.symptom.kind in ("escape", "exception"):
+        if failure.symptom.kind in ("escape", "test", "exception"):
             replay.findings = replay.findings or [each for each in replay.nonfatal if each.origin]
         if way.note and failure.symptom.kind != "exception":
             replay.findings = [each.noted(way.note) for each in replay.findings]

@@ -16,14 +16,15 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, cast
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from whynan.events.listener import Backward, Update
 from whynan.frames import LIBRARY, USER, variables_of
 from whynan.integrations.attaching.by_hand import ManualUpdates
-from whynan.integrations.attaching.calls import ModelCall, function_call
+from whynan.integrations.attaching.calls import ModelCall, continues_a_graph, function_call
 from whynan.integrations.attaching.found_training import FoundTraining
+from whynan.integrations.attaching.inference import symptom_in
 from whynan.integrations.attaching.program import Program
 from whynan.integrations.attaching.replaying import ProgramWatcher
 from whynan.integrations.attaching.turn_state import Turn, TurnSaver
@@ -43,6 +44,8 @@ MAX_UPDATES_PER_TURN = 16
 """A turn with more is no step. The real loop is one that cannot be seen, such as a comprehension."""
 MAX_LOOPS = 3
 """Of the loops around a backward pass, so many are candidates for the step's."""
+MAX_RESULT_BYTES = 4 << 20
+"""While gradients accumulate, each turn's variables are kept if they are no larger."""
 MIN_UPDATES_PER_SCAN = 16
 """The weights are scanned when a loop ends, but not that often: some loops make a single update."""
 
@@ -72,11 +75,15 @@ class ThreadSteps:
         self._recent_passes: deque[int] = deque([0], maxlen=3)
         """How many backward passes each of the last turns took to come to its update, or 0 if it had none."""
 
+    @property
+    def is_in_known_loop(self) -> bool:
+        return self._is_followed or self.turn.loop is not None
+
     # The events of training.
 
     def before_model(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """An outermost module is about to be called with gradients on."""
-        if args and isinstance(args[0], Tensor) and args[0].grad_fn is not None:
+        if continues_a_graph(args, kwargs):
             return  # It is a loss, or a later part of the model.
         for optimizer in self.training.optimizers_of(module):
             self._watch(optimizer)
@@ -102,6 +109,8 @@ class ThreadSteps:
             self._is_followed = self._is_in_update
             self.loop = next((loop for _, loop in loops if loop not in self._program.not_steps), None)
         self._be_in_a_turn()
+        if not self._passes:
+            self.turns.stop()  # Any doubt about the forward pass is over.
         self._passes += 1
         self._manual.pending = backward if is_manual else None
         self._check.before_backward(
@@ -110,26 +119,25 @@ class ThreadSteps:
 
     def after_backward(self, backward: Backward) -> None:
         if backward is self._manual.pending:
-            # A tracer is about to look at the gradients, and must find them as they are.
-            is_left_to_tracer = traced_thread() is not None and self.watcher.options.on_failure != "skip"
-            stand_in = cast(Optimizer, self.training.by_hand)
-            is_step, may_veto = bool(self._backward_loops), not is_left_to_tracer
-            if (
-                not self._manual.check(backward, stand_in, is_step=is_step, may_veto=may_veto)
-                and not may_veto
-            ):
-                self.forget_step()
-            self._unscanned_updates += 1
-            self._after_step(self._find(self.loop), can_act=True)
+            self._check_update_by_hand(backward)
         elif backward.accumulates and not (backward.is_nested or self._is_in_update):
             # Listening from here would slow the update down, so it is left for after one that is expected.
             expects_update = min(self._recent_passes) and self._passes <= max(self._recent_passes)
             if not expects_update and (found := self._find(self.loop)):
                 self._listen(*found)
 
+    def _check_update_by_hand(self, backward: Backward) -> None:
+        # A tracer is about to look at the gradients, and must find them as they are.
+        may_veto = traced_thread() is None or self.watcher.options.on_failure == "skip"
+        stand_in, is_step = cast(Optimizer, self.training.by_hand), bool(self._backward_loops)
+        if not self._manual.check(backward, stand_in, is_step=is_step, may_veto=may_veto) and not may_veto:
+            self.forget_step()
+        self._unscanned_updates += 1
+        self._after_step(self._find(self.loop), can_act=True)
+
     def before_update(self, update: Update) -> None:
-        if not self.watcher.is_in_micro_batch or not self._is_followed:
-            self._be_in_a_turn(is_update=not update.has_closure)
+        self._is_in_update = False  # The last one may have raised.
+        self._be_in_a_turn(is_update=not update.has_closure)
         self.turns.stop()
         self._watch_if_new(update.optimizer)
         self._is_in_update = True
@@ -235,15 +243,9 @@ class ThreadSteps:
         """Begin a micro-batch here, unless one is open that this event is a part of."""
         if self.watcher.is_in_micro_batch:
             reached = self._check.step.reached
-            if (
-                reached is Reached.FORWARD
-                or self._is_in_update
-                or (is_update and reached is Reached.BACKWARD)
-            ):
+            if reached is Reached.FORWARD or is_update or self._is_in_update:
                 return
             if self._is_followed and (reached is Reached.BACKWARD or self.turns.is_listening):
-                return
-            if is_update:  # Several optimizers share one backward pass.
                 return
             self._end_turn(Scene())
         self.turns.stop()
@@ -273,27 +275,43 @@ class ThreadSteps:
         self._program.contain(self._leave_turn, frame, is_last)
 
     def _leave_turn(self, frame: FrameType, is_last: bool) -> None:
-        if self.watcher.is_in_micro_batch and self.loop is not None:
-            step = self._check.step
+        step = self._check.step
+        if self.watcher.is_in_micro_batch and step.reached is Reached.FORWARD:
+            self._leave_untrained_turn(frame, is_last)
+        elif self.watcher.is_in_micro_batch and self.loop is not None:
             if step.reached is not Reached.UPDATE:
-                self.turn.keep_results(variables_of(frame))
+                self.turn.keep_results(variables_of(frame), MAX_RESULT_BYTES)
             # An exception in place of the line after the loop could keep a `finally` block from running.
-            end = self.loop.body_lines.stop
-            self._end_turn(
-                self._scene(frame, end) if step.reached is not Reached.UPDATE or step.failure else None,
-                may_raise=not is_last,
-            )
+            self._end_turn(self._scene(frame, self.loop.body_lines.stop), may_raise=not is_last)
         if is_last:
             if self._unscanned_updates >= MIN_UPDATES_PER_SCAN and not self._check.step.micro_batches:
                 self._unscanned_updates = 0
                 self._act(self.watcher.finish(), Scene(), may_raise=False)
             self.training.let_go_of_leaves()
 
-    def _end_turn(self, scene: Scene | None, *, may_raise: bool = True) -> None:
+    def on_doubt(self) -> None:
+        """The program may have noticed a bad value in a forward pass. See whether it leaves the loop."""
+        is_forward = self.watcher.is_in_micro_batch and self._check.step.reached is Reached.FORWARD
+        if is_forward and self.turn.loop is not None and (found := self._find(self.loop)):
+            self._listen(*found)
+
+    def _leave_untrained_turn(self, frame: FrameType, is_last: bool) -> None:
+        """If the program gives up training for a NaN that it has seen, explain that NaN."""
+        assert self.loop is not None
+        symptom = self.held_read or (symptom_in(self.loop, frame) if is_last else None)
+        micro_batches, self.turn, self.held_read = self._check.step.micro_batches[-1:], Turn(), None
+        self.watcher.retract()
+        if symptom is not None and is_last:
+            failure = self.watcher.failure_at(symptom, micro_batches)
+            self._act(failure, self._scene(frame, self.loop.body_lines.stop), may_raise=False)
+        elif symptom is not None:
+            self._on_read(symptom)
+
+    def _end_turn(self, scene: Scene, *, may_raise: bool = True) -> None:
         self._recent_passes.append(self._passes if self._check.step.reached is Reached.UPDATE else 0)
         self._manual.undo_update()
         self.turn, self._function, self.turns.must_go_on = Turn(), None, False
-        self._act(self.watcher.end(), scene or Scene(), may_raise=may_raise)
+        self._act(self.watcher.end(), scene, may_raise=may_raise)
 
     def _act(self, failure: Failure | None, scene: Scene, *, may_raise: bool) -> None:
         if failure is None:

@@ -15,6 +15,7 @@ from torch.amp.grad_scaler import GradScaler
 from whynan.errors import NonFiniteError
 from whynan.events.listener import Advance, Backward, Call, Listener, Update
 from whynan.events.subscriptions import subscribed
+from whynan.integrations.attaching.calls import continues_a_graph
 from whynan.integrations.attaching.program import Program
 from whynan.ops.traits import pseudo_op
 from whynan.results.finding import BadValue, Finding
@@ -136,7 +137,7 @@ class Stretch(Trace, Listener):
         return advance()
 
     def call_model(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], call: Call) -> Any:
-        if not any(isinstance(each, Tensor) and each.grad_fn is not None for each in args):
+        if not continues_a_graph(args, kwargs):
             self._calls[id(module)] += 1
         calls = self._calls[id(module)]
         self._count(

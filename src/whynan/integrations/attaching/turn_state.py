@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import random
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from whynan.batches import arrays_in
 from whynan.frames import variables_of
 from whynan.integrations.attaching.calls import ModelCall, holds_data
 from whynan.loops.source import Loop
@@ -64,10 +66,11 @@ class Turn:
         steady = self.target_ids.keys() - self.loop.assigned
         return all(id(variables.get(name)) == self.target_ids[name] for name in steady)
 
-    def keep_results(self, variables: Mapping[str, Any]) -> None:
+    def keep_results(self, variables: Mapping[str, Any], max_bytes: float = math.inf) -> None:
         if self.loop is not None:
             values = ((name, variables.get(name)) for name in self.loop.last_assignments)
-            self.results = {name: value for name, value in values if holds_data(value, only=True)}
+            data = ((name, value) for name, value in values if holds_data(value, only=True))
+            self.results = {name: value for name, value in data if _size_of(value) <= max_bytes}
 
     @contextlib.contextmanager
     def restored(self, frame: FrameType) -> Iterator[None]:
@@ -122,6 +125,10 @@ class TurnSaver:
                 turn.fields[name] = {key: table[key] for key in keys if key in table}
         turn.generators = [(each, _GENERATORS[type(each)][0](each)) for each in self._generators]
         return turn, targets
+
+
+def _size_of(data: Any) -> int:
+    return sum(math.prod(array.shape) * array.itemsize for _, array in arrays_in(data))
 
 
 def _value(name: str, variables: Mapping[str, Any], frame: FrameType) -> Any:
