@@ -10,6 +10,7 @@ from whynan.results import codec, files
 from whynan.results.codec import FormatError
 from whynan.results.finding import Finding
 from whynan.results.history import History
+from whynan.results.spike import Spike
 
 SCHEMA = 1
 MAX_BYTES = 32 << 20
@@ -23,6 +24,8 @@ class Report:
     """What whynan changed or could not do during the run."""
     unchecked: tuple[str, ...] = ()
     """What was not watched, each as a sentence. A report with no finding says nothing about these."""
+    spikes: tuple[Spike, ...] = ()
+    """Steps whose loss or gradient leapt and stayed finite. They are no findings."""
     command: str = ""
     versions: dict[str, str] | None = None
     history: History | None = None

@@ -1,0 +1,1 @@
+"""The training runs of benchmarks/spikes.py."""
