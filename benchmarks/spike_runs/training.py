@@ -69,7 +69,7 @@ def gan(
     lr: float,
     steps: int = 800,
 ) -> Callable[[], Training]:
-    """`draw` gives noise and real samples. The losses are the critic's, of (real, fake), and the generator's."""
+    """`draw` gives noise and real samples. `losses` has the critic's, and then the generator's."""
 
     def build() -> Training:
         generator, critic = networks()

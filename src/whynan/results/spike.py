@@ -33,7 +33,7 @@ class Spike:
     usual: float
     """The median of the recent ordinary steps."""
     layer: str | None = None
-    """The layer whose gradient grew most. If none is known to have doubled, that whose gradient is largest."""
+    """The layer whose gradient grew most. Unless it has doubled, the one whose gradient is largest."""
     layer_gradient: float | None = None
     usual_layer_gradient: float | None = None
     """That layer's norm at a recent ordinary step, if it has doubled since."""

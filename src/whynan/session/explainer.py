@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from whynan.diagnosis.divergence import reconsider
+from whynan.diagnosis.divergence import explain_overflow_error, reconsider
 from whynan.diagnosis.explain_origin import explain_origin
 from whynan.diagnosis.inplace import explain_overwrite
 from whynan.diagnosis.link_symptom import link_symptom
@@ -38,8 +38,10 @@ class Explainer:
     def explain(self, traced: TracedSymptom) -> list[Finding]:
         """Return a finding for each independent origin of a symptom, earliest first.
 
-        There is at least one.
+        There is at least one, except for an OverflowError that has nothing to do with the loss.
         """
+        if traced.python_overflow:
+            return self._behind_python_overflow(traced.python_overflow)
         findings: list[Finding] = []
         with self._tracer.own_work("explain a finding"):
             findings = self._findings(traced)
@@ -61,6 +63,16 @@ class Explainer:
             return replace(finding, fix=self._sent[finding.key].fix, capsule=self._sent[finding.key].capsule)
 
         self._provenance.announce(call, sent, explain_sent)
+
+    def _behind_python_overflow(self, error: OverflowError) -> list[Finding]:
+        findings = []
+        with self._tracer.own_work("look behind an OverflowError"), plain_torch():
+            history = self._history()
+            if finding := explain_overflow_error(error, history, self._tracer.user_code.packages):
+                findings = [
+                    self._remedies.add(replace(finding, rank=own_rank()), None, history, self._tracer)
+                ]
+        return findings
 
     def _findings(self, traced: TracedSymptom) -> list[Finding]:
         if traced.overwrite:

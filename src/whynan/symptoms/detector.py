@@ -84,9 +84,7 @@ class SymptomDetector(Listener, Observer):
                 seen, site = policy.of_exception(error), self._overwrite.refused_at
                 self._report(TracedSymptom(seen, site, overwrite=self._overwrite))
             elif policy.may_be_provoked(error):
-                self._look(
-                    "look behind an exception", lambda thread: exceptions.symptom_behind(thread, error)
-                )
+                self._look("look behind an exception", lambda thread: _exception_symptom(thread, error))
         finally:
             self._bad_parameters.clear()
 
@@ -206,6 +204,13 @@ def _is_within_one_torch_call(made: Site, used: Site) -> bool:
 
 def _here(thread: TracedThread) -> Site:
     return thread.site(_CHECK, sys._getframe())
+
+
+def _exception_symptom(thread: TracedThread, error: BaseException) -> TracedSymptom | None:
+    symptom = exceptions.symptom_behind(thread, error)
+    if symptom is None and isinstance(error, OverflowError):
+        return TracedSymptom(policy.of_exception(error), _here(thread), python_overflow=error)
+    return symptom
 
 
 def _loss_symptom(thread: TracedThread, backward: Backward) -> TracedSymptom | None:

@@ -5,7 +5,7 @@ Every entry point asks these functions, on the same events:
 - A loss must be finite when it is differentiated.
 - Gradients must be finite, unless a GradScaler will skip the step and its scale has not collapsed.
 - Weights, optimizer state and buffers must not turn NaN or +inf. They may hold -inf, as a mask does.
-- An exception counts if bad values provoked it.
+- An exception counts if bad values provoked it, or if it is Python's OverflowError from a huge loss.
 
 These rules need only values, which is all that a watcher has. The tracer also has labels, so it can clear
 a value that was written on purpose (`detector.py`).

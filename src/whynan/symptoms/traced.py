@@ -44,6 +44,8 @@ class TracedSymptom:
     roots: Sequence[Any] = ()
     """What was given to `backward`, for a bad loss or gradient."""
     updated: UpdatedWeight | None = None
+    python_overflow: OverflowError | None = None
+    """An error that no bad value provoked. It is a symptom only if the history ties it to the loss."""
 
     @property
     def symptom(self) -> Symptom:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from whynan.reports import comparison as words
-from whynan.reports import terminal
+from whynan.reports import spikes, terminal, verdict
 from whynan.reports.html import charts, views
 from whynan.reports.html.budget import Budget, budgets
 from whynan.reports.html.charts import Event
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import jinja2
 
 MAX_BYTES = 1_000_000
+MAX_MARKED_SPIKES = 5
 _COMMAND = re.compile(r"`(whynan [a-z -]+)`")
 
 
@@ -59,6 +60,10 @@ def comparison_page(comparison: Comparison, runs: Sequence[tuple[str, Report]]) 
 def _render_report(frame: str, report: Report) -> str:
     runs = [report.history] if report.history else []
     events = [Event("warning", "warned", alert.step) for run in runs for alert in run.alerts[:1]]
+    # In a sweep, a spike may belong to another job than the history does.
+    jobs = {spike.earlier_steps for spike in report.spikes} | {f.earlier_steps for f in report.findings[:1]}
+    if jobs == {0}:
+        events += [Event("spike", "spike", spike.step) for spike in report.spikes[:MAX_MARKED_SPIKES]]
     focus = None
     for finding in report.findings[:1]:
         if finding.divergence:
@@ -119,7 +124,7 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(
         short_path=short_path, number="{:,}".format, product=math.prod, quoted=shlex.quote
     )
-    environment.filters["prose"] = prose
+    environment.filters.update(prose=prose, describe_spike=spikes.describe)
     environment.globals.update(
         views=views,
         SOURCE_LOST=terminal.SOURCE_LOST,
@@ -127,5 +132,7 @@ def _environment() -> jinja2.Environment:
         describe_incomplete=terminal.describe_incomplete,
         describe_moment=terminal.describe_moment,
         describe_samples=terminal.describe_samples,
+        is_all_clear=verdict.is_all_clear,
+        verdict_of=verdict.verdict,
     )
     return environment
