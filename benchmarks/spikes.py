@@ -1,6 +1,6 @@
 """How often whynan, Lightning's SpikeDetection and a rolling six-sigma rule find a spike, or warn of none.
 
-    python benchmarks/spikes.py [--runs held-out|tuning] [--seeds N] [--first-seed S]
+    python benchmarks/spikes.py [--runs held-out-a|held-out-b|tuning] [--seeds N] [--first-seed S]
 
 Each run is trained with plain torch, and all three are then given its losses and gradient norms, up to the
 first that is not finite. A run has one of these fates, which no detector has a say in:
@@ -14,10 +14,10 @@ first that is not finite. A run has one of these fates, which no detector has a 
 from __future__ import annotations
 
 import argparse
-import importlib
 import itertools
 import math
 import tempfile
+import time
 import timeit
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -28,10 +28,12 @@ import torch
 from divergence_runs.training import Training
 from lightning.fabric import Fabric
 from lightning.fabric.utilities.spike import SpikeDetection, TrainingSpikeException
+from spike_runs import held_out_a, held_out_b, tuning
 from torch import Tensor
 
 from whynan.recording.spikes import SpikeDetector
 
+SUITES = {"held-out-a": held_out_a, "held-out-b": held_out_b, "tuning": tuning}
 REACH = 20
 SIGMA_WINDOW, SIGMA_START = 128, 32
 Record = list[tuple[float | None, float]]
@@ -160,18 +162,18 @@ def summarise(outcomes: list[Outcome]) -> None:
 
 def time_healthy_steps() -> None:
     record = (1 + torch.rand(50_000, 2)).tolist()
-    seconds = min(timeit.repeat(lambda: list(whynan(record)), number=1, repeat=5))
-    print(f"whynan takes {1e6 * seconds / len(record):.2f} microseconds for a healthy step.")
+    seconds = min(timeit.repeat(lambda: list(whynan(record)), timer=time.process_time, number=1, repeat=5))
+    print(f"whynan takes {1e6 * seconds / len(record):.2f} microseconds of CPU time for a healthy step.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--runs", choices=["held-out", "tuning"], default="held-out")
+    parser.add_argument("--runs", choices=SUITES, default="held-out-a")
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--first-seed", type=int, default=0)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    suite = importlib.import_module(f"spike_runs.{options.runs.replace('-', '_')}")
+    suite = SUITES[options.runs]
     outcomes = []
     for name, build in (*suite.FAULTY.items(), *suite.HEALTHY.items()):
         for seed in range(options.first_seed, options.first_seed + options.seeds):

@@ -14,5 +14,7 @@ def verdict(report: Report) -> str:
     count = len(report.spikes)
     spikes = "1 spike" if count == 1 else f"{count:,} spikes"
     if report.unchecked:
-        return f"did not watch all of this run, and found {spikes if count else 'nothing'} in what it did watch"
+        return (
+            f"did not watch all of this run, and found {spikes if count else 'nothing'} in what it did watch"
+        )
     return f"found {spikes}, but no NaN or Inf that matters" if count else "found no NaN or Inf that matters"
