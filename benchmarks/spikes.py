@@ -1,6 +1,6 @@
 """How often whynan, Lightning's SpikeDetection and a rolling six-sigma rule find a spike, or warn of none.
 
-    python benchmarks/spikes.py [--runs held-out-a|held-out-b|tuning] [--seeds N] [--first-seed S]
+    python benchmarks/spikes.py [--runs held-out|tuning-a|tuning-b|tuning-c] [--seeds N] [--first-seed S]
 
 Each run is trained with plain torch, and all three are then given its losses and gradient norms, up to the
 first that is not finite. A run has one of these fates, which no detector has a say in:
@@ -28,12 +28,12 @@ import torch
 from divergence_runs.training import Training
 from lightning.fabric import Fabric
 from lightning.fabric.utilities.spike import SpikeDetection, TrainingSpikeException
-from spike_runs import held_out_a, held_out_b, tuning
+from spike_runs import held_out, tuning_a, tuning_b, tuning_c
 from torch import Tensor
 
 from whynan.recording.spikes import SpikeDetector
 
-SUITES = {"held-out-a": held_out_a, "held-out-b": held_out_b, "tuning": tuning}
+SUITES = {"held-out": held_out, "tuning-a": tuning_a, "tuning-b": tuning_b, "tuning-c": tuning_c}
 REACH = 20
 SIGMA_WINDOW, SIGMA_START = 128, 32
 Record = list[tuple[float | None, float]]
@@ -168,7 +168,7 @@ def time_healthy_steps() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--runs", choices=SUITES, default="held-out-a")
+    parser.add_argument("--runs", choices=SUITES, default="held-out")
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--first-seed", type=int, default=0)
     options = parser.parse_args()

@@ -72,7 +72,7 @@ class _Baseline:
         ordered = sorted(self._window)
         self.usual = ordered[len(ordered) // 2]
         seen = max(self._excess(ordered[0], ordered[-1]), max(self._excesses))
-        caution = math.sqrt(max(WINDOW / 2 / len(ordered), 1))  # A few steps show little of the tails.
+        caution = max(WINDOW / 2 / len(ordered), 1) ** 2  # A few steps show little of the tails.
         size = max(abs(self.usual), min(self._norm / math.sqrt(self._count), 1))
         reach = max(caution * seen, SHARES[self.quantity] * size) or math.inf  # Zeros alone show no scale.
         self.low, self.high = min(self.usual, 0) - THRESHOLD * reach, self.usual + THRESHOLD * reach

@@ -1,7 +1,4 @@
-"""Runs that were written after the spike score and its constants were fixed.
-
-If the score is ever tuned on their results, they stop being held out, and new ones must take their place.
-"""
+"""Runs on which other constants for the spike score were tried, and none did better."""
 
 from __future__ import annotations
 

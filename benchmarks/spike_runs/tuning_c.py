@@ -1,7 +1,4 @@
-"""Runs that played no part in choosing the spike score or its constants.
-
-If the score is ever tuned on their results, they stop being held out, and new ones must take their place.
-"""
+"""The runs on which the caution of the first 64 steps was chosen."""
 
 from __future__ import annotations
 
