@@ -49,9 +49,10 @@ class Log:
         self.rows = sorted(kept, key=lambda row: row.count)
 
     def series(self, optimizer: int, only: Collection[Key] | None = None) -> dict[Key, Series]:
+        """Return the columns. Another thread may be adding to the rows meanwhile."""
         columns: dict[Key, dict[int, float]] = defaultdict(dict)
         for row in self.rows:
-            keys = row.values.keys() if only is None else row.values.keys() & only
+            keys = list(row.values) if only is None else row.values.keys() & only
             for key in keys:
                 columns[key][row.step] = row.values[key]
         return {

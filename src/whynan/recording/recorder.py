@@ -292,12 +292,12 @@ class Recorder:
         fault = faults.describe(error)
         say(f"the history ends at step {self.steps.finished}, after a fault in whynan's recorder ({fault})")
 
-    def history(self) -> History:
-        """Return the history of the job that is running."""
+    def history(self, *, reads_tensors: bool = True) -> History:
+        """Return the history of the job that is running. Without `reads_tensors`, any thread may ask."""
         if self._fallback is not None and self._fallback.steps.finished and not self._tracks.all:
-            return self._fallback.history()
+            return self._fallback.history(reads_tensors=reads_tensors)
         tracks = [track for track in self._tracks if track.log.rows]
-        for track in tracks:
+        for track in tracks if reads_tensors else ():
             # The history is wanted even where the weights cannot be read, as on a device that has failed.
             with faults.suppress(RuntimeError), untraced(), torch.no_grad():
                 if (optimizer := track.optimizer()) is not None:
@@ -307,7 +307,7 @@ class Recorder:
             optimizers=tuple(track.record for track in tracks),
             series=tuple(series for index, track in enumerate(tracks) for series in track.series(index)),
             alerts=tuple(self._alerts.values()),
-            inner_loops=self._inner_loops.loops(in_lbfgs=self._tracks.has_lbfgs()),
+            inner_loops=self._inner_loops.loops(in_lbfgs=self._tracks.has_lbfgs()) if reads_tensors else (),
         )
 
 

@@ -83,10 +83,16 @@ class Session:
     @property
     def history(self) -> History:
         """This run's history. Of several trainings, it is that of one that failed, or else the longest."""
+        return self.history_so_far(reads_tensors=True)
+
+    def history_so_far(self, *, reads_tensors: bool = False) -> History:
+        """Return `history`, by default without the last update and inner loops, so any thread may ask."""
         running = max(self.family, key=Session._priority)
         ended = [each._ended_job for each in self.family if each._ended_job]
         best = max(ended, key=lambda job: job[0], default=None)
-        return best[1] if best and best[0] >= running._priority() else running.recorder.history()
+        if best and best[0] >= running._priority():
+            return best[1]
+        return running.recorder.history(reads_tensors=reads_tensors)
 
     def _priority(self) -> tuple[bool, int]:
         """Rank the running job's history. Jobs that failed tie, so that the first finding's job wins."""
