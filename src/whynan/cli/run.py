@@ -75,25 +75,26 @@ def execute(options: argparse.Namespace) -> int:
         )
     program = Program(options.program[0], options.program[1:], options.is_module)
     supervision, process = SupervisedProcess(options, parent), os.getpid()
+    reporter = supervision.reporter
     try:
         prepare(program)
         if not parent:
-            supervision.drafts.begin()
+            reporter.drafts.begin()
         supervision.run(lambda: run_program(program))
     except ProgramError as error:
-        supervision.drafts.undo_begin()
+        reporter.drafts.undo_begin()
         supervision.close()
         raise UsageError(str(error)) from None
     if os.getpid() != process:  # A child that the program forked has reached the end of the script.
-        return exit_status(supervision.ending)
+        return exit_status(reporter.ending)
     with contextlib.closing(supervision):
         status = supervision.conclude()
         _flush()  # A launcher may end this process once another has failed.
         if parent:
-            supervision.hand_over()
+            reporter.hand_over()
         elif supervision.finish(final):
             status = FOUND
-    if isinstance(supervision.ending, KeyboardInterrupt):
+    if isinstance(reporter.ending, KeyboardInterrupt):
         _die_of_interrupt()
     return status
 

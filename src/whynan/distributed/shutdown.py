@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,9 @@ from whynan.distributed.store import (
 )
 from whynan.errors import NonFiniteError
 from whynan.results.finding import Finding
+
+_GROUP_HAS_GONE = (Unreachable, ValueError)
+"""What a thread gets that asks about the job while the program destroys its process group."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,50 @@ def write_draft(findings: Sequence[Finding], outlet: Outlet) -> None:
             store.count("report/drafts", 1)
             return
     outlet.write(findings, False)
+
+
+def keeps_the_history() -> bool:
+    """Return whether this process's history is the one for the report: it is rank 0, or no rank."""
+    rank = None
+    with contextlib.suppress(*_GROUP_HAS_GONE):
+        rank = own_rank()
+    if rank is None and _is_launched_as_a_rank():
+        return os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
+    return not rank
+
+
+def refresh_draft(findings: Sequence[Finding], outlet: Outlet) -> None:
+    """Write a newer history, without undoing what another rank has written. Any thread may call this."""
+    with contextlib.suppress(*_GROUP_HAS_GONE):
+        if store := job_store():
+            post_unmerged(store, findings)
+            if not _has_crashed(store):  # Otherwise that rank has written the final report.
+                _write_until_current(store, outlet)
+            return
+        if own_rank() is None and not _is_launched_as_a_rank():
+            outlet.write(findings, False)
+            return
+    if outlet.is_untouched():  # Without a store, the findings of other ranks are known only to the file.
+        outlet.write(findings, False)
+
+
+def _write_until_current(store: JobStore, outlet: Outlet) -> None:
+    """Write again if there is news, since the rank that has it may have written before this one did."""
+    written = None
+    while True:
+        findings, has_crashed = posted_findings(store), _has_crashed(store)
+        if written == (len(findings), has_crashed):
+            return
+        outlet.write(findings, has_crashed)
+        written = len(findings), has_crashed
+
+
+def _has_crashed(store: JobStore) -> bool:
+    return store.read("crashed") is not None
+
+
+def _is_launched_as_a_rank() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 def finish(findings: Sequence[Finding], ending: BaseException | None, outlet: Outlet | None) -> bool:
@@ -99,7 +147,7 @@ def _write_once(store: JobStore, outlet: Outlet) -> None:
 def _current_version(store: JobStore) -> tuple[str, list[Finding], bool]:
     """Return a key that changes whenever the report must be rewritten, its findings, and its `complete`."""
     findings = posted_findings(store)
-    has_ended = store.count("finished") >= store.size or store.read("crashed") is not None
+    has_ended = store.count("finished") >= store.size or _has_crashed(store)
     is_complete = has_ended or not launcher_has_store()  # Otherwise a late rank could not complete it.
     return f"report/{len(findings)}/{is_complete}/{store.count('report/drafts')}", findings, is_complete
 

@@ -1,12 +1,13 @@
 """The `--json` and `--html` files of `whynan run`.
 
-A run replaces them as it starts, at each new finding, and at its end. Every version but the last is a draft,
-with `complete` false. So nothing has to be done when the process is killed, and no signal handler is needed.
+A run replaces them as it starts, at each new finding, at intervals, on SIGTERM, and at its end. Every version
+but the last is a draft, with `complete` false. So no finding is lost, however the process is killed.
 """
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,9 @@ from whynan.results.report import Report
 
 _EMPTY_DRAFT = Report(findings=(), complete=False)
 """The same for every rank, so that a rank can tell it from a draft with another rank's findings."""
+
+_histories: dict[Path, bytes] = {}
+"""For each file, a hash of the latest draft without findings that this process has written there."""
 
 
 class ReportFiles:
@@ -64,16 +68,19 @@ class ReportFiles:
             self._write(path, whole)
 
     def is_untouched(self) -> bool:
-        """Return whether no process has written more than the empty draft."""
+        """Return whether no process has written more than the empty draft, or this one a mere history."""
         for path, render in self._formats.items():
             with contextlib.suppress(OSError):
-                if not is_stream(path) and path.read_bytes() != render(_EMPTY_DRAFT).encode():
+                harmless = _histories.get(path), _hash(render(_EMPTY_DRAFT).encode())
+                if not is_stream(path) and _hash(path.read_bytes()) not in harmless:
                     return False
         return True
 
     def _write(self, path: Path, whole: Report) -> bool:
         try:
-            files.write_atomically(path, self._formats[path](whole).encode())
+            files.write_atomically(path, content := self._formats[path](whole).encode())
+            if not (whole.findings or whole.complete):
+                _histories[path] = _hash(content)
             return True
         except OSError as error:
             reason = error.strerror
@@ -83,6 +90,10 @@ class ReportFiles:
             self._mentioned.add(path)
             say(f"could not write {path}: {reason}")
         return False
+
+
+def _hash(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()
 
 
 def is_stream(path: Path) -> bool:

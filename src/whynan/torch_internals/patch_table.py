@@ -20,6 +20,7 @@ class When(enum.Enum):
     TRACING = "While tracing, which includes the replay of a failed step"
     INDICES = "While following a DataLoader: `watch`, the callbacks and `whynan run --watch`"
     RUN = "Under `whynan run`"
+    RUN_REPORT = "Under `whynan run` with `--json` or `--html`"
     WATCHED_PROGRAM = "Under `whynan run --watch`"
     RUN_WATCH = "Under `whynan run --watch`, once the program has imported the library"
     FIX = "In the processes that `whynan fix` starts"
@@ -139,6 +140,13 @@ class Patch(enum.Enum):
         "Put whynan in the command of a rank that the program launches. Other commands are left as they are")
     PATH_STATS = (_SOURCE_LOADER, "path_stats", When.RUN,
         "Keep the text of the user's modules, to quote them as they ran")
+
+    SET_HANDLER = ("_signal:", "signal", When.RUN_REPORT,
+        "Write the report before the program's handler of SIGTERM runs, or before the signal ends the process")
+    GET_HANDLER = ("_signal:", "getsignal", When.RUN_REPORT,
+        "Answer with the program's own handler")
+    SET_WAKEUP = ("signal:", "set_wakeup_fd", When.RUN_REPORT,
+        "Give way to the program's own wakeup descriptor")
 
     ITEM = ("torch:Tensor", "item", When.WATCHED_PROGRAM,
         "See a NaN or Inf read into Python, as a validation loss is")
@@ -276,6 +284,7 @@ _OTHER_CHANGES = """\
 | Attributes on a Trainer, its optimizer, or Lightning's loops | the callbacks | See each step, and run it again |
 | A finder on `sys.meta_path` | `whynan run` | Start when the program imports torch or a framework |
 | `sys.argv`, `sys.path[0]` and `sys.modules["__main__"]` | `whynan run` | Run the program as python would |
+| A thread, a watchdog process, a handler of SIGTERM and the wakeup descriptor | `whynan run` with `--json` or `--html` | [Keep the report fresh](long-jobs.md#while-the-run-goes-on) |
 | A `write` attribute on the stdout and stderr objects | `whynan run`, from the first `NonFiniteError` | See whether the program prints the report itself |
 | A `sitecustomize` on `PYTHONPATH`, a finder on `sys.meta_path`, and other modules' names for the functions above | a scratch overlay | Redirect files in each Python process, however a function was imported |
 | A search of the heap with `gc.get_objects` | tracing, watching | Find the model, DDP wrapper or Accelerator that nothing points to |
