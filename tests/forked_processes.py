@@ -17,8 +17,8 @@ class ForkedPopen:
     """Runs the module as __main__ in a fork of a server that has imported torch and run nothing."""
 
     def __init__(self, command, *, stdin, stdout, stderr, env):
-        python, flag, module, *arguments = command
-        assert (python, flag, stdout) == (sys.executable, "-m", subprocess.DEVNULL)
+        module, *arguments = command[command.index("-m") + 1 :]
+        assert (command[0], stdout) == (sys.executable, subprocess.DEVNULL)
         self._process = CONTEXT.Process(target=_run_module, args=(module, arguments, stderr.name, env))
         # The fork inherits __main__ and sys.path, which an earlier test's `whynan run` may have changed.
         with pytest.MonkeyPatch.context() as patches:

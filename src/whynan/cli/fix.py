@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import signal
 import sys
-import threading
-import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from whynan.cli import FOUND, UsageError, add_program_arguments
 from whynan.overlay import describe_limits
 from whynan.repair.script import patched_files
-from whynan.repair.script.process import ScriptRun, rerun_script
 from whynan.repair.script.search import Search, SearchState, fixes_to_try, last_step_for, one_line
 from whynan.reports.paths import short_path
 from whynan.reports.printing import print_finding
 from whynan.reports.text import say, show
+from whynan.rerunning.plan import RerunPlan
+from whynan.rerunning.process import ScriptRun, exiting_on_termination, rerun_script
+from whynan.rerunning.random_state import RandomStart
 from whynan.results import report
 from whynan.results.finding import Finding
 from whynan.runner.tracebacks import INTERRUPTED
 
 UNVERIFIED = 1
-SECONDS_BETWEEN_LOG_LINES = 30
 IF_ONLY_HERE = (
     "If that happens only under whynan fix, a subprocess or a C library may have missed a file or folder "
     "that the script made, since those are in the scratch folder."
@@ -66,24 +62,11 @@ def execute(options: argparse.Namespace) -> int:
     say(f"{words[0]} will be run several times, with its output hidden. {describe_limits()}")
     fixer = _Fixer(options, [*(["-m"] if options.is_module else []), "--", *words])
     try:
-        with _exiting_on_termination():
+        with exiting_on_termination():
             return fixer.fix(saved.findings[0] if saved else None)
     except KeyboardInterrupt:
         say("interrupted." if fixer.has_begun_to_apply else "interrupted. No edit was applied.")
         return INTERRUPTED
-
-
-@contextlib.contextmanager
-def _exiting_on_termination() -> Iterator[None]:
-    """Turn SIGTERM and SIGHUP into an exit, so that the script is stopped and its scratch folder removed."""
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [number for number in signal.Signals if is_main and number.name in ("SIGTERM", "SIGHUP")]
-    with contextlib.ExitStack() as stack:
-        for number in numbers:
-            if signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores SIGHUP
-                signal.signal(number, lambda number, _: sys.exit(128 + number))
-                stack.callback(signal.signal, number, signal.SIG_DFL)
-        yield
 
 
 class _Fixer:
@@ -123,25 +106,11 @@ class _Fixer:
         )
 
     def _run(self, edited: patched_files.PatchedFiles, last_step: int | None) -> ScriptRun:
-        live, goal = sys.stderr.isatty(), f" of {last_step:,}" if last_step else ""
-
-        told_at = time.monotonic()
-
-        def on_step(step: int) -> None:
-            nonlocal told_at
-            if live:
-                print(f"\r  step {step:,}{goal}", end="", file=sys.stderr, flush=True)
-            elif time.monotonic() - told_at > SECONDS_BETWEEN_LOG_LINES:
-                told_at = time.monotonic()
-                say(f"  step {step:,}{goal}")
-
-        try:
-            return rerun_script(
-                "whynan.cli.fix_child", self._arguments, self._options.seed, edited, last_step, on_step
-            )
-        finally:
-            if live:
-                print("\r" + " " * 40, end="\r", file=sys.stderr, flush=True)
+        plan = RerunPlan(
+            arguments=tuple(self._arguments), last_step=last_step, random=RandomStart(seed=self._options.seed)
+        )
+        with rerun_script(plan, {path: each.content for path, each in edited.items()}) as script_run:
+            return script_run
 
     def _no_failure(self, first: ScriptRun) -> int:
         if first.status:

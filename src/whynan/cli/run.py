@@ -10,11 +10,14 @@ from pathlib import Path
 
 from whynan.capsules.format import usable_directory
 from whynan.cli import FOUND, UsageError, add_program_arguments
+from whynan.cli.first_run import FirstRun
 from whynan.cli.supervision import SupervisedProcess
+from whynan.overlay import IS_SUPPORTED
 from whynan.results import files
 from whynan.runner import Program, ProgramError, exit_status, prepare, run_program
 from whynan.runner.child_reports import ChildReports
 from whynan.runner.report_files import ReportFiles, is_stream
+from whynan.runner.tracebacks import die_of_interrupt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--trace-from", type=int, metavar="STEP", help="with --watch, trace every op from this step on"
+    )
+    parser.add_argument(
+        "--rerun",
+        action="store_true",
+        help="with --watch, run the script again to trace a failure for which no line is blamed",
     )
     parser.add_argument(
         "--on-failure",
@@ -55,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_program_arguments(parser)
     parser.add_argument("--child-of", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--rerun-folder", type=Path, help=argparse.SUPPRESS)
     parser.set_defaults(whole_program=True)
 
 
@@ -63,12 +72,14 @@ def execute(options: argparse.Namespace) -> int:
     if not options.program:
         raise UsageError("name a script to run, as in: whynan run train.py")
     parent = options.child_of and ChildReports(options.child_of)
+    first_run = None
     if parent:
         vars(options).update(parent.options(), program=options.program, is_module=options.is_module)
         final = ReportFiles(None, None)
     else:
         _check(options)
         final = ReportFiles(options.json, options.html)
+        first_run = FirstRun(options) if options.rerun else None
         # From here on these name the files for drafts, which every process writes. A stream gets none.
         options.json, options.html = (
             None if path is None or is_stream(path) else path for path in (options.json, options.html)
@@ -80,7 +91,8 @@ def execute(options: argparse.Namespace) -> int:
         prepare(program)
         if not parent:
             reporter.drafts.begin()
-        supervision.run(lambda: run_program(program))
+        with first_run.random.capturing() if first_run else contextlib.nullcontext():
+            supervision.run(lambda: run_program(program))
     except ProgramError as error:
         reporter.drafts.undo_begin()
         supervision.close()
@@ -92,10 +104,10 @@ def execute(options: argparse.Namespace) -> int:
         _flush()  # A launcher may end this process once another has failed.
         if parent:
             reporter.hand_over()
-        elif supervision.finish(final):
+        elif supervision.finish((first_run and first_run.arrange_reruns(reporter)) or final):
             status = FOUND
     if isinstance(reporter.ending, KeyboardInterrupt):
-        _die_of_interrupt()
+        die_of_interrupt()
     return status
 
 
@@ -109,6 +121,10 @@ def _check(options: argparse.Namespace) -> None:
         raise UsageError("--trace-from needs --watch; without it, every step is traced")
     if options.trace_from is not None and options.trace_from < 0:
         raise UsageError("--trace-from takes a step, and steps are counted from 0")
+    if options.rerun and not options.watch:
+        raise UsageError("--rerun needs --watch; without it, every step is traced the first time")
+    if options.rerun and not IS_SUPPORTED:
+        raise UsageError("--rerun cannot protect your files on this system; use --trace-from yourself")
     if options.on_failure == "warn" and options.watch:
         raise UsageError("--watch lets no bad step go ahead; use --on-failure skip to drop it and train on")
     json_path, html_path = _writable(options.json), _writable(options.html)
@@ -133,9 +149,3 @@ def _writable(path: Path | None) -> Path | None:
 def _flush() -> None:
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
-
-
-def _die_of_interrupt() -> None:
-    """End by SIGINT, as python does after Ctrl-C, so that a calling shell loop stops too."""
-    sys.excepthook = lambda *_: None
-    raise KeyboardInterrupt

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import argparse
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 from whynan.events.listener import Backward, Listener
+from whynan.events.subscriptions import subscribed
+from whynan.rerunning.plan import RerunFolder
+from whynan.rerunning.probe import RerunProbe
+from whynan.results.finding import Finding
 from whynan.session.options import DEFAULT_EVIDENCE_BUDGET, Options
 from whynan.session.session import Session
 
@@ -40,6 +44,19 @@ def observing(
     from whynan.session.traces import Trace
 
     return Trace(session)
+
+
+def probing(session: Session, folder: Path) -> AbstractContextManager[None]:
+    """Return what tells the process that started this rerun how it is going."""
+    probe = RerunProbe(RerunFolder(folder), lambda: max(each.steps.in_all_jobs for each in session.family))
+    save = session.on_findings
+
+    def save_and_tell(findings: Sequence[Finding]) -> None:
+        save(findings)  # This comes first, since the rerun may be stopped as soon as it has told.
+        probe.add_findings(findings)
+
+    session.on_findings = save_and_tell
+    return subscribed(probe)
 
 
 class OnTraining(Listener):

@@ -59,7 +59,7 @@ class SupervisedProcess:
     def _begin(self, stack: contextlib.ExitStack) -> None:
         reporter = self.reporter
         try:
-            from whynan.cli.sessions import OnTraining, new_session, observing
+            from whynan.cli.sessions import OnTraining, new_session, observing, probing
             from whynan.events.subscriptions import subscribed
 
             session = new_session(self._arguments)
@@ -68,6 +68,8 @@ class SupervisedProcess:
                 session.may_print = reporter.parent.claim_printing
             if reporter.parent and reporter.drafts:  # Most children never train, and have no history to lose.
                 stack.enter_context(subscribed(OnTraining(reporter.keep_fresh)))
+            if self._arguments.rerun_folder:
+                stack.enter_context(probing(session, Path(self._arguments.rerun_folder)))
             stack.enter_context(observing(session, self._arguments, self._others_train))
             reporter.session = session
         except Exception as error:

@@ -14,7 +14,7 @@ import os
 from whynan.overlay.layout import FOLDER_VARIABLE
 from whynan.overlay.scratch import IS_SUPPORTED, Overlay, scratch_overlay
 
-__all__ = ["Overlay", "describe_limits", "enter", "scratch_overlay"]
+__all__ = ["IS_SUPPORTED", "Overlay", "describe_limits", "enter", "scratch_overlay"]
 
 
 def enter() -> None:

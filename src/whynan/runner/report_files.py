@@ -39,6 +39,12 @@ class ReportFiles:
     def __bool__(self) -> bool:
         return bool(self._formats)
 
+    def with_json_copy(self, path: Path) -> ReportFiles:
+        """Return these files and one more."""
+        more = ReportFiles(path, None)
+        more._formats |= self._formats
+        return more
+
     def begin(self) -> None:
         """Replace an earlier run's report by an empty draft, unless that is another rank's business."""
         for path in self._formats:

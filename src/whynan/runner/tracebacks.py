@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from typing import NoReturn
 
 from whynan.tracebacks import hide_in_chain
 
@@ -21,3 +22,9 @@ def exit_status(error: BaseException | None) -> int:
     hide_in_chain(error)
     sys.excepthook(type(error), error, error.__traceback__)
     return INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+
+
+def die_of_interrupt() -> NoReturn:
+    """End by SIGINT, as python does after Ctrl-C, so that a calling shell loop stops too."""
+    sys.excepthook = lambda *_: None
+    raise KeyboardInterrupt

@@ -23,7 +23,7 @@ class When(enum.Enum):
     RUN_REPORT = "Under `whynan run` with `--json` or `--html`"
     WATCHED_PROGRAM = "Under `whynan run --watch`"
     RUN_WATCH = "Under `whynan run --watch`, once the program has imported the library"
-    FIX = "In the processes that `whynan fix` starts"
+    FIX = "In the processes that `whynan fix` and `--rerun` start"
     OVERLAY = "Under a scratch overlay, as in `whynan fix`, until the process ends"
     OVERLAY_LIBRARY = "Under a scratch overlay, once the program has imported the library"
 
@@ -285,6 +285,7 @@ _OTHER_CHANGES = """\
 | A finder on `sys.meta_path` | `whynan run` | Start when the program imports torch or a framework |
 | `sys.argv`, `sys.path[0]` and `sys.modules["__main__"]` | `whynan run` | Run the program as python would |
 | A thread, a watchdog process, a handler of SIGTERM and the wakeup descriptor | `whynan run` with `--json` or `--html` | [Keep the report fresh](long-jobs.md#while-the-run-goes-on) |
+| A finder on `sys.meta_path`, and an attribute of `sys` whose finalizer starts the reruns | `--rerun` | Note each generator's first state, and [run the script again](long-jobs.md#--rerun) |
 | A `write` attribute on the stdout and stderr objects | `whynan run`, from the first `NonFiniteError` | See whether the program prints the report itself |
 | A `sitecustomize` on `PYTHONPATH`, a finder on `sys.meta_path`, and other modules' names for the functions above | a scratch overlay | Redirect files in each Python process, however a function was imported |
 | A search of the heap with `gc.get_objects` | tracing, watching | Find the model, DDP wrapper or Accelerator that nothing points to |

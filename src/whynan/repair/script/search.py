@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from whynan.recording.divergence import find_growth
 from whynan.repair.script.patched_files import EditError, PatchedFiles, with_edits
-from whynan.repair.script.process import ScriptRun
 from whynan.reports.paths import short_path
+from whynan.rerunning.process import ScriptRun
 from whynan.results.finding import Finding, Fix, Place
 from whynan.results.history import History
 

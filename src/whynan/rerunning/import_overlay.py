@@ -1,11 +1,10 @@
-"""Making a process run edited source in place of the files on disk, with fixed seeds."""
+"""Making a process run edited source in place of the files on disk."""
 
 from __future__ import annotations
 
 import importlib.util
 import io
 import os
-import random
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from typing import Any
@@ -73,12 +72,3 @@ class ImportOverlay:
 
 def _install_in_worker(contents: dict[str, bytes]) -> None:
     ImportOverlay(contents).install()
-
-
-def fix_seeds(seed: int) -> None:
-    import numpy
-    import torch
-
-    random.seed(seed)
-    numpy.random.seed(seed)
-    torch.manual_seed(seed)

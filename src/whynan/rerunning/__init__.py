@@ -1,0 +1,1 @@
+"""Running a script again in a process of its own, for `whynan fix` and `--rerun`."""
