@@ -19,7 +19,7 @@ from whynan.rerunning.plan import RerunFolder, RerunPlan, Sighting
 from whynan.rerunning.process import ScriptRun, exiting_on_termination, rerun_script
 from whynan.rerunning.recurrence import Original, is_explained, needing_a_rerun, steps_to_trace_from
 from whynan.results import codec, files, report
-from whynan.results.finding import Finding, distinct
+from whynan.results.finding import Finding, Fix, distinct
 from whynan.results.report import Report
 from whynan.runner.report_files import ReportFiles
 from whynan.runner.tracebacks import die_of_interrupt
@@ -45,13 +45,13 @@ class _Reruns:
         say(f"no line is blamed yet, so {handover.script} will be run again, with its output hidden.")
         for sentence in describe_limits(), *self._caveats:
             say(sentence)
-        starts = steps_to_trace_from(original.step)
+        starts = steps_to_trace_from(original.step, original.first_step)
         untried = (each for each in starts if handover.traced_from is None or each < handover.traced_from)
         for count, start in enumerate(untried, 1):
             say(f"rerun {count}: tracing from step {start:,}")
             if findings := self._try(start):
                 return findings
-        return self._give_up("even a trace of the whole program shows no line that made the value.")
+        return self._give_up("even a trace of the whole program shows no line that made the value.", None)
 
     def _try(self, start: int) -> Sequence[Finding] | None:
         """Return the outcome, or None if tracing must begin sooner."""
@@ -81,7 +81,8 @@ class _Reruns:
             if start and original.only_escapes and parting is None and self._ran_far_enough(run):
                 say("  no traced op makes the value")
                 return None
-            return self._give_up(self._how_it_differed(run, parting))
+            advice = Fix("Run it without --watch. That traces every step, so the failure need not recur.")
+            return self._give_up(self._how_it_differed(run, parting), advice)
 
     def _is_enough(self, folder: RerunFolder) -> bool:
         """The rerun ends itself after the failing step, unless the program catches that exit."""
@@ -91,10 +92,15 @@ class _Reruns:
     def _ran_far_enough(self, run: ScriptRun) -> bool:
         """Return whether the rerun reached the failing step, and met nothing that the first run did not."""
         first, again = self._original.report, run.report
-        if again is None or run.steps < (self._original.finding.step or 0):
+        if again is None or self._has_skipped_the_step(run) or run.steps < (self._original.finding.step or 0):
             return False
         known = {finding.key for finding in first.findings}
         return run.status == 0 or (run.status == FOUND and all(each.key in known for each in again.findings))
+
+    def _has_skipped_the_step(self, run: ScriptRun) -> bool:
+        """Return whether the rerun's first step was past the failing one. It then ends at once."""
+        history = run.report and run.report.history
+        return bool(history and not history.series and history.steps > self._original.step)
 
     def _how_it_was_found(self, start: int, sighting: Sighting, parting: int | None) -> list[str]:
         original, seen = self._original, self._original.finding.symptom
@@ -120,6 +126,8 @@ class _Reruns:
             instead = f"It ended with status {run.status}: {run.last_error.rstrip('.')}."
         elif run.report is None and (run.folder.step() or 0) <= self._original.step:
             instead = f"It ended early, with status {run.status}."
+        elif self._has_skipped_the_step(run):
+            instead = f"It resumed at step {run.steps:,}."
         elif run.report and run.steps < (self._original.finding.step or 0):
             instead = f"It ended after {run.steps:,} steps."
         else:
@@ -132,9 +140,9 @@ class _Reruns:
             f"nothing. {instead}{course} {WHY_RUNS_DIFFER}"
         )
 
-    def _give_up(self, why: str) -> Sequence[Finding]:
+    def _give_up(self, why: str, fix: Fix | None) -> Sequence[Finding]:
         say(why)
-        return [self._original.finding.noted(f"--rerun: {why}")]
+        return [replace(self._original.finding, fix=fix).noted(f"--rerun: {why}")]
 
     def _with_capsule(self, finding: Finding) -> Finding:
         """Copy a finding's capsule out of the scratch folder."""

@@ -27,10 +27,10 @@ def needing_a_rerun(findings: Sequence[Finding], *, has_stopped: bool) -> Findin
     return next((each for each in candidates if not is_explained(each) and each.step is not None), None)
 
 
-def steps_to_trace_from(step: int) -> Iterator[int]:
-    """Yield `step`, then 1, 10, 100... steps earlier, and at last 0."""
+def steps_to_trace_from(step: int, first_step: int = 0) -> Iterator[int]:
+    """Yield `step`, then 1, 10, 100... steps earlier as long as the run has those, and at last 0."""
     back = 0
-    while back < step:
+    while step - back > first_step:
         yield step - back
         back = back * 10 or 1
     yield 0
@@ -46,6 +46,12 @@ class Original:
     @property
     def step(self) -> int:
         return self.finding.step_in_all_jobs
+
+    @property
+    def first_step(self) -> int:
+        """The step at which the run began, which is not 0 if it resumed from a checkpoint."""
+        history = None if self.finding.earlier_steps else self.report.history
+        return min((step for each in history.series for step in each.steps[:1]), default=0) if history else 0
 
     @property
     def only_escapes(self) -> bool:
