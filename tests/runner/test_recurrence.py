@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from whynan.rerunning.plan import Sighting
-from whynan.rerunning.recurrence import Original, needing_a_rerun, steps_to_trace_from
-from whynan.results.finding import Divergence, Finding, OriginPlace, Place, Symptom
+from whynan.rerunning.recurrence import Original, explains, needing_a_rerun, steps_to_trace_from
+from whynan.results.finding import Divergence, Finding, OriginPlace, Place, Related, Symptom
 from whynan.results.report import Report
 
 
@@ -55,6 +55,15 @@ def test_another_failure_is_not_taken_for_the_first(first, again, line, step, on
     )
     assert bool(original.among(sightings, is_same_course=True)) == on_same_course
     assert bool(original.among(sightings, is_same_course=False)) == on_another
+
+
+def test_an_infinity_that_no_line_was_seen_to_write_may_be_older_than_the_trace():
+    masked = replace(finding("loss", origin=3), cause="infinite-constant")
+    written = replace(masked, related=(Related(file="train.py", line=2, role="wrote-the-mask"),))
+    assert not explains(Sighting(50, (masked,)), traced_from=50)
+    assert explains(Sighting(50, (masked,)), traced_from=0) and explains(
+        Sighting(50, (written,)), traced_from=50
+    )
 
 
 def test_nor_is_one_of_two_that_could_be_meant():

@@ -18,7 +18,7 @@ CARRIED = f"""{LOOP}
 carried = torch.ones(1)
 for step, x in enumerate(torch.utils.data.DataLoader(torch.ones(200, 1))):
     train(x * carried * (random.random() + numpy.random.rand() + torch.rand(1)))
-    carried = torch.tensor([float(step != BAD)]).log() + 1
+    carried = torch.tensor([-1.0 if step == BAD else 1.0]).sqrt()
 """
 
 
@@ -40,15 +40,15 @@ atexit.register(log.write, "atexit")
 queue = [torch.ones(1)] * 2
 os.chdir("/")
 for step, x in enumerate(torch.utils.data.DataLoader(torch.ones(10**6, 1))):
-    queue.append(torch.tensor([float(step != 149)]).log())
+    queue.append(torch.tensor([-1.0 if step == 149 else 1.0]).sqrt())
     train(x * queue.pop(1) * (random.random() + numpy.random.rand() + torch.rand(1)))
 """)
     result = rerun("--json", "/dev/stdout", "--html", "page.html", "--capsule", "capsules")
     (finding,) = json.loads(result.stdout)["findings"]
     assert (result.returncode, result.starts) == (3, [150, 149]), result.stderr
-    assert (finding["origin"]["op"], finding["step"]) == ("log", 149)
+    assert (finding["origin"]["op"], finding["step"]) == ("sqrt", 149)
     assert "traced from step 149" in finding["notes"][-1] and "no exact copy" not in result.stderr
-    assert result.stderr.count("scratch folder") == 1 and "[divide-by-zero]" in result.stderr
+    assert result.stderr.count("scratch folder") == 1 and "[domain]" in result.stderr
     assert "traced from step 149" in (tmp_path / "page.html").read_text()
     assert (tmp_path / "capsules" / finding["capsule"] / "repro.py").exists()
     assert (tmp_path / "log.txt").read_text() == "unclosed atexit"

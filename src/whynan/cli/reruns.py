@@ -17,7 +17,12 @@ from whynan.reports.printing import print_finding
 from whynan.reports.text import say
 from whynan.rerunning.plan import RerunFolder, RerunPlan, Sighting
 from whynan.rerunning.process import ScriptRun, exiting_on_termination, rerun_script
-from whynan.rerunning.recurrence import Original, is_explained, needing_a_rerun, steps_to_trace_from
+from whynan.rerunning.recurrence import (
+    Original,
+    explains,
+    needing_a_rerun,
+    steps_to_trace_from,
+)
 from whynan.results import codec, files, report
 from whynan.results.finding import Finding, Fix, distinct
 from whynan.results.report import Report
@@ -65,24 +70,23 @@ class _Reruns:
         with rerun_script(plan, is_enough=self._is_enough) as run:
             parting = original.parts_from(run.report)
             sighting = original.among(run.folder.sightings(), is_same_course=parting is None)
-            if sighting and is_explained(sighting.findings[0]):
-                notes = self._how_it_was_found(start, sighting, parting)
-                findings = [
-                    self._with_capsule(replace(each, notes=(*each.notes, *notes)))
-                    for each in sighting.findings
-                ]
-                print_finding(*findings)
-                return findings
+            if sighting and explains(sighting, traced_from=start):
+                return self._present(sighting, self._how_it_was_found(start, sighting, parting))
             if sighting:
-                say(
-                    "  it fails again, but the value is older than the trace" if start else "  it fails again"
-                )
+                say("  it fails again, but no traced op makes the value")
                 return None
             if start and original.only_escapes and parting is None and self._ran_far_enough(run):
                 say("  no traced op makes the value")
                 return None
             advice = Fix("Run it without --watch. That traces every step, so the failure need not recur.")
             return self._give_up(self._how_it_differed(run, parting), advice)
+
+    def _present(self, sighting: Sighting, notes: Sequence[str]) -> list[Finding]:
+        findings = [
+            self._with_capsule(replace(each, notes=(*each.notes, *notes))) for each in sighting.findings
+        ]
+        print_finding(*findings)
+        return findings
 
     def _is_enough(self, folder: RerunFolder) -> bool:
         """The rerun ends itself after the failing step, unless the program catches that exit."""

@@ -15,8 +15,19 @@ _LEAVES_TORCH = ("escape", "decision", "test")
 _FOLLOWS_A_BAD_PASS = ("gradient", "parameter", "scale")
 
 
-def is_explained(finding: Finding) -> bool:
+def _is_explained(finding: Finding) -> bool:
     return finding.origin is not None or finding.divergence is not None
+
+
+def explains(sighting: Sighting, *, traced_from: int) -> bool:
+    """Return whether a rerun has seen the value made.
+
+    An infinity that was there before the trace is taken for a mask's, though no line was seen to write it.
+    """
+    finding = sighting.findings[0]
+    has_writer = any(related.role == "wrote-the-mask" for related in finding.related)
+    may_be_older = traced_from > 0 and finding.cause == "infinite-constant" and not has_writer
+    return _is_explained(finding) and not may_be_older
 
 
 def needing_a_rerun(findings: Sequence[Finding], *, has_stopped: bool) -> Finding | None:
@@ -24,7 +35,7 @@ def needing_a_rerun(findings: Sequence[Finding], *, has_stopped: bool) -> Findin
     if any(finding.divergence for finding in findings):
         return None
     candidates = findings[:1] if has_stopped else findings
-    return next((each for each in candidates if not is_explained(each) and each.step is not None), None)
+    return next((each for each in candidates if not _is_explained(each) and each.step is not None), None)
 
 
 def steps_to_trace_from(step: int, first_step: int = 0) -> Iterator[int]:
