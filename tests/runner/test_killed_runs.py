@@ -55,6 +55,16 @@ def test_it_is_there_before_the_program_hears_of_it(options, write, run):
     assert (result.returncode, ops(result)) == (-signal.SIGKILL, ["log"])
 
 
+def test_so_is_that_of_a_watched_child(write, run):
+    write(WATCHED, "job.py")
+    write("""
+        import multiprocessing, torch
+        process = multiprocessing.get_context("fork").Process(target=__import__, args=["job"])
+        process.start(), process.join()
+    """)
+    assert ops(run("--watch", "train.py")) == ["log"]
+
+
 def test_so_is_that_of_a_step_which_the_programs_own_guard_skips(write, run):
     write(f"""
         import os, torch, whynan

@@ -112,9 +112,7 @@ class _Reruns:
         if original.is_repeated_by(sighting) or seen is None:
             notes = [f"{found} It failed at step {original.step:,}, in the same way as the first run."]
         else:
-            notes = [
-                f"{found} The first run noticed only later, at step {original.step:,}, that {seen.text}."
-            ]
+            notes = [f"{found} The first run saw only that {seen.text}, at step {original.step:,}."]
         if parting is not None:
             notes.append(f"The rerun was no exact copy: its loss differs from step {parting:,} on.")
         if start and sighting.findings[0].cause == "bad-input":

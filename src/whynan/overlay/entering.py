@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import sys
 from typing import Any
@@ -17,7 +18,7 @@ from whynan.torch_internals.patching import Patches
 
 _entered: list[str] = []
 _import_hooks = contextlib.ExitStack()
-"""Never closed, because `atexit` callbacks and finalizers write files too."""
+"""Closed by the last `atexit` callback. The redirections stay, because finalizers write files too."""
 
 
 def enter_folder(folder: str) -> None:
@@ -29,6 +30,7 @@ def enter_folder(folder: str) -> None:
     sys.dont_write_bytecode = True
     redirect_standard_library(functions, replacements)
     _import_hooks.enter_context(after_imports(library_redirections(functions, replacements)))
+    atexit.register(_import_hooks.close)
     replacements.update_aliases()
     # A program that sets PYTHONPATH for its workers takes our sitecustomize.py away from them.
     Patches().wrap(
