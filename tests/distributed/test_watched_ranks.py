@@ -117,6 +117,12 @@ def test_a_rank_that_keeps_away_from_the_update_joins_the_vote(outcomes):
     assert first == second and first["fingerprint"] and first["skipped"] == 1
 
 
+def test_one_ranks_spike_is_skipped_by_all(outcomes):
+    first, second = outcomes["shapes"].results("spiking")
+    assert first == second and first["fingerprint"] and first["skipped"] == 1
+    assert outcomes["shapes"].stderr.count("spike at step 70") == 1
+
+
 def test_watching_only_one_rank_leaves_the_training_whole(outcomes):
     outcome = outcomes["shapes"]
     first, second = fingerprints(outcome, "one rank watched")

@@ -114,6 +114,18 @@ def testing_its_own_loss():
     save("own test", skipped=watched.skipped, fingerprint=run.fingerprint())
 
 
+def spiking():
+    """Only rank 1's loss leaps, and clipping hides that from rank 0's gradient."""
+    run = Run("ddp")
+    watched = whynan.watch(list(run.loader) * 16, run.model, run.optimizer, skip_spikes=True)
+    for step, batch in enumerate(watched):
+        run.optimizer.zero_grad()
+        (run.model(*batch) * (1e4 if (step, dist.get_rank()) == (70, 1) else 1)).backward()
+        torch.nn.utils.clip_grad_norm_(run.model.parameters(), 1.0)
+        run.optimizer.step()
+    save("spiking", skipped=watched.skipped, fingerprint=run.fingerprint())
+
+
 def one_rank_watched():
     voting.ROLL_CALL_TIMEOUT = 0.5
     run = Run("ddp")
@@ -123,7 +135,15 @@ def one_rank_watched():
 
 dist.init_process_group("gloo")
 if sys.argv[1] == "shapes":
-    for scenario in (accumulating, independent, joining, uneven, testing_its_own_loss, one_rank_watched):
+    for scenario in (
+        accumulating,
+        independent,
+        joining,
+        uneven,
+        testing_its_own_loss,
+        spiking,
+        one_rank_watched,
+    ):
         scenario()
 elif sys.argv[1] == "exception":
     save("exception", **train(Run(sys.argv[2], "exception", 1), "guard", on_failure="skip"))

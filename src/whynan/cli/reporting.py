@@ -68,10 +68,12 @@ class Reporter:
         findings = distinct([*(session.findings if session else ()), *self._drafted.values()])
         known = {finding.key for finding in findings}
         versions = {"whynan": __version__, "torch": getattr(sys.modules.get("torch"), "__version__", "")}
+        family = session.family if session else []
         return Report(
             findings=(*(finding for finding in stopping if finding.key not in known), *findings),
             notes=(*self.notes, *(session.all_notes if session else ())),
-            unchecked=tuple(session.unchecked.values()) if session else (),
+            unchecked=tuple(part for each in family for part in list(each.unchecked.values())),
+            spikes=tuple(spike for each in family for spike in each.spikes),
             command=self._command,
             versions={**{k: str(v) for k, v in versions.items() if v}, "python": platform.python_version()},
             history=session.history_so_far(reads_tensors=reads_tensors) if session else None,

@@ -42,6 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="with --watch, run the script again to trace a failure for which no line is blamed",
     )
     parser.add_argument(
+        "--skip-spikes", action="store_true", help="with --watch, drop a step whose loss or gradient leaps"
+    )
+    parser.add_argument(
         "--on-failure",
         choices=["raise", "warn", "skip", "pdb"],
         default="raise",
@@ -117,6 +120,8 @@ def _check(options: argparse.Namespace) -> None:
         raise UsageError("--evidence-budget cannot be negative")
     if options.on_failure == "skip" and not options.watch:
         raise UsageError("--on-failure skip needs --watch; without it, use --on-failure warn")
+    if options.skip_spikes and not options.watch:
+        raise UsageError("--skip-spikes needs --watch")
     if options.trace_from is not None and not options.watch:
         raise UsageError("--trace-from needs --watch; without it, every step is traced")
     if options.trace_from is not None and options.trace_from < 0:

@@ -23,6 +23,7 @@ def new_session(arguments: argparse.Namespace) -> Session:
     mebibytes = arguments.evidence_budget
     options = Options(
         on_failure=arguments.on_failure,
+        skip_spikes=arguments.skip_spikes,
         user_code=(*arguments.user_code, *own_package),
         evidence_budget=DEFAULT_EVIDENCE_BUDGET if mebibytes is None else mebibytes << 20,
         capsule=arguments.capsule and Path(arguments.capsule),

@@ -46,6 +46,9 @@ class Reading:
     """This is exact: a norm that overflowed on finite gradients has been worked out again."""
     extras_may_be_bad: bool
     """Whether the norm of one of the other tensors asked about is not finite, which may be an overflow."""
+    loss: float | None
+    """The mean of the step's losses."""
+    gradient_norm: float
 
 
 @dataclass
@@ -206,8 +209,9 @@ class Recorder:
                 track.rescale_weight_norms(sample, parameters)
         if losses:  # Otherwise several optimizers share one backward pass, and its loss.
             self._open.last_loss = sum(each / len(losses) for each in losses)
+        sizes = [size / scale[0] for size in sizes] if any(scale) else sizes
         if track and self._is_recording:
-            sample.lists["gradient"] = list(gradients), [s / scale[0] for s in sizes] if any(scale) else sizes
+            sample.lists["gradient"] = list(gradients), sizes
             values: dict[Key, float] = (
                 {} if self._open.last_loss is None else {("loss", None): self._open.last_loss}
             )
@@ -215,10 +219,30 @@ class Recorder:
                 values["lr", None] = max(rates)
             self._open.pending[track] = values, sample
         finite = [all(map(math.isfinite, each)) for each in (losses, sizes, extra_sizes)]
-        reading = self._open.readings[update] = Reading(finite[0], finite[1], not finite[2])
+        reading = Reading(finite[0], finite[1], not finite[2], self._open.last_loss, math.hypot(*sizes))
+        self._open.readings[update] = reading
         if update.scaler is not None and not reading.gradients_are_finite:
             self.forget()
         return reading
+
+    def gradients_by_layer(self) -> tuple[dict[str, float], dict[str, float]]:
+        """Return each layer's gradient norm in the update that has just been read, and in the one before."""
+        if not self._open.pending:
+            return {}, {}
+        track, (_, sample) = next(reversed(self._open.pending.items()))
+        rows = (
+            track.norms("gradient", sample.of("gradient")),
+            track.log.rows[-1].values if track.log.rows else {},
+        )
+        now, before = (
+            {
+                layer: size
+                for (quantity, layer), size in row.items()
+                if quantity == "gradient" and layer is not None
+            }
+            for row in rows
+        )
+        return now, before
 
     def after_update(self, update: Update) -> None:
         """Count an update and enter it in the history, unless it was vetoed or its GradScaler skipped it."""

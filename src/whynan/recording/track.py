@@ -165,7 +165,7 @@ class Track:
             self._note_update(zip(changes, sizes, strict=True))
 
     def _note_update(self, changes: Iterable[tuple[int, float]]) -> None:
-        self.log.rows[-1].values |= self._norms(
+        self.log.rows[-1].values |= self.norms(
             "update", ((k, size * self._probe_scales[k]) for k, size in changes)
         )
 
@@ -178,7 +178,7 @@ class Track:
     def enter(self, step: int, values: dict[Key, float], sample: Sample) -> Row:
         """Log `values` and a completed `sample` as the row of `step`, and return that row."""
         for quantity in ("gradient", "weight"):
-            values |= self._norms(quantity, sample.of(quantity))
+            values |= self.norms(quantity, sample.of(quantity))
         values |= self._peaks("activation", sample.of("activation"))
         if inputs := self._peaks("input", sample.of("input")):
             values["input", None] = inputs["input", None]
@@ -195,7 +195,7 @@ class Track:
         self._burst_after_a_new_high(values)
         return row
 
-    def _norms(self, quantity: Quantity, sizes: Iterable[tuple[int, float]]) -> dict[Key, float]:
+    def norms(self, quantity: Quantity, sizes: Iterable[tuple[int, float]]) -> dict[Key, float]:
         parts: dict[Key, list[float]] = defaultdict(list)
         for key, size in sizes:
             parts[quantity, self.layers[key]].append(size)

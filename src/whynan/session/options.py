@@ -20,6 +20,7 @@ class WatchKeywords(TypedDict, total=False):
 
     on_failure: Literal["raise", "skip", "pdb"]
     max_skips: int
+    skip_spikes: bool
     writer: Writer | None
     user_code: Iterable[str]
     evidence_budget: int
@@ -31,6 +32,7 @@ class WatchKeywords(TypedDict, total=False):
 class Options:
     on_failure: OnFailure = "raise"
     max_skips: int = 10
+    skip_spikes: bool = False
     writer: Writer | None = None
     user_code: tuple[str, ...] = ()
     """Installed packages whose lines count as the user's own."""
@@ -73,6 +75,8 @@ class Options:
             )
         if type(options.max_skips) is not int or options.max_skips < 0:
             raise ValueError(f"max_skips must be a whole number, 0 or more, not {options.max_skips!r}")
+        if not isinstance(options.skip_spikes, bool):
+            raise TypeError(f"skip_spikes must be True or False, not {options.skip_spikes!r}")
         if not ((writer := options.writer) is None or callable(writer) or hasattr(writer, "add_scalar")):
             raise TypeError(f"writer must have add_scalar or be a function; got {type(writer).__name__}")
         if not all(isinstance(package, str) for package in options.user_code):

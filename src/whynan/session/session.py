@@ -12,12 +12,17 @@ from whynan.distributed.stopping import JobStop
 from whynan.errors import NonFiniteError
 from whynan.events.listener import StepCounter
 from whynan.recording.recorder import Recorder
+from whynan.reports import spikes
 from whynan.reports.printing import print_finding
 from whynan.reports.text import say
 from whynan.results.finding import Finding, distinct
 from whynan.results.history import Alert, History
+from whynan.results.spike import Spike
 from whynan.session.options import Options
 from whynan.sources import remember_imported_modules
+
+MAX_SPIKES = 100
+MAX_SPIKES_PRINTED = 5
 
 
 class Session:
@@ -38,6 +43,9 @@ class Session:
         self.job_stop = JobStop()
         self.skipped = 0
         """How many steps were dropped."""
+        self.skipped_spikes = 0
+        """How many of those were dropped for a spike."""
+        self.spikes: list[Spike] = []
         self.is_quiet = is_quiet
         """Whether notes and warnings are only kept, because someone else does the printing."""
         self.stop_remark = ""
@@ -104,8 +112,27 @@ class Session:
         self._job_has_failed = False
 
     def _in_this_job(self, findings: Iterable[Finding]) -> list[Finding]:
-        earlier = self.steps.earlier
-        return [replace(finding, earlier_steps=earlier) if earlier else finding for finding in findings]
+        """Return the findings with the job that they belong to, and with any spike that came before in it."""
+        earlier, placed = self.steps.earlier, []
+        before = [spike for spike in self.spikes if spike.earlier_steps == earlier]
+        for finding in findings:
+            cited = None if finding.step is None else spikes.citation(before, finding.step)
+            finding = finding.noted(cited) if cited and cited not in finding.notes else finding
+            placed.append(replace(finding, earlier_steps=earlier) if earlier else finding)
+        return placed
+
+    def add_spike(self, spike: Spike) -> None:
+        """Keep a spike and print it, unless the same samples have made one before, in an earlier epoch."""
+        indices = spike.samples.indices if spike.samples else ()
+        is_known = bool(indices) and any(
+            each.samples and each.samples.indices == indices for each in self.spikes
+        )
+        if is_known or len(self.spikes) >= MAX_SPIKES:
+            return
+        self.spikes.append(spike)
+        if len(self.spikes) <= MAX_SPIKES_PRINTED:
+            rest = " Later spikes go only into the report." if len(self.spikes) == MAX_SPIKES_PRINTED else ""
+            say_once(spikes.describe(spike) + rest, f"spike {spike.step} {spike.outsize is None}")
 
     def add(self, findings: Iterable[Finding], *, is_fatal: bool = True) -> list[Finding]:
         """Keep the findings of origins that were not met before, and return those."""

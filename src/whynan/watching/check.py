@@ -13,6 +13,7 @@ from whynan import faults
 from whynan.events.listener import Backward, Listener, Update
 from whynan.models import parameters_of
 from whynan.recording.by_hand import ByHand
+from whynan.recording.spikes import Leap
 from whynan.reports.text import say
 from whynan.results.finding import Symptom
 from whynan.session.options import Options
@@ -76,6 +77,7 @@ class StepCheck(Listener):
         self._bad_state: list[str] = []
         self._is_only_suspect = False
         self._rollback: Rollback | None = None
+        self._leap: Leap | None = None
         self._checks_result = False
         """Whether the running update is one of a small model by an optimizer that is not torch's own."""
         self._calls_closure_again: set[type] = {LBFGS}
@@ -151,8 +153,11 @@ class StepCheck(Listener):
         step = self.step
         step.reached, step.scaler = Reached.UPDATE, update.scaler
         if not step.is_vetoed:
+            self._leap = None
             self._decide(self._read(update), update.optimizer)
-        if step.failure is None or not step.is_vetoed:
+        if step.failure is None:
+            return not ((self._leap or self._options.skip_spikes) and self._skips_spike(update))
+        if not step.is_vetoed:
             return True
         self._restore_buffers()
         step.vetoes += 1
@@ -162,6 +167,22 @@ class StepCheck(Listener):
                 "it will say why when the loop comes round"
             )
         return False
+
+    def _skips_spike(self, update: Update) -> bool:
+        """Report the update's leap, if it begins a spike. Return whether the ranks veto it for one."""
+        leap, peers = self._leap, self._peers
+        is_wanted = self._options.skip_spikes and peers.obstacle is None and update.closure_calls <= 1
+        if skips := is_wanted and peers.any(leap is not None):
+            self._restore_buffers()
+            self._session.skipped += 1
+            self._session.skipped_spikes += 1
+        if leap is not None and leap.is_new:
+            self._report_spike(leap, skips)
+        return skips
+
+    @_own_work
+    def _report_spike(self, leap: Leap, was_skipped: bool) -> None:
+        self._run.spikes.report(leap, self.step.micro_batches, was_skipped=was_skipped)
 
     @_own_work
     def _restore_buffers(self) -> None:
@@ -236,6 +257,8 @@ class StepCheck(Listener):
         reading = recorder.read(update, self._run.buffers.to_scan(self._training))
         is_clean = reading.loss_is_finite and reading.gradients_are_finite and not reading.extras_may_be_bad
         symptom = None if is_clean else self._scan(update.optimizer)
+        if symptom is None and reading.loss_is_finite and reading.gradients_are_finite:
+            self._leap = self._run.spikes.judge(update.optimizer, reading)
         if symptom is None and self._weights_are_due:
             self._weights_are_due = False
             return self._weight_symptom()

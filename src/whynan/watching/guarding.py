@@ -120,6 +120,7 @@ def guard(
         optimizer: its optimizer, or several.
         on_failure: "raise" a `NonFiniteError`, "skip" the step and go on, or open "pdb".
         max_skips: how many steps in a row may be skipped before it raises after all.
+        skip_spikes: whether to veto an update whose loss or gradient has leapt, though it is finite.
         writer: a TensorBoard writer, or a function of (scalars, step), to send the history to.
         user_code, evidence_budget, capsule: as for `trace`.
         capsule_weights: whether a capsule holds the model's weights too.

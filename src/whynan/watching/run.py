@@ -12,6 +12,7 @@ from whynan.session.options import Options
 from whynan.session.session import Results, Session
 from whynan.watching.buffers import BufferCheck
 from whynan.watching.peers import Peers
+from whynan.watching.spike_check import SpikeCheck
 from whynan.watching.training import Training
 from whynan.watching.weights import WeightCheck
 
@@ -43,6 +44,7 @@ class WatchedRun:
         self.peers = Peers(session.job_stop)
         self.weights = WeightCheck()
         self.buffers = BufferCheck()
+        self.spikes = SpikeCheck(session)
         self.state = State.IDLE
         """That of the watcher which acted last."""
         self.abandon: Callable[[], None] | None = None

@@ -334,7 +334,8 @@ class Attachment(Listener):
             self._report_read(symptom)
 
     def _report_read(self, symptom: Symptom) -> None:
-        if not self._session.skipped:  # After a skip it may be that step's loss, or a mean that has it.
+        # After a skip it may be that step's loss, or a mean that has it.
+        if self._session.skipped == self._session.skipped_spikes:
             inference.report_read(self._session, symptom)
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import traceback
+from dataclasses import replace
 from types import FrameType
 
 from torch import Tensor
 
+from whynan.diagnosis.divergence import explain_overflow_error
+from whynan.distributed.store import own_rank
 from whynan.errors import NonFiniteError
 from whynan.frames import LIBRARY, USER, variables_of
 from whynan.integrations.attaching.calls import ModelCall, function_call
@@ -14,6 +17,8 @@ from whynan.integrations.attaching.inference import report_read
 from whynan.integrations.attaching.program import Program
 from whynan.integrations.attaching.steps import ThreadSteps
 from whynan.integrations.attaching.ways import Scene
+from whynan.session.remedies import Remedies
+from whynan.session.session import Session
 from whynan.symptoms import policy
 from whynan.torch_internals.dispatch import untraced
 from whynan.watching.findings import command_to_trace
@@ -28,6 +33,8 @@ def end_steps(program: Program, steps: ThreadSteps, error: BaseException | None)
     steps.stop()
     if isinstance(error, NonFiniteError):
         return
+    if isinstance(error, OverflowError):
+        _explain_overflow(session, error)
     stack: _Stack = list(traceback.walk_tb(error.__traceback__)) if error else []
     is_suspect = policy.may_be_provoked(error) and (policy.may_be_explained(error) or read is not None)
     holds_bad_values = policy.may_be_provoked(error) and _holds_bad_values(stack)
@@ -52,10 +59,23 @@ def end_steps(program: Program, steps: ThreadSteps, error: BaseException | None)
         or read
         or (is_suspect and (clue or holds_bad_values))
     ):
-        watcher.settle(failure, replay, may_raise=isinstance(error, Exception))
+        # An exception that is not explained stays the program's own.
+        watcher.settle(
+            failure, replay, may_raise=isinstance(error, Exception) and bool(replay and replay.findings)
+        )
     elif is_suspect and not (replay or session.findings):
         command = command_to_trace(session.options, session.steps.in_all_jobs)
         session.note(f"saw no NaN or Inf behind this exception, but did not trace it. This will: {command}")
+
+
+def _explain_overflow(session: Session, error: OverflowError) -> None:
+    with untraced():
+        history = session.recorder.history()
+        if (finding := explain_overflow_error(error, history, session.options.user_code)) is None:
+            return
+        finding = Remedies(None).add_untraced(replace(finding, rank=own_rank()), None, history)
+    session.add([finding])
+    raise session.error([finding]) from error
 
 
 def _holds_bad_values(stack: _Stack) -> bool:

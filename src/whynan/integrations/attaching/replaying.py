@@ -73,6 +73,9 @@ class ProgramWatcher(Watcher):
             self.settle(*self.replay(failure, scene), may_raise=may_raise)
 
     def settle(self, failure: Failure, replay: Replay | None, *, may_raise: bool) -> None:
+        if failure.is_solitary and not may_raise:  # The other ranks are not stopping with this one.
+            self._responder.report_unsettled(failure, replay)
+            return
         try:
             self._responder.settle(failure, replay)
         except NonFiniteError as error:
