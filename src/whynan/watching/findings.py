@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
+from collections.abc import Sequence
 
 from whynan.diagnosis.divergence import reconsider
 from whynan.diagnosis.explain_origin import elements_of
@@ -89,6 +91,15 @@ def with_command(finding: Finding, options: Options) -> Finding:
     else:
         command, effect = command_to_trace(options, 0), "traces every step"
     return dataclasses.replace(finding, fix=Fix(f"To find the line, run `{command}`. That {effect}."))
+
+
+def after(earlier: Sequence[Finding], finding: Finding) -> Finding:
+    """Have a finding that blames no line mention the latest of the run's findings that does."""
+    known = next((each for each in reversed(earlier) if each.origin and each.step is not None), None)
+    if finding.origin is not None or known is None or known.origin is None:
+        return finding
+    where = f"{os.path.basename(known.origin.file)}:{known.origin.line}"
+    return finding.noted(f"It possibly follows from the finding at {where}, in step {known.step}.")
 
 
 def command_to_trace(options: Options, step: int) -> str:

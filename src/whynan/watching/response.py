@@ -102,7 +102,8 @@ class Responder:
                 found = [findings.only_compiled(failure)]
             else:
                 found = [findings.not_reproduced(failure, history)]
-        return self._saver.add([findings.with_command(each, self._options) for each in found], failure)
+        found = [findings.with_command(each, self._options) for each in found]
+        return self._saver.add([findings.after(self._session.findings, each) for each in found], failure)
 
     def _dismiss(self, failure: Failure, *, was_replayed: bool) -> None:
         """Let the run go on as it is, since nothing shows that the suspect buffer's value was computed."""

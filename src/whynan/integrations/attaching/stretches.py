@@ -19,6 +19,7 @@ from whynan.integrations.attaching.calls import continues_a_graph
 from whynan.integrations.attaching.program import Program
 from whynan.ops.traits import pseudo_op
 from whynan.results.finding import BadValue, Finding
+from whynan.session.options import DEFAULT_EVIDENCE_BUDGET
 from whynan.session.traces import Trace
 from whynan.session.tracing import TracedBlock
 from whynan.symptoms.traced import TracedSymptom
@@ -38,6 +39,8 @@ MAX_CALLS = 32
 MAX_CALLS_AFTER_A_NAN = 256
 """The same, while a NaN may yet do harm, as in a total that is read when the evaluation is over."""
 MAX_OPS = 300_000
+START_BUDGET = 8 << 20
+"""The evidence budget while the run may be healthy, so that a job which fits in memory still does."""
 Explain = Callable[[TracedSymptom], list[Finding]]
 _MODEL_CALL = pseudo_op("forward")
 
@@ -57,7 +60,9 @@ class Stretch(Trace, Listener):
         self.ran_to_the_end = is_whole
         """Whether it has traced the whole program so far."""
         self._program, self._steps, self._on_stop = program, steps, on_stop
-        self._capture = Capture(self._options.evidence_budget, self._options.user_code, is_whole, bool(steps))
+        budget = self._options.evidence_budget
+        budget = START_BUDGET if steps and budget == DEFAULT_EVIDENCE_BUDGET else budget
+        self._capture = Capture(budget, self._options.user_code, is_whole, bool(steps))
         self._thread, self._first_op = threading.get_ident(), tick()
         self._counts: Counter[object] = Counter()
         self._calls: Counter[int] = Counter()
