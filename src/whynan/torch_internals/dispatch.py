@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch._C import DispatchKey
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 T = TypeVar("T")
@@ -213,7 +212,6 @@ def has_wrapper(types: tuple[type, ...]) -> bool:
     """Whether a subclass such as DTensor should take the op, so that its local ops arrive instead."""
     return any(
         kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
-        and not issubclass(kind, FakeTensor)
         for kind in types
     )
 

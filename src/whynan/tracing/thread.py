@@ -15,7 +15,7 @@ from whynan.graph.sites import Site
 from whynan.ops.traits import Op
 from whynan.results.finding import Phase
 from whynan.torch_internals.autograd import ENGINE_CODE, current_node
-from whynan.torch_internals.dispatch import Mode, recover_mode
+from whynan.torch_internals.dispatch import Mode, is_exporting, recover_mode
 from whynan.torch_internals.entry_points import optimizer_depth
 from whynan.torch_internals.patching import Function, Wrap
 from whynan.tracing.nodes import SITE, NodeSites, TracedBackward
@@ -98,12 +98,17 @@ class TracedThread(Mode):
         return "optimizer" if not in_closure and optimizer_depth() else "forward"
 
 
-def traced_thread() -> TracedThread | None:
-    """Return the state of the running thread, or None if it is not traced."""
+def traced_thread(*, even_in_export: bool = False) -> TracedThread | None:
+    """Return the state of the running thread, or None if it is not traced.
+
+    An export is not traced. Its tensors have no values, and a mere look at a size would fix that size.
+    """
     if torch.compiler.is_dynamo_compiling():
         return None
     thread: TracedThread | None = recover_mode()
-    return None if thread is None or thread.tracer.is_closed else thread
+    if thread is None or thread.tracer.is_closed:
+        return None
+    return thread if even_in_export or not is_exporting() else None
 
 
 def while_tracing(hook: Callable[..., Any]) -> Wrap:

@@ -7,7 +7,7 @@ from typing import Any
 from whynan.torch_internals.dispatch import stepped_aside
 from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Patches
-from whynan.tracing.thread import TracedThread, while_tracing
+from whynan.tracing.thread import traced_thread
 
 _EXPORTERS = (
     Patch.JIT_TRACE,
@@ -21,11 +21,15 @@ _EXPORTERS = (
 
 def install(patches: Patches) -> None:
     for patch in _EXPORTERS:
-        patches.wrap(patch, _export)
+        patches.wrap(patch, _stepping_aside)
 
 
-@while_tracing
-def _export(thread: TracedThread, export: Function, /, *args: Any, **kwargs: Any) -> Any:
-    thread.nodes.tag_newest()
-    with stepped_aside():
-        return export(*args, **kwargs)
+def _stepping_aside(export: Function) -> Function:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (thread := traced_thread(even_in_export=True)) is None:  # `make_fx` has entered its mode by now.
+            return export(*args, **kwargs)
+        thread.nodes.tag_newest()
+        with stepped_aside():
+            return export(*args, **kwargs)
+
+    return wrapper

@@ -18,6 +18,7 @@ from whynan.models import named_weights
 from whynan.ops.traits import pseudo_op
 from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Patches, lock
+from whynan.torch_internals.tensors import readable
 from whynan.tracing.nodes import SITE, TracedBackward
 from whynan.tracing.samples import Batch
 from whynan.tracing.thread import TracedThread, traced_thread, while_tracing
@@ -119,7 +120,8 @@ def _enter_model(thread: TracedThread, module: nn.Module, arguments: Any) -> _Mo
         scope = _first_scope(tracer, module, None if model is module else _first_scope(tracer, model, None))
         is_first = model not in tracer.names.models
         tracer.names.models[model] = None
-        inputs = [tensor for tensor in tensors_in(arguments) if not tensor.is_nested and tensor.dim()]
+        real = (tensor for tensor in tensors_in(arguments) if readable(tensor) is not None)
+        inputs = [tensor for tensor in real if not tensor.is_nested and tensor.dim()]
         batch = tracer.batches.identify(inputs, tick())
         # A loss module, or the second half of a model, goes on with the batch that is running.
         if batch or not any(tensor.grad_fn is not None for tensor in inputs[:1]):
