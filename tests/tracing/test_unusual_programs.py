@@ -281,3 +281,49 @@ def test_a_division_in_the_message_of_assert_close_is_no_finding():
     with whynan.trace() as session, pytest.raises(AssertionError):
         torch.testing.assert_close(torch.ones(2), torch.zeros(2))
     assert session.findings == []
+
+
+def test_a_torch_function_mode_sees_none_of_whynans_calls():
+    class Listing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func.__name__)
+            return func(*args, **(kwargs or {}))
+
+    def calls():
+        seen.clear()
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        with Listing():
+            model(torch.ones(3, 2)).sum().backward()
+            optimizer.step()
+        return list(seen)
+
+    seen = []
+    with whynan.trace():
+        traced = calls()
+    assert traced == calls()
+
+
+@pytest.mark.skipif(not hasattr(torch.overrides, "redispatch_function"), reason="this torch has none")
+def test_a_subclass_that_redispatches_is_read_and_pickled():
+    def program():
+        unwritten = torch.empty(1)  # While it has a label, the tracer looks at each read.
+        tensor = torch.ones(2).as_subclass(Redispatching)
+        return tensor.tolist(), len(pickle.dumps(tensor)) > 0, unwritten.numel()
+
+    assert_unchanged(program)
+
+
+class Redispatching(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return torch.overrides.redispatch_function(func, types, args, kwargs)
+
+
+def test_a_storage_with_a_size_but_no_memory_is_not_read():
+    program = """
+        borrow = torch.func.functionalize(lambda x: torch.ones(2).set_(x.untyped_storage()))
+        with whynan.trace():
+            print(borrow(torch.ones(2)).shape)
+    """
+    assert in_new_process(program) == "torch.Size([2])"

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from whynan.ops.table import spec_for, unknown_op
-from whynan.torch_internals.schemas import Schema, direct_call, schema_of
+from whynan.torch_internals.redispatch import direct_call
+from whynan.torch_internals.schemas import Schema, schema_of
 
 _WORKSPACE_ARGUMENTS = ("log_alpha", "logsumexp", "buffer")
 """Backward kernels take their forward kernel's workspace under these names."""

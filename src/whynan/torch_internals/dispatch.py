@@ -24,8 +24,11 @@ _mode_at = torch._C._get_dispatch_stack_at
 _push = torch._C._push_on_torch_dispatch_stack
 _set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
 _EXPORT_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
-_PRIVATE_GUARDS: tuple[Any, ...] = (torch._C._DisableFuncTorch, torch._C.DisableTorchFunctionSubclass)
+_PRIVATE_GUARDS: tuple[Any, ...] = (torch._C._DisableFuncTorch, torch._C.DisableTorchFunction)
 _CONJUGATE, _NEGATIVE, _ZERO = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
+
+is_redispatching: Callable[[], bool] = getattr(torch._C, "_peek_should_skip_torch_function", bool)
+"""Whether `torch.overrides.redispatch_function` has set its flag, which nearly any torch call uses up."""
 
 
 class Mode(TorchDispatchMode):
@@ -52,14 +55,6 @@ class Mode(TorchDispatchMode):
         for mode in reversed(above[:-1]):
             _push(mode)
 
-    def decompose(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run a composite op so that its parts reach this mode. Inference mode delivers it whole."""
-        try:
-            _push(self)
-            return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
-
 
 def innermost_mode() -> Any:
     """The last `Mode` pushed on this thread, or None. A handler does not see its own mode."""
@@ -83,7 +78,7 @@ class untraced:
 
     __slots__ = ("_depth", "_frame", "_grad_was_enabled", "_guards", "_modes", "_outer")
     is_private = False
-    """Whether to hide the block from torch.func transforms and from subclasses' `__torch_function__` too."""
+    """Whether to hide the block from torch.func transforms and from every `__torch_function__` too."""
 
     def __enter__(self) -> None:
         self._grad_was_enabled, self._depth = torch.is_grad_enabled(), mode_count()

@@ -2,33 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
-from torch.utils._pytree import tree_leaves
 
 # These update their running statistics without declaring it.
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats")
-_FAST_BINDINGS = (
-    "add.Tensor",
-    "sub.Tensor",
-    "mul.Tensor",
-    "mm",
-    "addmm",
-    "t",
-    "neg",
-    "sigmoid",
-    "sum.dim_IntList",
-)
 # Decomposed under a dispatch mode, these also compute singular vectors, which changes the rounding.
 _NOT_DECOMPOSED = (
     "nuclear_norm",
     *(f"linalg_{name}" for name in ("svdvals", "eigvalsh", "cond", "matrix_norm")),
 )
-_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor")
+COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor")
 
 
 @dataclass(frozen=True)
@@ -70,7 +57,7 @@ def schema_of(func: Any) -> Schema:
         is_pointwise=torch.Tag.pointwise in func.tags,
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
         is_composite=namespace == "aten" and name not in _NOT_DECOMPOSED and _is_only_composite(func.name()),
-        is_collective=namespace in _COLLECTIVES,
+        is_collective=namespace in COLLECTIVES,
         changes_only_metadata=torch.Tag.inplace_view in func.tags,
     )
 
@@ -88,30 +75,3 @@ def _is_only_composite(name: str) -> bool:
     )
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     return has(name, DispatchKey.CompositeImplicitAutograd) and not any(has(name, key) for key in own)
-
-
-def direct_call(func: Any) -> Any:
-    """Return the fastest callable for an operator. `torch.add` parses arguments faster than `torch.ops`."""
-    if type(func) is not torch._ops.OpOverload:
-        return func
-    namespace, _, name = func.name().partition("::")
-    if namespace not in ("aten", "profiler", *_COLLECTIVES) and _lacks_autograd_kernel(func.name()):
-        return functools.partial(_with_autograd, func._op)
-    return (
-        getattr(torch, name.partition(".")[0]) if namespace == "aten" and name in _FAST_BINDINGS else func._op
-    )
-
-
-def _lacks_autograd_kernel(name: str) -> bool:
-    kernels = ("Autograd", "AutogradCPU", "AutogradCUDA", "CompositeImplicitAutograd")
-    has = torch._C._dispatch_has_kernel_for_dispatch_key
-    return torch._C._dispatch_has_kernel(name) and not any(has(name, key) for key in kernels)
-
-
-def _with_autograd(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call an op whose gradient, if any, comes from the ops inside it. A handler runs with autograd off."""
-    tensors = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        for key in (DispatchKey.AutogradFunctionality, DispatchKey.ADInplaceOrView):
-            torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)  # until the handler returns
-    return operator(*args, **kwargs)

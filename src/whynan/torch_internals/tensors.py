@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from whynan import faults
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_address = torch._C._data_address  # type: ignore[attr-defined]  # Unlike `data_ptr`, it copies no lazy clone.
 
 
 def readable(tensor: Tensor) -> Tensor | None:
@@ -33,7 +34,8 @@ def readable(tensor: Tensor) -> Tensor | None:
         return tensor.values() if tensor.is_contiguous() else None
     if tensor.layout != torch.strided:
         return tensor._values() if tensor.is_sparse else tensor.values()
-    if tensor.numel() and not tensor.untyped_storage().nbytes():  # freed by FSDP; a read would segfault
+    # FSDP frees a storage, and functionalization makes one with no address. A read would segfault.
+    if tensor.numel() and not (tensor.untyped_storage().nbytes() and _address(tensor)):
         return None
     return tensor
 

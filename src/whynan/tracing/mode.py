@@ -28,6 +28,7 @@ from whynan.torch_internals.dispatch import (
     recover_mode,
     restore_lazy_keys,
 )
+from whynan.torch_internals.redispatch import numbers_as_tensors
 from whynan.tracing import propagation, special_ops
 from whynan.tracing.thread import TracedThread
 from whynan.tracing.tracer import Tracer, tick
@@ -51,36 +52,41 @@ class TracingMode(TracedThread):
     def __torch_dispatch__(
         self, func: Any, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: Any = _NO_KEYWORDS
     ) -> Any:
-        # The modes that are still on the stack lie beneath this one. NotImplemented would skip them.
-        if mode_count() and (is_exporting() or (has_wrapper(types) and has_other_modes())):
-            return func(*args, **kwargs)
-        if types and has_wrapper(types):
-            return NotImplemented
-        op = _known_op(id(func)) or op_for(func)
-        if op.may_redispatch:
-            restore_lazy_keys()
-        makes_nodes = _grad_enabled()
-        if (op.only_views and not makes_nodes) or func is _DETACH or self.tracer.is_closed:
-            return op.run(*args, **kwargs)
-        if self.nodes.newest is not None:
-            self.nodes.tag_newest()
         try:
-            frame = _frame(1)
-        except faults.ours(ValueError):  # A device's backward thread has no Python frames.
-            frame = None
-        if frame is None or frame.f_code is ENGINE_CODE:
-            if op.is_plain and not makes_nodes and self.backward is not None:
-                return self._run_backward_op(op, args, kwargs)
-            site = self.formula_site(op, current_node(), tick())
-        else:
-            site = self.site(op, frame)
-        if op.is_plain:
-            return self._run_plain_op(site, args, kwargs, makes_nodes)
-        if op.only_views and not self._labelled:
-            result = op.run(*args, **kwargs)
-            self.nodes.note(result, site)
-            return result
-        return special_ops.run(self, site, args, kwargs)
+            # The modes that are still on the stack lie beneath this one. NotImplemented would skip them.
+            if mode_count() and (is_exporting() or (has_wrapper(types) and has_other_modes())):
+                return func(*args, **kwargs)
+            if types and has_wrapper(types):
+                return NotImplemented
+            op = _known_op(id(func)) or op_for(func)
+            if op.may_redispatch:
+                restore_lazy_keys()
+            makes_nodes = _grad_enabled()
+            if (op.only_views and not makes_nodes) or func is _DETACH or self.tracer.is_closed:
+                return op.run(*args, **kwargs)
+            if self.nodes.newest is not None:
+                self.nodes.tag_newest()
+            try:
+                frame = _frame(1)
+            except faults.ours(ValueError):  # A device's backward thread has no Python frames.
+                frame = None
+            if frame is None or frame.f_code is ENGINE_CODE:
+                if op.is_plain and not makes_nodes and self.backward is not None:
+                    return self._run_backward_op(op, args, kwargs)
+                site = self.formula_site(op, current_node(), tick())
+            else:
+                site = self.site(op, frame)
+            if op.is_plain:
+                return self._run_plain_op(site, args, kwargs, makes_nodes)
+            if op.only_views and not self._labelled:
+                result = op.run(*args, **kwargs)
+                self.nodes.note(result, site)
+                return result
+            return special_ops.run(self, site, args, kwargs)
+        except faults.ours(RuntimeError, TypeError):
+            if (tensors := numbers_as_tensors(func, args)) is None:
+                raise
+        return func(*tensors, **kwargs)
 
     def _run_plain_op(
         self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any], makes_nodes: bool

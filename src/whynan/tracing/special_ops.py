@@ -13,6 +13,7 @@ from whynan.graph.evidence import Write
 from whynan.graph.sites import Site
 from whynan.results.finding import BadValue, Phase
 from whynan.torch_internals.dispatch import restore_version_counting
+from whynan.torch_internals.redispatch import decompose
 from whynan.torch_internals.tensors import base_of, readable, version
 from whynan.tracing import collectives, new_origins, propagation
 from whynan.tracing.origins import Flow, Origin, OriginKind
@@ -23,7 +24,7 @@ from whynan.values import all_finite, covers_storage, floats
 def run(thread: TracedThread, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run an op that is not plain, and record what it did."""
     op, tracer = site.op, thread.tracer
-    if op.schema.is_composite and (result := thread.decompose(op.func, args, kwargs)) is not NotImplemented:
+    if op.schema.is_composite and (result := decompose(thread, op.func, args, kwargs)) is not NotImplemented:
         return result
     copies: dict[int, Tensor] = {}
     count = args[0].numel() if op.spec.resizes else 0

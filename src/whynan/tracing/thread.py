@@ -15,7 +15,7 @@ from whynan.graph.sites import Site
 from whynan.ops.traits import Op
 from whynan.results.finding import Phase
 from whynan.torch_internals.autograd import ENGINE_CODE, current_node
-from whynan.torch_internals.dispatch import Mode, is_exporting, recover_mode
+from whynan.torch_internals.dispatch import Mode, is_exporting, is_redispatching, recover_mode
 from whynan.torch_internals.entry_points import optimizer_depth
 from whynan.torch_internals.patching import Function, Wrap
 from whynan.tracing.nodes import SITE, NodeSites, TracedBackward
@@ -102,8 +102,9 @@ def traced_thread(*, even_in_export: bool = False) -> TracedThread | None:
     """Return the state of the running thread, or None if it is not traced.
 
     An export is not traced. Its tensors have no values, and a mere look at a size would fix that size.
+    A call that a `__torch_function__` sends on has been through its hook already.
     """
-    if torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling() or is_redispatching():
         return None
     thread: TracedThread | None = recover_mode()
     if thread is None or thread.tracer.is_closed:
