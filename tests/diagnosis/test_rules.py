@@ -173,3 +173,30 @@ def test_an_op_without_a_rule_gets_its_line_and_no_invented_cause():
     finding = diagnose(program)
     assert finding.cause is None
     assert "no rule" in finding.explanation
+
+
+def test_an_overflow_is_of_the_operands_dtype_and_not_that_of_a_wider_out():
+    def program():
+        half = torch.tensor([4e4], dtype=torch.float16)
+        whynan.check(torch.add(half, half, out=torch.zeros(1, dtype=torch.float64)))  # origin
+
+    assert diagnose(program).headline == "a sum overflowed float16"
+
+
+def test_an_infinite_constant_inside_torch_is_not_put_down_to_the_program():
+    def program():
+        everywhere, part = (
+            torch.distributions.ContinuousBernoulli(T([0.3])),
+            torch.distributions.Uniform(0, 0.5),
+        )
+        whynan.check(torch.distributions.kl_divergence(everywhere, part))  # origin
+
+    assert "a constant inside torch" in diagnose(program).explanation
+
+
+def test_a_cast_out_of_float8_is_not_blamed_for_what_it_brings_to_light():
+    def program():
+        narrow = T([1e6]).to(torch.float8_e5m2)
+        whynan.check(narrow.float())  # origin
+
+    assert diagnose(program).headline == "inf was already in a float8_e5m2 tensor"

@@ -205,6 +205,8 @@ def _explain_input(finding: Finding, origin: Origin) -> Finding:
     elif finding.elements is None:
         headline = f"{op_phrase(origin.site)} was given {origin.value} as a Python number"
         explanation = "No torch op made it: it was computed in Python or NumPy before this line."
+        if not origin.site.direct:
+            explanation = "No torch op made it: it came from Python or NumPy, or is a constant inside torch."
         advice = "Check how the numbers that this line uses are computed."
         if origin.phase == "optimizer":
             headline = f"a setting of the optimizer is {origin.value}"

@@ -21,6 +21,20 @@ _LARGE = 100
 """Success on scaled-down operands counts as a sign of overflow only if some operand is above this."""
 
 
+def from_float8(failing: FailingOp) -> Diagnosis | None:
+    """A cast that widens a float8 tensor. Those are not scanned, so it only shows what was there."""
+    narrow = [each.dtype for each in failing.call.inputs() if each.is_floating_point() and each.itemsize == 1]
+    if not (failing.spec.casts and narrow) or torch.finfo(narrow[0]).max > torch.finfo(failing.dtype).max:
+        return None
+    name, limit = dtype_name(narrow[0]), torch.finfo(narrow[0]).max
+    return Diagnosis(
+        None,
+        f"{failing.value} was already in a {name} tensor",
+        "whynan does not look into float8 tensors, so it did not see the op that made this value.",
+        f"Check that the values which are cast to {name} are finite and within {number(limit)}.",
+    )
+
+
 def plain_overflow(failing: FailingOp) -> Diagnosis | None:
     """An op that can fail in no other way, once the rules for poles and domains have declined."""
     return _overflow(failing, _magnitude_in_float64(failing)) if failing.spec.total else None
@@ -64,7 +78,8 @@ def unexplained(failing: FailingOp) -> Diagnosis:
 
 
 def _overflow(failing: FailingOp, exact: float | None) -> Diagnosis:
-    spec, name, limit = failing.spec, dtype_name(failing.dtype), torch.finfo(failing.dtype).max
+    spec, dtype = failing.spec, _working_dtype(failing)
+    name, limit = dtype_name(dtype), torch.finfo(dtype).max
     if spec.name == "exp":  # the commonest overflow, so its threshold is worth knowing
         explanation = (
             f"exp(x) passes the end of {name}, {number(limit)}, once x is above {math.log(limit):.4g}."
@@ -75,7 +90,7 @@ def _overflow(failing: FailingOp, exact: float | None) -> Diagnosis:
         explanation = f"Its operands reach {number(largest)}, and a value on the way passed {number(limit)}."
     else:
         explanation = f"The result, or a value on the way to it, passed the end of {name}, {number(limit)}."
-    if failing.dtype == torch.float16:
+    if dtype == torch.float16:
         advice = "Do this op in float32, scale its operands down first, or use bfloat16 for its wider range."
     elif spec.grows_toward:
         advice = "Find why the exponent is so large; bound it, or stay in log space (logsumexp, softplus)."
@@ -84,6 +99,14 @@ def _overflow(failing: FailingOp, exact: float | None) -> Diagnosis:
     tiny_can_overflow = spec.poles or spec.family is Family.POWER
     bad_operand = failing.most_extreme() if tiny_can_overflow else failing.largest()
     return Diagnosis("overflow", f"{failing.op} overflowed {name}", explanation, advice, bad_operand)
+
+
+def _working_dtype(failing: FailingOp) -> torch.dtype:
+    """Return the dtype that overflowed. A pointwise op does not compute in that of a wider `out`."""
+    dtypes = {tensor.dtype for tensor in failing.call.inputs() if floats(tensor) is not None}
+    if failing.call.op.pointwise and failing.call.op.schema.outs and len(dtypes) == 1:
+        return min(dtypes.pop(), failing.dtype, key=lambda dtype: torch.finfo(dtype).max)
+    return failing.dtype
 
 
 def _largest_operand(failing: FailingOp) -> float | None:
