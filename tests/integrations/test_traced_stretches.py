@@ -48,6 +48,21 @@ def test_a_fault_in_the_set_up_is_named():
     assert is_marked(failure_of(program))
 
 
+@pytest.mark.parametrize("method", ["tolist", "numpy", "item", "__bool__"])
+def test_a_subclass_finds_a_method_in_the_table_that_it_made_in_the_set_up(method):
+    with attached():
+        table = {getattr(torch.Tensor, method): True}
+
+        class Answering(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, function, types, args=(), kwargs=None):
+                return table.get(function, False)
+
+        tensor = torch.zeros(()).as_subclass(Answering)
+        traced_steps(*learner())
+        assert getattr(tensor, method)() is True
+
+
 class Traced(torch.utils.data.Dataset):
     def __len__(self):
         return STEPS
@@ -83,7 +98,7 @@ class Logged(nn.Module):
 
     def forward(self, x):
         hidden = self.first(x.log())  # origin
-        return self.second(hidden * hidden.detach().abs().max().item() ** 0)
+        return self.second(hidden * hidden.detach().abs().max().item() ** 0 * len(x[0].tolist()))
 
 
 def compile_model(model, backend):

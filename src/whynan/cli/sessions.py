@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import multiprocessing
 import shlex
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -41,10 +40,7 @@ def observing(
     """Return what watches or traces the program."""
     if arguments.watch:
         from whynan.integrations.attaching import Attachment
-        from whynan.watching.run import on_new_run
 
-        if multiprocessing.parent_process():  # If it was forked, its parent's session would adopt this one.
-            on_new_run.clear()
         return Attachment(session, others_train)
     from whynan.session.traces import Trace
 

@@ -10,6 +10,7 @@ from whynan.errors import NonFiniteError, hide_own_frames
 from whynan.events.listener import Backward, hearing, progress
 from whynan.torch_internals.autograd import current_node
 from whynan.torch_internals.compiling import never_compiled
+from whynan.torch_internals.dispatch import is_exporting
 from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Shared
 
@@ -25,6 +26,8 @@ def _wrap_engine(run: Function) -> Function:
 
     @never_compiled
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_exporting():  # Even a look at a size would fix that size in the export.
+            return run(roots, *args, **kwargs)
         unscaled, progress.unscaled = progress.unscaled, []
         progress.backward_passes += 1
         backward = Backward(

@@ -124,7 +124,7 @@ class Recorder:
     def _end_job(self) -> None:
         self.before_job_ends()
         self._tracks.all.clear()
-        self._inner_loops, self._alerts, self._last_loss = InnerLoops(), {}, None
+        self._inner_loops, self._alerts, self._open.last_loss = InnerLoops(), {}, None
         self.forget()
 
     def before_backward(self, backward: Backward) -> list[Tensor]:
@@ -135,7 +135,8 @@ class Recorder:
         if not backward.accumulates and not _may_be_descent(backward):
             return []
         local = (readable(loss) for loss in backward.losses if loss.is_floating_point())
-        losses = [loss.detach().reshape(()).clone() for loss in local if loss is not None and loss.numel()]
+        copies = (loss.detach().clone() for loss in local if loss is not None and loss.numel())
+        losses = [loss.reshape(()) if loss.ndim else loss for loss in copies]
         if losses:
             self._inner_loops.note(self.steps.finished, self._user_code.innermost(sys._getframe()), losses[0])
         if not backward.accumulates:  # What `autograd.grad` is given is no step's loss.
@@ -184,7 +185,7 @@ class Recorder:
         optimizer = update.optimizer
         parameters = parameters_of(optimizer)
         gradients = {
-            id(p): g for p in parameters if p.grad is not None and (g := readable(p.grad)) is not None
+            id(p): g for p in parameters if (g := p.grad) is not None and (g := readable(g)) is not None
         }
         rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
         # A fused optimizer is handed gradients that still hold the GradScaler's scale.

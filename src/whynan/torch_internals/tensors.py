@@ -15,6 +15,11 @@ from whynan import faults
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _address = torch._C._data_address  # type: ignore[attr-defined]  # Unlike `data_ptr`, it copies no lazy clone.
+_keys_of = torch._C._dispatch_keys
+with torch.inference_mode(False):
+    _DENSE_CPU_KEYS = _keys_of(torch.empty(0, device="cpu"))
+number_in = torch._C.TensorBase.item
+"""`Tensor.item`, beneath any wrapper of it."""
 
 
 def readable(tensor: Tensor) -> Tensor | None:
@@ -22,6 +27,8 @@ def readable(tensor: Tensor) -> Tensor | None:
 
     That is a DTensor's shard, a sparse tensor's entries, or what a torch.func transform has wrapped.
     """
+    if type(tensor) in _PLAIN and _keys_of(tensor) == _DENSE_CPU_KEYS and tensor.untyped_storage().nbytes():
+        return tensor if _address(tensor) else None  # The usual case is settled at once.
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     if type(tensor) not in _PLAIN:

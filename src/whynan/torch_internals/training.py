@@ -33,6 +33,15 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
+def autocast_dtypes() -> list[tuple[str, torch.dtype]]:
+    """Return each type of device for which autocast is on, with its dtype."""
+    # The quick test leaves MPS out.
+    devices = torch._C._autocast_supported_devices() if torch._C._is_any_autocast_enabled() else ("mps",)
+    return [
+        (device, torch.get_autocast_dtype(device)) for device in devices if torch.is_autocast_enabled(device)
+    ]
+
+
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Run `copy_` on each pair, in one kernel where the device has one."""
     torch._foreach_copy_(targets, sources)

@@ -20,10 +20,10 @@ from whynan.errors import NonFiniteError, hide_own_frames
 from whynan.events.listener import Advance, Backward, Call, Listener, Update, progress
 from whynan.events.subscriptions import subscribed
 from whynan.integrations.attaching import inference
-from whynan.integrations.attaching.calls import ModelCall, harmed_outputs
+from whynan.integrations.attaching.calls import KeptCall, harmed_outputs
 from whynan.integrations.attaching.ending import end_steps
 from whynan.integrations.attaching.frameworks import Frameworks
-from whynan.integrations.attaching.program import Program
+from whynan.integrations.attaching.program import WatchedProgram
 from whynan.integrations.attaching.steps import ThreadSteps
 from whynan.integrations.attaching.stretches import FIRST_STEPS, Stretch, can_open
 from whynan.results.finding import Symptom
@@ -34,6 +34,7 @@ from whynan.torch_internals.dispatch import match_keys_to_modes, untraced
 from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Patches
 from whynan.torch_internals.samplers import BatchIndices, Indices, fetches_here
+from whynan.tracing.hooks import host_reads
 from whynan.tracing.thread import leave_closed_tracer, traced_thread
 from whynan.watching.run import State, WatchedRun, on_new_run
 from whynan.watching.snapshot import RandomState
@@ -57,7 +58,7 @@ class Attachment(Listener):
     def __init__(self, session: Session, others_train: Callable[[], bool]) -> None:
         """If `others_train` says so, it is no news that this process did not train."""
         self._session, self._others_train = session, others_train
-        self._program = Program(session)
+        self._program = WatchedProgram(session)
         self._frameworks = Frameworks(self._program, others_train)
         self._contain = self._program.contain
         self._process, self._main_thread = os.getpid(), threading.get_ident()
@@ -71,6 +72,7 @@ class Attachment(Listener):
         with contextlib.ExitStack() as exits:
             exits.callback((patches := Patches()).undo)
             patches.wrap(Patch.INFERENCE_EXIT, _matching_keys)
+            exits.enter_context(host_reads.HOOKS.held())
             exits.enter_context(subscribed(self))
             exits.enter_context(self._frameworks.attached())
             on_new_run.append(self._adopt)
@@ -116,7 +118,7 @@ class Attachment(Listener):
 
     def _sum_up(self) -> None:
         session, stretch = self._session, self._stretch
-        if self._trace_from is not None and not session.findings:
+        if self._trace_from is not None and not (session.findings or self._others_train()):
             session.note(f"the run ended before step {self._trace_from}, so --trace-from traced nothing.")
         is_all_traced = stretch is not None and stretch.ran_to_the_end
         if not (
@@ -135,7 +137,7 @@ class Attachment(Listener):
             session.note(f"skipped {skipped:,} {'step' if skipped == 1 else 'steps'} in all.")
 
     def _adopt(self, run: WatchedRun) -> None:
-        if run.session is self._session:
+        if run.session is self._session or os.getpid() != self._process:
             return
         # The program uses guard, watch or a callback itself, and has chosen what is to happen.
         self._session.adopt(run.session)
@@ -258,7 +260,7 @@ class Attachment(Listener):
         try:
             output = call()
         except Exception:
-            cut_short = ModelCall(module, args, kwargs, None)  # noqa: F841  # `ending` finds it in the traceback.
+            cut_short = KeptCall(module, args, kwargs, None)  # noqa: F841  # `ending` finds it in the traceback.
             raise
         finally:
             if steps is not None and was_listening:
@@ -294,7 +296,7 @@ class Attachment(Listener):
             return
         if self._has_failed_step():
             return
-        call = ModelCall(module, args, kwargs, None)
+        call = KeptCall(module, args, kwargs, None)
         self._stretches_left -= 1
         is_followed = threading.get_ident() == self._main_thread and can_open()
         if is_followed:

@@ -21,7 +21,7 @@ from whynan.results.finding import Symptom
 from whynan.symptoms import policy
 from whynan.symptoms.detector import active_detector
 from whynan.torch_internals.dispatch import untraced
-from whynan.torch_internals.training import has_forward_hooks
+from whynan.torch_internals.training import autocast_dtypes, has_forward_hooks
 from whynan.values import floats
 from whynan.watching.batch_copies import Arguments, positional_names
 from whynan.watching.snapshot import BufferCopies
@@ -29,10 +29,9 @@ from whynan.watching.training import accelerators_of
 
 MAX_OUTPUTS = 3
 """A model's first results are its loss, its logits or the like. A cache may follow, and is too large."""
-_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
-class ModelCall:
+class KeptCall:
     """One call of an outermost module. It holds the inputs, but not the module."""
 
     __slots__ = ("_autocast", "_grad_is_enabled", "_module", "args", "kwargs", "random")
@@ -40,8 +39,7 @@ class ModelCall:
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], random: Any) -> None:
         self._module, self.args, self.kwargs, self.random = weakref.ref(module), args, kwargs, random
         self._grad_is_enabled = torch.is_grad_enabled()
-        on = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
-        self._autocast = [(device, torch.get_autocast_dtype(device)) for device in on]
+        self._autocast = autocast_dtypes()
 
     @property
     def name(self) -> str:

@@ -12,9 +12,9 @@ from whynan.diagnosis.divergence import explain_overflow_error
 from whynan.distributed.store import own_rank
 from whynan.errors import NonFiniteError
 from whynan.frames import LIBRARY, USER, variables_of
-from whynan.integrations.attaching.calls import ModelCall, function_call
+from whynan.integrations.attaching.calls import KeptCall, function_call
 from whynan.integrations.attaching.inference import report_read
-from whynan.integrations.attaching.program import Program
+from whynan.integrations.attaching.program import WatchedProgram
 from whynan.integrations.attaching.steps import ThreadSteps
 from whynan.integrations.attaching.ways import Scene
 from whynan.session.remedies import Remedies
@@ -27,7 +27,7 @@ _Stack = list[tuple[FrameType, int]]
 """The frames of a traceback, outermost first, each with its line."""
 
 
-def end_steps(program: Program, steps: ThreadSteps, error: BaseException | None) -> None:
+def end_steps(program: WatchedProgram, steps: ThreadSteps, error: BaseException | None) -> None:
     """Check what no later step will. Raise a NonFiniteError if bad values are behind `error`."""
     watcher, session, read = steps.watcher, program.session, steps.held_read
     steps.stop()
@@ -85,12 +85,12 @@ def _holds_bad_values(stack: _Stack) -> bool:
         return any(policy.is_harmed(value) for value in values if issubclass(type(value), Tensor))
 
 
-def _scene(program: Program, steps: ThreadSteps, stack: _Stack) -> Scene:
+def _scene(program: WatchedProgram, steps: ThreadSteps, stack: _Stack) -> Scene:
     """Return what can be run again of the turn that an exception has left, in its innermost loop."""
     kept = (
         variables_of(frame).get("cut_short") for frame, _ in stack if frame.f_code.co_name == "call_model"
     )
-    scene = Scene(calls=[call for call in kept if isinstance(call, ModelCall)])
+    scene = Scene(calls=[call for call in kept if isinstance(call, KeptCall)])
     looping = [(at, loop) for at, (frame, line) in enumerate(stack) for loop in program.loops.at(frame, line)]
     own = [(at, loop) for at, loop in looping if loop is steps.loop]
     if not looping:

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from whynan.events.loaders import with_indices
-from whynan.integrations.attaching.program import Program
+from whynan.integrations.attaching.program import WatchedProgram
 from whynan.integrations.callbacks import Callback
 from whynan.torch_internals.import_hook import after_imports
 from whynan.torch_internals.patch_table import Patch
@@ -23,7 +23,7 @@ _TRAINERS = {
 
 
 class Frameworks:
-    def __init__(self, program: Program, others_train: Callable[[], bool]) -> None:
+    def __init__(self, program: WatchedProgram, others_train: Callable[[], bool]) -> None:
         self.callbacks: list[Callback] = []
         """Those of the trainings that are running."""
         self._program, self._others_train = program, others_train

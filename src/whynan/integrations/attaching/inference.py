@@ -16,8 +16,8 @@ from torch import Tensor
 from whynan import faults
 from whynan.distributed.store import is_in_a_job, own_rank
 from whynan.frames import HIDDEN, OURS, place_at, variables_of
-from whynan.integrations.attaching.calls import ModelCall
-from whynan.integrations.attaching.program import Program
+from whynan.integrations.attaching.calls import KeptCall
+from whynan.integrations.attaching.program import WatchedProgram
 from whynan.loops.source import Loop
 from whynan.results.finding import BadValue, Finding, Subject, Symptom
 from whynan.session.session import Session
@@ -33,8 +33,10 @@ from whynan.watching.snapshot import RandomState
 from whynan.watching.step import MicroBatch
 
 
-def symptom_of_read(program: Program, tensor: Tensor, value: float, was_finite: bool) -> Symptom | None:
-    """Return the symptom of a bad number that is being read, or None if values cannot tell that it is one."""
+def symptom_of_read(
+    program: WatchedProgram, tensor: Tensor, value: float, was_finite: bool
+) -> Symptom | None:
+    """Return the symptom of a bad number that is being read, or None if its value cannot tell."""
     frame, kinds = sys._getframe(), program.user_code
     while frame.f_code.co_name != "read_number" and frame.f_back is not None:
         frame = frame.f_back
@@ -88,7 +90,7 @@ def _unexplained(session: Session, symptom: Symptom, headline: str) -> Finding:
 class BadOutput:
     """A call of a model that has returned NaN or +inf. It is run again only if that turns out to matter."""
 
-    def __init__(self, session: Session, call: ModelCall) -> None:
+    def __init__(self, session: Session, call: KeptCall) -> None:
         self._session, self._call, self._step = session, call, session.steps.finished
         self._arguments = batch_copies.keep(call.arguments)
         self._findings: list[Finding] | None = None

@@ -23,7 +23,7 @@ MAX_ITEMS = 8
 _T = TypeVar("_T")
 
 
-class Program:
+class WatchedProgram:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.user_code = UserCode(session.options.user_code)

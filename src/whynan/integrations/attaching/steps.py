@@ -22,10 +22,10 @@ from torch.optim import Optimizer
 from whynan.events.listener import Backward, Update
 from whynan.frames import LIBRARY, USER, variables_of
 from whynan.integrations.attaching.by_hand import ManualUpdates
-from whynan.integrations.attaching.calls import ModelCall, continues_a_graph, function_call
+from whynan.integrations.attaching.calls import KeptCall, continues_a_graph, function_call
 from whynan.integrations.attaching.found_training import FoundTraining
 from whynan.integrations.attaching.inference import symptom_in
-from whynan.integrations.attaching.program import Program
+from whynan.integrations.attaching.program import WatchedProgram
 from whynan.integrations.attaching.replaying import ProgramWatcher
 from whynan.integrations.attaching.turn_state import Turn, TurnSaver
 from whynan.integrations.attaching.ways import Scene
@@ -53,7 +53,7 @@ MIN_UPDATES_PER_SCAN = 16
 class ThreadSteps:
     """Follows the training on one thread, and drives its watcher."""
 
-    def __init__(self, program: Program, on_read: Callable[[Symptom], None]) -> None:
+    def __init__(self, program: WatchedProgram, on_read: Callable[[Symptom], None]) -> None:
         """`on_read` gets each `held_read` that turns out to be no part of a failed or dropped step."""
         self.training = FoundTraining(program.optimizers)
         self.watcher = ProgramWatcher(self.training, program.session, program.batches.indices_of)
@@ -68,6 +68,8 @@ class ThreadSteps:
         self._manual = ManualUpdates(self._check)
         self._saver: tuple[Loop, TurnSaver, int] | None = None
         self._backward_loops: list[tuple[int, Loop]] = []
+        self._loop_of_update: Loop | None = None
+        """That of the last update. Until there is one, `loop` is only the innermost around a backward pass."""
         self._function: Any = None
         self._is_followed = self._is_in_update = False
         self._passes = self._updates = self._turns_begun = 0
@@ -90,7 +92,7 @@ class ThreadSteps:
         if self.watcher.is_in_micro_batch or self.training.optimizers:
             self._be_in_a_turn()
             self.turn.calls.append(
-                ModelCall(module, args, kwargs, TorchRandomState(self.training.accelerators))
+                KeptCall(module, args, kwargs, TorchRandomState(self.training.accelerators))
             )
 
     def before_backward(self, backward: Backward) -> None:
@@ -103,8 +105,11 @@ class ThreadSteps:
             return
         if is_manual and (stand_in := cast(Optimizer, self.training.by_hand)) not in self.training.optimizers:
             self._watch(stand_in)
-        around = itertools.islice(self._program.loops.around(sys._getframe()), MAX_LOOPS)
-        self._backward_loops = loops = [(id(frame), loop) for frame, loop in around]
+        self._backward_loops = loops = []
+        for frame, loop in itertools.islice(self._program.loops.around(sys._getframe()), MAX_LOOPS):
+            loops.append((id(frame), loop))
+            if loop is self._loop_of_update:
+                break
         if self._passes >= MAX_MICRO_BATCHES or all(loop is not self.loop for _, loop in loops):
             self._is_followed = self._is_in_update
             self.loop = next((loop for _, loop in loops if loop not in self._program.not_steps), None)
@@ -192,9 +197,10 @@ class ThreadSteps:
         return next((found for found in around if found[1] is wanted), None)
 
     def _find_loop_of_update(self) -> tuple[FrameType, Loop] | None:
+        self._loop_of_update = None
         for frame, loop in self._program.loops.around(sys._getframe()):
             if (id(frame), loop) in self._backward_loops:
-                self.loop = None if loop in self._program.not_steps else loop
+                self.loop = self._loop_of_update = None if loop in self._program.not_steps else loop
                 return None if self.loop is None else (frame, loop)
         return None
 

@@ -16,7 +16,7 @@ from whynan.errors import NonFiniteError
 from whynan.events.listener import Advance, Backward, Call, Listener, Update
 from whynan.events.subscriptions import subscribed
 from whynan.integrations.attaching.calls import continues_a_graph
-from whynan.integrations.attaching.program import Program
+from whynan.integrations.attaching.program import WatchedProgram
 from whynan.ops.traits import pseudo_op
 from whynan.results.finding import BadValue, Finding
 from whynan.session.options import DEFAULT_EVIDENCE_BUDGET
@@ -52,7 +52,7 @@ class Stretch(Trace, Listener):
     """
 
     def __init__(
-        self, program: Program, steps: int | None, *, is_whole: bool, on_stop: Callable[[], None]
+        self, program: WatchedProgram, steps: int | None, *, is_whole: bool, on_stop: Callable[[], None]
     ) -> None:
         """`is_whole` says that the program has made no tensor yet. `on_stop` is called before it raises."""
         super().__init__(program.session)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from whynan.batches import arrays_in
 from whynan.frames import variables_of
-from whynan.integrations.attaching.calls import ModelCall, holds_data
+from whynan.integrations.attaching.calls import KeptCall, holds_data
 from whynan.loops.source import Loop
 
 MAX_MODEL_CALLS = 4
@@ -58,7 +58,7 @@ class Turn:
     generators: list[tuple[Any, Any]] = field(default_factory=list)
     results: dict[str, Any] = field(default_factory=dict)
     """Once the turn is over, the data that its `last_assignments` gave."""
-    calls: deque[ModelCall] = field(default_factory=lambda: deque(maxlen=MAX_MODEL_CALLS))
+    calls: deque[KeptCall] = field(default_factory=lambda: deque(maxlen=MAX_MODEL_CALLS))
 
     def is_current(self, variables: Mapping[str, Any]) -> bool:
         """Return False if the loop has been round since, in turns that did not train and so went unseen."""

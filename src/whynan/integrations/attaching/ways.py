@@ -19,7 +19,7 @@ from torch import Tensor
 
 from whynan.batches import arrays_in
 from whynan.frames import variables_of
-from whynan.integrations.attaching.calls import ModelCall, holds_data
+from whynan.integrations.attaching.calls import KeptCall, holds_data
 from whynan.integrations.attaching.turn_state import MAX_MODEL_CALLS, Turn, TurnSaver
 from whynan.loops.body import run_body
 from whynan.loops.source import Loop
@@ -54,7 +54,7 @@ class Scene:
     line: int = 0
     """The line of the body that it has come to."""
     function: tuple[Callable[..., object], Arguments] | None = None
-    calls: Sequence[ModelCall] = ()
+    calls: Sequence[KeptCall] = ()
     """Those that an exception has cut short."""
 
 
@@ -157,7 +157,7 @@ def _by_function(failure: Failure, scene: Scene, indices_of: IndicesOf) -> Way |
     return Way([again], lambda batch: function(*batch.args, **batch.kwargs))
 
 
-def _by_model(failure: Failure, call: ModelCall, indices_of: IndicesOf) -> Way | None:
+def _by_model(failure: Failure, call: KeptCall, indices_of: IndicesOf) -> Way | None:
     if failure.is_suspicion and not call.is_harmless():
         return None
     last = failure.micro_batches[-1]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from whynan.ops.traits import pseudo_op
 from whynan.torch_internals.patch_table import Patch
-from whynan.torch_internals.patching import Function, Patches, Wrap
+from whynan.torch_internals.patching import Function, Shared, Wrap
 from whynan.tracing.control_flow import leaves_torch
 from whynan.tracing.observer import UseKind
 from whynan.tracing.origins import OriginKind
@@ -19,13 +19,6 @@ from whynan.tracing.thread import TracedThread, while_tracing
 
 _READ = pseudo_op("escape")
 _MAX_CALLERS = 12
-
-
-def install(patches: Patches) -> None:
-    patches.wrap(Patch.TOLIST, _noting(UseKind.TO_PYTHON))
-    patches.wrap(Patch.NUMPY, _noting(UseKind.TO_NUMPY))
-    patches.wrap(Patch.PICKLE, _noting(UseKind.SAVED))
-    patches.wrap(Patch.PRINT, _noting(UseKind.PRINTED))
 
 
 def _noting(kind: UseKind) -> Wrap:
@@ -49,3 +42,15 @@ def _is_for_torchs_own_error() -> bool:
     """Return whether a distribution is printing the tensor into the exception that it is about to raise."""
     modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
     return any(module.startswith("torch.distributions") for module in itertools.islice(modules, _MAX_CALLERS))
+
+
+HOOKS = Shared.wrapping(
+    {
+        Patch.TOLIST: _noting(UseKind.TO_PYTHON),
+        Patch.NUMPY: _noting(UseKind.TO_NUMPY),
+        Patch.PICKLE: _noting(UseKind.SAVED),
+        Patch.PRINT: _noting(UseKind.PRINTED),
+    }
+)
+"""A `__torch_function__` may keep these wrappers in a table, and must then be handed the same ones for good.
+So `whynan run --watch` holds them for the whole run."""

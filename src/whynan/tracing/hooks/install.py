@@ -38,10 +38,11 @@ def _install() -> None:
     with contextlib.ExitStack() as undo:
         patches = Patches()
         undo.callback(patches.undo)
-        for part in (exports, host_reads, optimizer_fast_path, threads, training):
+        for part in (exports, optimizer_fast_path, threads, training):
             part.install(patches)
         for listener in (training.TrainingTracking(), LoaderTracking(), _WorkerTracing()):
             undo.enter_context(subscribed(listener))
+        undo.enter_context(host_reads.HOOKS.held())
         undo.enter_context(external_tensors.hooked(patches))
         undo.enter_context(anomaly.suspended())
         _installed.push(undo.pop_all())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import weakref
@@ -12,20 +11,19 @@ from torch import nn
 
 from whynan.batches import tensors_in
 from whynan.events.listener import Backward, Listener, Update
+from whynan.events.modules import LEVELS_PER_RAISE, raise_recursion_limit
 from whynan.graph.scopes import Scope
 from whynan.graph.sites import place_of
 from whynan.models import named_weights
 from whynan.ops.traits import pseudo_op
 from whynan.torch_internals.patch_table import Patch
-from whynan.torch_internals.patching import Function, Patches, lock
+from whynan.torch_internals.patching import Function, Patches
 from whynan.torch_internals.tensors import readable
 from whynan.tracing.nodes import SITE, TracedBackward
 from whynan.tracing.samples import Batch
 from whynan.tracing.thread import TracedThread, traced_thread, while_tracing
 from whynan.tracing.tracer import Tracer, tick
 
-LEVELS_PER_RAISE = 32
-"""Each module call has one frame more under the tracer. So the recursion limit is raised once in so many."""
 _BACKWARD = pseudo_op("backward")
 _make = tuple.__new__
 
@@ -75,7 +73,7 @@ class TrainingTracking(Listener):
             depth = outer.depth + 1
             thread.scope = _make(Scope, (weakref.ref(module), outer, type(module), outer.layout, depth))
             if not depth % LEVELS_PER_RAISE:
-                _raise_recursion_limit(1)
+                raise_recursion_limit(1)
         elif thread.backward is None and not thread.is_loading:
             return thread, _enter_model(thread, module, (args, kwargs))
         else:
@@ -98,13 +96,7 @@ def _leave_scope(thread: TracedThread) -> None:
     if (scope := thread.scope) is not None:
         thread.scope = scope.outer if scope.depth else None
         if scope.depth and not scope.depth % LEVELS_PER_RAISE:
-            _raise_recursion_limit(-1)
-
-
-def _raise_recursion_limit(times: int) -> None:
-    """Add room for the wrappers' frames, and half as much again for those that handle an op."""
-    with lock, contextlib.suppress(RecursionError):  # The program may have lowered the limit meanwhile.
-        sys.setrecursionlimit(sys.getrecursionlimit() + times * LEVELS_PER_RAISE * 3 // 2)
+            raise_recursion_limit(-1)
 
 
 def _first_scope(tracer: Tracer, module: nn.Module, outer: Scope | None) -> Scope:
