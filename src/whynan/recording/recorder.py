@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from whynan import faults
 from whynan.events.listener import Backward, StepCounter, Update
 from whynan.frames import UserCode, place_at
-from whynan.models import ModelFinder, parameters_of
+from whynan.models import ModelFinder, parameters_of, steps_made
 from whynan.recording.activations import Activations, sample_activations
 from whynan.recording.batched_read import BatchedRead, rescale_inf_norms
 from whynan.recording.headroom import headroom
@@ -80,6 +80,8 @@ class Recorder:
         """Layers are named from `models`, or else from the modules that are found to own the parameters."""
         self.steps = steps
         self.writer = writer
+        self.lock = threading.RLock()
+        """Its owner holds this around each call, since all threads write to one history."""
         self._on_alert = on_alert
         self._user_code = UserCode(user_code)
         finder = ModelFinder(models)
@@ -110,6 +112,11 @@ class Recorder:
                 self._jobs.note_creation(optimizer, self._user_code.innermost(sys._getframe()))
         except faults.ours(Exception) as error:
             self._give_up(error)
+
+    def note_resume(self, optimizer: Optimizer) -> None:
+        """Go on from the optimizer's own count of its steps, if this job has yet to make one."""
+        if not any(track.log.rows for track in self._tracks):
+            self.steps.finished = max(self.steps.finished, steps_made(optimizer))
 
     def _end_job(self) -> None:
         self.before_job_ends()
@@ -285,12 +292,12 @@ class Recorder:
         fault = faults.describe(error)
         say(f"the history ends at step {self.steps.finished}, after a fault in whynan's recorder ({fault})")
 
-    def history(self) -> History:
-        """Return the history of the job that is running."""
+    def history(self, *, reads_tensors: bool = True) -> History:
+        """Return the history of the job that is running. Without `reads_tensors`, any thread may ask."""
         if self._fallback is not None and self._fallback.steps.finished and not self._tracks.all:
-            return self._fallback.history()
+            return self._fallback.history(reads_tensors=reads_tensors)
         tracks = [track for track in self._tracks if track.log.rows]
-        for track in tracks:
+        for track in tracks if reads_tensors else ():
             # The history is wanted even where the weights cannot be read, as on a device that has failed.
             with faults.suppress(RuntimeError), untraced(), torch.no_grad():
                 if (optimizer := track.optimizer()) is not None:
@@ -300,7 +307,7 @@ class Recorder:
             optimizers=tuple(track.record for track in tracks),
             series=tuple(series for index, track in enumerate(tracks) for series in track.series(index)),
             alerts=tuple(self._alerts.values()),
-            inner_loops=self._inner_loops.loops(in_lbfgs=self._tracks.has_lbfgs()),
+            inner_loops=self._inner_loops.loops(in_lbfgs=self._tracks.has_lbfgs()) if reads_tensors else (),
         )
 
 

@@ -26,10 +26,7 @@ class Session:
     def __init__(
         self, options: Options, *, models: Iterable[nn.Module] = (), step: int = 0, is_quiet: bool = False
     ) -> None:
-        """The history names layers from `models`, if any are given.
-
-        `step` counts the updates made already.
-        """
+        """The history names its layers from `models`, if any are given. `step` updates were made already."""
         remember_imported_modules()
         self.options = options
         self.steps = StepCounter(step)
@@ -63,6 +60,8 @@ class Session:
 
     def adopt(self, other: Session) -> None:
         """Count another session's results among this one's, as `run --watch` does with each watcher's."""
+        if other is self:
+            return
         other.may_print, other._dealt_with = self.may_print, self._dealt_with
         other.on_findings = self.on_findings
         self._adopted.append(other)
@@ -84,10 +83,16 @@ class Session:
     @property
     def history(self) -> History:
         """This run's history. Of several trainings, it is that of one that failed, or else the longest."""
+        return self.history_so_far(reads_tensors=True)
+
+    def history_so_far(self, *, reads_tensors: bool = False) -> History:
+        """Return `history`, by default without the last update and inner loops, so any thread may ask."""
         running = max(self.family, key=Session._priority)
         ended = [each._ended_job for each in self.family if each._ended_job]
         best = max(ended, key=lambda job: job[0], default=None)
-        return best[1] if best and best[0] >= running._priority() else running.recorder.history()
+        if best and best[0] >= running._priority():
+            return best[1]
+        return running.recorder.history(reads_tensors=reads_tensors)
 
     def _priority(self) -> tuple[bool, int]:
         """Rank the running job's history. Jobs that failed tie, so that the first finding's job wins."""
@@ -120,6 +125,12 @@ class Session:
             self.notes.append(message)
             if not self.is_quiet:
                 say_once(message)
+
+    def leave_unchecked(self, part: str, sentence: str) -> None:
+        """Say once that a part of the program is not watched."""
+        if part not in self.unchecked:
+            self.unchecked[part] = sentence
+            say_once(f"not checked: {sentence}")
 
     def _warn(self, alert: Alert) -> None:
         if not self.is_quiet:

@@ -20,8 +20,10 @@ class When(enum.Enum):
     TRACING = "While tracing, which includes the replay of a failed step"
     INDICES = "While following a DataLoader: `watch`, the callbacks and `whynan run --watch`"
     RUN = "Under `whynan run`"
+    RUN_REPORT = "Under `whynan run` with `--json` or `--html`"
+    WATCHED_PROGRAM = "Under `whynan run --watch`"
     RUN_WATCH = "Under `whynan run --watch`, once the program has imported the library"
-    FIX = "In the processes that `whynan fix` starts"
+    FIX = "In the processes that `whynan fix` and `--rerun` start"
     OVERLAY = "Under a scratch overlay, as in `whynan fix`, until the process ends"
     OVERLAY_LIBRARY = "Under a scratch overlay, once the program has imported the library"
 
@@ -58,8 +60,10 @@ class Patch(enum.Enum):
 
     OPTIMIZER_INIT = ("torch.optim:Optimizer", "__init__", When.TRACING,
         "Record where an optimizer is made. `whynan run --watch` finds optimizers by it too")
+    OPTIMIZER_LOAD = ("torch.optim:Optimizer", "load_state_dict", When.TRACING,
+        "Go on from a resumed optimizer's own count of steps. `whynan run --watch` does too")
     MODULE_CALL = ("torch.nn:Module", "_call_impl", When.TRACING,
-        "Know which module is running. A module hook would turn off the transformer's fast path")
+        "Know which module is running. A module hook would turn off the transformer's fast path. `whynan run --watch` uses it too")
     CUSTOM_NODE = ("torch.autograd.function:BackwardCFunction", "__init__", When.TRACING,
         "Tie a custom Function's node to its line")
     SGD = ("torch.optim.sgd:", "sgd", When.TRACING,
@@ -124,7 +128,7 @@ class Patch(enum.Enum):
         "The same; it is replaced only while the workers start")
 
     NEXT_BATCH = (f"{_LOADER}:_BaseDataLoaderIter", "__next__", When.INDICES,
-        "See each batch delivered, or deliver it again for a replay. Tracing uses it too")
+        "See each batch delivered. Tracing uses it too")
     START_LOADER = (f"{_LOADER}:DataLoader", "__iter__", When.INDICES,
         "Follow a new iterator's indices from its first batch")
     NEXT_INDICES = (f"{_LOADER}:_BaseDataLoaderIter", "_next_index", When.INDICES,
@@ -137,6 +141,24 @@ class Patch(enum.Enum):
     PATH_STATS = (_SOURCE_LOADER, "path_stats", When.RUN,
         "Keep the text of the user's modules, to quote them as they ran")
 
+    SET_HANDLER = ("_signal:", "signal", When.RUN_REPORT,
+        "Write the report before the program's handler of SIGTERM runs, or before the signal ends the process")
+    GET_HANDLER = ("_signal:", "getsignal", When.RUN_REPORT,
+        "Answer with the program's own handler")
+    SET_WAKEUP = ("signal:", "set_wakeup_fd", When.RUN_REPORT,
+        "Give way to the program's own wakeup descriptor")
+
+    ITEM = ("torch:Tensor", "item", When.WATCHED_PROGRAM,
+        "See a NaN or Inf read into Python, as a validation loss is")
+    FLOAT = ("torch:Tensor", "__float__", When.WATCHED_PROGRAM,
+        "The same")
+    BOOL = ("torch:Tensor", "__bool__", When.WATCHED_PROGRAM,
+        "See the program's own test of a loss fire, and so learn whether it leaves its loop for a NaN")
+    INFERENCE_EXIT = ("torch:inference_mode", "__exit__", When.WATCHED_PROGRAM,
+        "Let tracing begin or end inside such a block, which puts the dispatcher's state back")
+
+    COMPILED_ENTRY = ("torch._dynamo.eval_frame:", "_is_skip_guard_eval_unsafe_stance", When.RUN_WATCH,
+        "Stop tracing before compiled code runs")
     TRAINER_TRAIN = ("transformers.trainer:Trainer", "train", When.RUN_WATCH,
         "Add whynan's callback")
     LIGHTNING_FIT = ("lightning.pytorch.trainer.trainer:Trainer", "fit", When.RUN_WATCH,
@@ -144,9 +166,7 @@ class Patch(enum.Enum):
     PYTORCH_LIGHTNING_FIT = ("pytorch_lightning.trainer.trainer:Trainer", "fit", When.RUN_WATCH,
         "Add whynan's callback")
     ACCELERATE_SHARD = ("accelerate.data_loader:DataLoaderShard", "__iter__", When.RUN_WATCH,
-        "See each batch as the loop gets it, since this loader reads one ahead")
-    ACCELERATE_DISPATCHER = ("accelerate.data_loader:DataLoaderDispatcher", "__iter__", When.RUN_WATCH,
-        "The same")
+        "Know each batch's dataset indices, since this loader moves it and reads one ahead")
 
     SOURCE_TO_CODE = (_SOURCE_LOADER, "source_to_code", When.FIX,
         "Compile the edited text in place of the file's")
@@ -264,6 +284,8 @@ _OTHER_CHANGES = """\
 | Attributes on a Trainer, its optimizer, or Lightning's loops | the callbacks | See each step, and run it again |
 | A finder on `sys.meta_path` | `whynan run` | Start when the program imports torch or a framework |
 | `sys.argv`, `sys.path[0]` and `sys.modules["__main__"]` | `whynan run` | Run the program as python would |
+| A thread, a watchdog process, a handler of SIGTERM and the wakeup descriptor | `whynan run` with `--json` or `--html` | [Keep the report fresh](long-jobs.md#while-the-run-goes-on) |
+| A finder on `sys.meta_path`, and an attribute of `sys` whose finalizer starts the reruns | `--rerun` | Note each generator's first state, and [run the script again](long-jobs.md#--rerun) |
 | A `write` attribute on the stdout and stderr objects | `whynan run`, from the first `NonFiniteError` | See whether the program prints the report itself |
 | A `sitecustomize` on `PYTHONPATH`, a finder on `sys.meta_path`, and other modules' names for the functions above | a scratch overlay | Redirect files in each Python process, however a function was imported |
 | A search of the heap with `gc.get_objects` | tracing, watching | Find the model, DDP wrapper or Accelerator that nothing points to |

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from whynan.results.finding import Symptom
 from whynan.torch_internals.samplers import Indices
-from whynan.watching.snapshot import RandomState, Rollback
+from whynan.watching.snapshot import Rollback, TorchRandomState
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,10 @@ class MicroBatch:
     """One run of the loop body or of the guarded function. With accumulation, a step has several."""
 
     batch: Any
-    random: RandomState
+    random: TorchRandomState
     indices: Indices
+    turn: Any = None
+    """What else the owner needs to run it again."""
 
 
 class Reached(enum.IntEnum):
@@ -47,12 +49,16 @@ class Failure:
     """Whether any update went ahead earlier in the step."""
     scaler: GradScaler | None = None
     error: BaseException | None = None
+    is_in_update: bool = False
+    """Whether the optimizer made the bad value from finite gradients, and its update was taken back."""
     bad_weights: list[str] = field(default_factory=list)
     """This process's weights that have gone bad, or whose optimizer state has, since watching began."""
     has_lost_weights: bool = False
     """Whether any process has such weights, so that neither a replay nor a skip can help."""
     is_solitary: bool = False
     """Whether other ranks share the step and are not acting on this failure, so that it cannot be skipped."""
+    is_given_up: bool = False
+    """Whether the program has left its loop for it, so that there is no going on."""
     no_replay_reason: str | None = None
     """Why it cannot be replayed, or why its replay proves nothing."""
     rollbacks: list[Rollback] = field(default_factory=list)
@@ -73,7 +79,8 @@ class Failure:
 
     @property
     def can_be_skipped(self) -> bool:
-        return not (self.has_lost_weights or self.is_solitary) and self.symptom.kind != "scale"
+        is_too_late = self.has_lost_weights or self.is_given_up
+        return not (is_too_late or self.is_solitary) and self.symptom.kind != "scale"
 
 
 @dataclass
@@ -89,6 +96,8 @@ class Step:
     losses: list[Tensor] = field(default_factory=list)
     """Copies of those that have not been checked."""
     has_unchecked_gradients: bool = False
+    has_updated: bool = False
+    """Whether an update has gone ahead in it."""
     scaler: GradScaler | None = None
     failure: Failure | None = None
     """Once this is set, every further update is vetoed, unless it is only a suspicion."""
