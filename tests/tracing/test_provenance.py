@@ -140,18 +140,13 @@ def test_a_value_that_goes_through_python_keeps_its_origin():
     assert diagnose(program).cause == "divide-by-zero"
 
 
-GUESSES_WRONGLY = pytest.mark.xfail(
-    strict=True, reason="a round trip is guessed from shapes; see docs/limits.md"
-)
-
-
 @pytest.mark.parametrize(
     ("log", "shape"),
     [
         (lambda metric: print(metric.item()), (4, 3)),
         (lambda metric: print(metric.item()), (4,)),
         (lambda metric: metric.item(), (4, 3)),
-        pytest.param(lambda metric: metric.item(), (4,), marks=GUESSES_WRONGLY),
+        (lambda metric: metric.item(), (4,)),
     ],
 )
 def test_a_logged_nan_is_not_taken_for_bad_data_that_comes_in_later(log, shape):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 
 import torch
@@ -200,11 +201,14 @@ def _explain_input(finding: Finding, origin: Origin) -> Finding:
         )
     if origin.kind is OriginKind.MISSING:
         headline = "a NaN that was written on purpose was used as a number"
-        explanation = "This line marks values as missing. They were not all masked out before the arithmetic."
+        explanation = (
+            "The NaN is a constant of the program, such as marks a missing value, and this line puts it in a "
+            "tensor. It was not masked out before the arithmetic."
+        )
         advice = "Select the valid entries before computing with them."
     elif finding.elements is None:
         headline = f"{op_phrase(origin.site)} was given {origin.value} as a Python number"
-        explanation = "No torch op made it: it was computed in Python or NumPy before this line."
+        explanation = "No torch op made it: it came from Python or NumPy."
         if not origin.site.direct:
             explanation = "No torch op made it: it came from Python or NumPy, or is a constant inside torch."
         advice = "Check how the numbers that this line uses are computed."
@@ -217,6 +221,11 @@ def _explain_input(finding: Finding, origin: Origin) -> Finding:
         )
         explanation = "No torch op made it: it was already in the data that this line brings in."
         advice = "Find it with np.isfinite where the data is made, and drop or impute it there."
+    if origin.possibly_from and (left := place_of(origin.possibly_from)):
+        explanation = (
+            "It came from Python or NumPy, where whynan cannot follow it. Possibly it is the bad value that "
+            f"left torch at {os.path.basename(left.file)}:{left.line}, but only the timing suggests that."
+        )
     return replace(finding, cause="bad-input", headline=headline, explanation=explanation, fix=Fix(advice))
 
 

@@ -16,7 +16,7 @@ from whynan.tracing.labels import Derived, Label
 from whynan.tracing.observer import Use, UseKind
 from whynan.tracing.origins import Flow
 from whynan.tracing.tracer import Tracer
-from whynan.values import bad_mask, floats, worst_value
+from whynan.values import floats, worst_value
 
 _Sought = Literal["nan", "inf"]
 
@@ -39,8 +39,9 @@ def leaves_torch(tracer: Tracer, tensor: Tensor, site: Site, kind: UseKind | Non
     if kind and (flows := [flow for flow in flows if flow.is_computed]):
         values = floats(tensor)
         assert values is not None
-        value, count = worst_value(values.data), int(bad_mask(values.data).count_nonzero())
-        tracer.round_trips.depart(flows[0]._replace(value=value), site, tuple(values.shape), count)
+        value = worst_value(values.data)
+        if kind is not UseKind.PRINTED:
+            tracer.round_trips.depart(flows[0]._replace(value=value), site, values.data)
         tracer.observer.on_use(Use(kind, site, flows, value))
 
 

@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import cmath
 import math
-import re
 
 import torch
 from torch import Tensor
 
 from whynan.graph.calls import Call
 from whynan.graph.evidence import Evidence
-from whynan.graph.sites import Site, library_of, place_of
+from whynan.graph.sites import Site
 from whynan.results.finding import BadValue, Subject
-from whynan.sources import source_lines
 from whynan.torch_internals.autograd import current_node
 from whynan.tracing.elements import BadElements
 from whynan.tracing.labels import LabelStore, Share, uncovered
 from whynan.tracing.nodes import ORIGINS
 from whynan.tracing.origins import Flow, Origin, OriginKind
+from whynan.tracing.python_values import Made, Provenance
 from whynan.tracing.samples import Batch
 from whynan.tracing.thread import TracedThread
 from whynan.values import Index, all_finite, bad_mask, first_index, floats, worst_value
 
-_SPELLED = re.compile(r"(?<![a-z])(n?inf|infinity|infty|nan)(?![a-z])(?!_to_num)", re.IGNORECASE)
-_MASK_WORDS = re.compile(r"mask|bias|best|bound|limit|neg|fill|pad|min|max", re.IGNORECASE)
 _NOT_VALUES = ("p", "ord", "min", "max")
+_FILLS_WITH_ARGUMENT = ("full", "full_like", "new_full")
 
 
 def from_op(
@@ -56,7 +54,7 @@ def from_op(
                 name = next(filter(None, map(thread.tracer.names.of, call.written())), "")
                 origin.subject = Subject("tensor", name) if name else None
             origin.masks = masks
-            origin.is_log_of_mask = call.op.name == "log" and _is_zeros_and_infinities(output)
+            origin.may_be_mask = call.op.name == "log" and _is_zeros_and_infinities(output)
             origin.batch = _batch_of(thread, origin, call)
             if call.site.node is None and torch.is_grad_enabled():
                 thread.nodes.newest_origins.append(origin)
@@ -107,39 +105,52 @@ def from_number(thread: TracedThread, call: Call) -> Flow | None:
     if number is None:
         return None
     value = BadValue.of(math.nan if cmath.isnan(number) else math.copysign(math.inf, number.real))
-    if returning := _returning(thread, call.site, value, (), 1, call.only_moves):
-        return returning
-    if value == BadValue.NAN and call.only_moves and (defined := _defined_by_torch(thread, call.site)):
+    site = call.site
+    is_given = not call.only_moves or (site.direct and call.op.name in _FILLS_WITH_ARGUMENT)
+    made, departure = _provenance(thread, site, value, is_given)
+    if departure:
+        return departure.flow._replace(value=value)
+    if value == BadValue.NAN and call.only_moves and (defined := _defined_by_torch(thread, site)):
         return Flow.start(defined)
-    deliberate = (
-        value == BadValue.NEG_INF or (call.only_moves and value == BadValue.INF) or _is_spelled(call.site)
-    )
-    kind = (
-        OriginKind.OUTSIDE
-        if not deliberate
-        else OriginKind.MISSING
-        if value == BadValue.NAN
-        else OriginKind.MASK
-    )
-    return Flow.start(Origin(kind, call.site, value, thread.phase(call.site)))
+    if not call.only_moves:
+        is_deliberate = made is Made.CONSTANT
+    elif value == BadValue.NAN:
+        is_deliberate = made.is_written or _is_torchs_own(site)
+    else:  # Filling with an infinity is how a mask is made.
+        is_deliberate = made is not Made.COMPUTED
+    if is_deliberate:
+        kind = OriginKind.MISSING if value == BadValue.NAN else OriginKind.MASK
+        return Flow.start(Origin(kind, site, value, thread.phase(site)))
+    origin = Origin(OriginKind.OUTSIDE, site, value, thread.phase(site))
+    origin.may_be_mask = call.only_moves and value != BadValue.NAN
+    origin.possibly_from = _possibly_from(thread, site, value, (), made)
+    return Flow.start(origin)
 
 
 def from_outside(thread: TracedThread, call: Call, values: Tensor, subject: Subject | None = None) -> Flow:
     """Return the flow of bad values in a tensor made from NumPy, a list or a file."""
-    value = worst_value(values)
-    bad = bad_mask(values)
-    is_mask_like = (
-        value != BadValue.NAN and _looks_like_mask(values) and _may_be_meant(thread, call.site, value)
+    site, value = call.site, worst_value(values)
+    made, departure = _provenance_of_tensor(thread, site, values, value)
+    if departure:
+        flow = departure.flow._replace(value=value)
+        return flow.through(site, value, thread.phase(site), is_arithmetic=False)
+    looks_like_mask = value != BadValue.NAN and _looks_like_mask(values)
+    if value == BadValue.NAN:
+        is_marked = made in (Made.CONSTANT, Made.IN_COLLECTION) or (
+            site.op.name != "set" and _is_torchs_own(site)
+        )
+        kind = OriginKind.MISSING if is_marked else OriginKind.OUTSIDE
+    elif made is Made.CONSTANT or (looks_like_mask and _is_mask(thread, site, values, value, made)):
+        return Flow.start(Origin(OriginKind.MASK, site, value, thread.phase(site)))
+    else:
+        kind = OriginKind.OUTSIDE
+    flow = _found_in(thread, kind, site, values, bad_mask(values), subject, None)
+    is_lone_setting = values.dim() == 0 and made is not Made.COMPUTED
+    flow.origin.may_be_mask = looks_like_mask and (
+        made.is_written or is_lone_setting or _is_zeros_and_infinities(values)
     )
-    if returning := _returning(
-        thread, call.site, value, values.shape, int(bad.count_nonzero()), is_mask_like
-    ):
-        return returning.through(call.site, value, thread.phase(call.site), is_arithmetic=False)
-    is_literal = call.op.name != "set" and _is_spelled(call.site)
-    if is_mask_like or (is_literal and value != BadValue.NAN):
-        return Flow.start(Origin(OriginKind.MASK, call.site, value, thread.phase(call.site)))
-    kind = OriginKind.MISSING if is_literal else OriginKind.OUTSIDE
-    return _found_in(thread, kind, call.site, values, bad, subject, None)
+    flow.origin.possibly_from = _possibly_from(thread, site, value, values.shape, made)
+    return flow
 
 
 def from_untraced_write(
@@ -150,14 +161,17 @@ def from_untraced_write(
     if collective := delivering_collective(tracer.labels, call, operand):
         return Flow.start(Origin(OriginKind.RECEIVED, collective, value, thread.phase(collective)))
     subject = tracer.names.subject_of(operand)
-    if value != BadValue.NAN and _looks_like_mask(values):
+    looks_like_mask = value != BadValue.NAN and _looks_like_mask(values)
+    if looks_like_mask and bool(values.isneginf().any()):
         nowhere = call.site._replace(code=None, library=None, node=None)
         return Flow.start(Origin(OriginKind.MASK, nowhere, value, subject=subject))
     # If the whole program is traced, the values went round the dispatcher, and a copy is where they enter.
     enters = tracer.capture.whole_program and (call.only_moves or call.op.spec.casts)
     kind = OriginKind.OUTSIDE if enters else OriginKind.UNSEEN
     has_rows = thread.phase(call.site) == "forward" or (call.site.node and call.site.home.op.pointwise)
-    return _found_in(thread, kind, call.site, values, bad, subject, thread.batch if has_rows else None)
+    flow = _found_in(thread, kind, call.site, values, bad, subject, thread.batch if has_rows else None)
+    flow.origin.may_be_mask = looks_like_mask
+    return flow
 
 
 def flows_in(thread: TracedThread, tensor: Tensor, site: Site) -> list[Flow]:
@@ -199,11 +213,24 @@ def _found_in(
     return Flow.start(Origin(kind, site, worst_value(first), thread.phase(site), subject, elements=elements))
 
 
-def _returning(
-    thread: TracedThread, site: Site, value: BadValue, shape: Index, count: int, is_mask_like: bool
-) -> Flow | None:
-    flow = thread.tracer.round_trips.returning(site, value, shape, count, is_mask_like)
-    return None if flow is None or _is_spelled(site) else flow
+def _provenance(thread: TracedThread, site: Site, value: BadValue, is_given: bool) -> Provenance:
+    tracer = thread.tracer
+    return tracer.python_values.provenance(site, value, tracer.round_trips.able_to_become(value), is_given)
+
+
+def _provenance_of_tensor(thread: TracedThread, site: Site, values: Tensor, value: BadValue) -> Provenance:
+    if departure := thread.tracer.round_trips.of_tensor(values, value):
+        return Provenance(Made.RETURNED, departure)
+    if site.op.name == "set":  # This is how torch.load brings a tensor in, and the file may be any file.
+        return Provenance(Made.UNKNOWN)
+    return _provenance(thread, site, value, site.direct)
+
+
+def _possibly_from(
+    thread: TracedThread, site: Site, value: BadValue, shape: Index, made: Made
+) -> Site | None:
+    departure = thread.tracer.round_trips.possible(site, value, shape) if made is Made.UNKNOWN else None
+    return departure and departure.site
 
 
 def _defined_by_torch(thread: TracedThread, site: Site) -> Origin | None:
@@ -222,32 +249,25 @@ def _defined_by_torch(thread: TracedThread, site: Site) -> Origin | None:
     return origin
 
 
-def _is_spelled(site: Site) -> bool:
-    """Return whether the line itself says inf or nan."""
-    place = library_of(site) or place_of(site)
-    if place is None or not site.direct:
-        return place is not None and site.op.moves
-    return bool(_SPELLED.search(place.source.partition("#")[0]))
+def _is_torchs_own(site: Site) -> bool:
+    """Return whether torch's own code, and not the program's, filled a tensor with a value."""
+    return not site.direct and site.op.moves and bool(site.home.code or site.home.library)
 
 
-def _may_be_meant(thread: TracedThread, site: Site, value: BadValue) -> bool:
-    """Return whether infinities that look like a mask may have been written as one.
+def _is_mask(thread: TracedThread, site: Site, values: Tensor, value: BadValue, made: Made) -> bool:
+    """Return whether a tensor from outside that looks like a mask is one.
 
-    The values cannot tell: NumPy's log of an all-zero signal also gives nothing but -inf. So this reads the
-    text of the line and of its file.
+    Its values alone cannot tell: NumPy's log of an all-zero signal also gives nothing but -inf.
     """
-    place = place_of(site)
-    is_torchs_own = not (site.direct or thread.is_loading)
-    if (
-        place is None
-        or site.library
-        or is_torchs_own
-        or site.op.name == "set"
-        or _MASK_WORDS.search(place.source)
-    ):
+    if made is Made.COMPUTED:
+        return False
+    is_from_torch = site.op.name == "set" or not (site.direct or thread.is_loading)
+    if is_from_torch or site.library or site.code is None or made is Made.IN_COLLECTION:
         return True
-    in_file = any(_SPELLED.search(line) for line in source_lines(place.file) or ())
-    return value == BadValue.NEG_INF and in_file and not thread.is_loading
+    if value != BadValue.NEG_INF:
+        return False
+    is_fill = values.dim() == 0 and thread.tracer.python_values.assigns_item(site)
+    return made.is_written or is_fill or _is_zeros_and_infinities(values)
 
 
 def _is_zeros_and_infinities(values: Tensor) -> bool:

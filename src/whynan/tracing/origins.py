@@ -56,8 +56,13 @@ class Origin:
     """Set if the origin is in a DataLoader's worker."""
     visits: dict[tuple[object, ...], tuple[int, int]] = field(default_factory=dict)
     """For each expression that the value went through, by its site's key: how often, and the last clock."""
-    is_log_of_mask: bool = False
-    """Whether it is the logarithm of nothing but 0 and 1, which is one way to write a mask."""
+    may_be_mask: bool = False
+    """Whether its infinities may be meant, though no constant was seen: the logarithm of 0 and 1 is a mask.
+
+    It is blamed like any other origin if it does harm, but merely showing its infinities is no symptom.
+    """
+    possibly_from: Site | None = None
+    """For a value from outside, where one like it had left torch, if nothing else connects the two."""
     is_defined_nan: bool = False
     """Whether a torch function wrote a NaN constant as its answer.
 
@@ -126,6 +131,6 @@ class Flow(NamedTuple):
     @property
     def is_computed(self) -> bool:
         """Whether it is a result of arithmetic, as opposed to a mask, missing data or a handled value."""
-        is_log_mask = self.origin.is_log_of_mask and self.value == BadValue.NEG_INF
-        is_mask = self.origin.kind is OriginKind.MASK or is_log_mask
+        may_be_mask = self.origin.may_be_mask and self.value == self.origin.value
+        is_mask = self.origin.kind is OriginKind.MASK or may_be_mask
         return self.saw_arithmetic and not is_mask and not self.origin.is_handled

@@ -18,6 +18,7 @@ from whynan.tracing.evidence_store import EvidenceStore
 from whynan.tracing.labels import LabelStore
 from whynan.tracing.names import TensorNames
 from whynan.tracing.observer import Exporter, Observer
+from whynan.tracing.python_values import PythonValues
 from whynan.tracing.round_trips import RoundTrips
 from whynan.tracing.samples import DeliveredBatches
 from whynan.tracing.tape import Tape
@@ -68,6 +69,7 @@ class Tracer:
         self.called_models = CalledModels(self.tape)
         self.names = TensorNames(self.user_code)
         self.round_trips = RoundTrips()
+        self.python_values = PythonValues()
         self.bad_reads: deque[Call] = deque(maxlen=MAX_BAD_READS)
         """The latest calls that raised or read bad values, in case an exception needs explaining."""
         self.bad_results = 0
@@ -81,6 +83,7 @@ class Tracer:
         self.is_closed = True
         self.tape.trim(0)
         self.round_trips.clear()
+        self.python_values.clear()
         self.bad_reads.clear()
 
     def note_gap(self) -> None:
