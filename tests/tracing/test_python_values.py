@@ -102,6 +102,17 @@ def test_a_constant_is_followed_through_arguments_defaults_closures_and_modules(
     assert cause(lambda: shift(computed)) == "bad-input"
 
 
+def test_a_helper_is_judged_for_each_caller():
+    def shifted(by):
+        return leaf(1.0) + by  # origin
+
+    def program():
+        shifted(float("-inf"))
+        shifted(float(np.log(0.0))).backward()
+
+    assert diagnose(program).cause == "bad-input"
+
+
 @pytest.mark.parametrize(
     ("setup", "cause"),
     [

@@ -21,7 +21,7 @@ import numpy as np
 from whynan.graph.sites import Site
 from whynan.results.finding import BadValue
 from whynan.tracing import namespaces
-from whynan.tracing.bytecode import Bytecode, Assignment, Expression, Path
+from whynan.tracing.bytecode import Assignment, Bytecode, Expression, Path
 from whynan.tracing.namespaces import COLLECTIONS, NO_VALUE, NUMBERS, NUMPY, Found, Namespace, is_a
 from whynan.tracing.round_trips import Departure, stack_from
 
@@ -64,6 +64,8 @@ class PythonValues:
         self._bytecode: dict[int, Bytecode] = {}
         self._answers: dict[object, Provenance] = {}
         self._latest: dict[object, Provenance] = {}
+        self._constants: set[object] = set()
+        """The expressions whose value is a constant whoever calls them. Most masks are made by one."""
 
     def provenance(
         self, site: Site, value: BadValue, departures: Sequence[Departure], is_given: bool
@@ -76,6 +78,8 @@ class PythonValues:
         code, offset = site.home.library or (site.home.code, site.home.offset)
         if site.home is not site:  # A derivative is given the number that its forward op was.
             return self._latest.get((id(code), offset), _UNKNOWN)
+        if (id(code), offset, value) in self._constants:
+            return _CONSTANT
         if (frame := _running(code, offset)) is None:
             return _UNKNOWN
         key = (
@@ -87,10 +91,10 @@ class PythonValues:
         if (answer := self._answers.get(key)) is None:
             if len(self._answers) >= MAX_REMEMBERED:
                 self.clear()
-            answer = (
-                _BackwardSearch(self._read, value, site.step).of_frame(frame, departures, is_given)
-                or _UNKNOWN
-            )
+            search = _BackwardSearch(self._read, value, site.step)
+            answer = search.of_frame(frame, departures, is_given) or _UNKNOWN
+            if answer.made is Made.CONSTANT and not search.met_argument:
+                self._constants.add((id(code), offset, value))
             if answer.departure is None:
                 self._answers[key] = answer
         self._latest[id(code), offset] = answer
@@ -102,7 +106,7 @@ class PythonValues:
         return code is not None and self._read(code).assigns_item_at(offset)
 
     def clear(self) -> None:
-        self._bytecode, self._answers, self._latest = {}, {}, {}
+        self._bytecode, self._answers, self._latest, self._constants = {}, {}, {}, set()
 
     def _read(self, code: CodeType) -> Bytecode:
         if (bytecode := self._bytecode.get(id(code))) is None:
@@ -120,6 +124,7 @@ class _BackwardSearch:
         self._open: list[tuple[int, range]] = []
         """The expressions that the search is inside. A loop can lead back to one."""
         self._budget = MAX_EXPRESSIONS
+        self.met_argument = False
 
     def of_frame(self, frame: FrameType, left: Sequence[Departure], is_given: bool) -> Provenance | None:
         expression = self._read(frame.f_code).expression_at(frame.f_lasti)
@@ -224,10 +229,11 @@ class _BackwardSearch:
         self, names: Namespace, found: Found, offset: int, left: Sequence[Departure]
     ) -> Provenance | None:
         """Explain the value that a variable or an attribute has at `offset`."""
-        value = found.value
+        value, code = found.value, names.code
+        self.met_argument |= found.path[0] in _arguments(code)
         if any(value is constant for constant in _LIBRARY_CONSTANTS):
             return _CONSTANT if math.isnan(value) == self._is_nan else None
-        changes, is_inherited = self._read(names.code).reaching(found.path, offset)
+        changes, is_inherited = self._read(code).reaching(found.path, offset)
         answer = self._of_changes(names, changes, found.path, left)
         if answer is None and is_inherited:
             answer = self._from_elsewhere(names, found, left)
@@ -261,7 +267,7 @@ class _BackwardSearch:
         if name in code.co_freevars:
             outer = (each for each in _frames(sys._getframe()) if name in each.f_code.co_cellvars)
             return self._of_outer(next((f for f in outer if f.f_globals is names.globals), None), found, left)
-        if name not in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+        if name not in _arguments(code):
             return None
         if names.frame is None:  # Only a default has a value here.
             return _CONSTANT if type(found.value) is float else None
@@ -329,6 +335,10 @@ def _computes(expression: Expression, found: list[Found]) -> bool:
         return True
     uses_numpy = any(each.owner is np or each.value is NO_VALUE or is_a(each.value, NUMPY) for each in found)
     return expression.divides and uses_numpy
+
+
+def _arguments(code: CodeType) -> tuple[str, ...]:
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
 
 def _is_default(names: Namespace, name: str, caller: FrameType | None) -> bool:
