@@ -8,6 +8,7 @@ import types
 import numpy as np
 import pytest
 import torch
+from attached_runs import failure_of
 from traced_runs import assert_unchanged, diagnose, failure, leaf
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -100,6 +101,22 @@ def test_a_constant_is_followed_through_arguments_defaults_closures_and_modules(
     assert cause(lambda: shift(IMPOSSIBLE)) == "infinite-constant"
     assert cause(lambda: shift(settings.low)) == "infinite-constant"
     assert cause(lambda: shift(computed)) == "bad-input"
+
+
+def test_a_replayed_step_knows_a_constant_from_before_its_loop():
+    def train():
+        far = float("-inf")
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(30):
+            loss = model(torch.ones(2)).sum()
+            if step == 20:
+                loss = loss + far
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+    assert failure_of(train).cause == "infinite-constant"
 
 
 def test_a_helper_is_judged_for_each_caller():

@@ -262,6 +262,8 @@ class _BackwardSearch:
             return self._of_global(vars(found.owner), found, left)
         if found.owner is not None:
             return self._of_attribute(found, left)
+        if names.frame and (loop := _replayed_from(names.frame)):
+            return self._of_outer(loop, found, left)
         if names.is_global(name):
             return None if code.co_name == "<module>" else self._of_global(names.globals, found, left)
         if name in code.co_freevars:
@@ -357,6 +359,24 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def _replayed_from(frame: FrameType) -> FrameType | None:
+    """Return the frame of the loop whose body `frame` is replaying. A watcher compiles that by itself."""
+    code = frame.f_code
+    for outer in _frames(frame.f_back):
+        other = outer.f_code
+        is_namesake = other is not code and (other.co_filename, other.co_name) == (
+            code.co_filename,
+            code.co_name,
+        )
+        if (
+            is_namesake
+            and code.co_name != "<lambda>"
+            and any(line == frame.f_lineno for *_, line in other.co_lines())
+        ):
+            return outer
+    return None
 
 
 def _running(code: CodeType | None, offset: int) -> FrameType | None:
