@@ -525,3 +525,16 @@ def test_after_a_resume_steps_go_on_from_the_optimizers_count():
         loop_over_a_range(inputs(BAD), [], model, optimizer)
 
     assert failure_of(program).step == STEPS + BAD
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_an_infinity_from_an_earlier_step_is_not_taken_for_a_mask(shape):
+    def program():
+        model, optimizer = learner()
+        baseline = torch.zeros(shape)
+        for step, batch in enumerate(inputs()):
+            update(optimizer, (model(batch) - baseline).mean())
+            baseline = torch.full(shape, float(step != BAD)).log()
+
+    finding = failure_of(program)
+    assert finding.origin is None and finding.subject.name == "baseline"

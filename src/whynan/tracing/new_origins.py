@@ -162,7 +162,14 @@ def from_untraced_write(
         return Flow.start(Origin(OriginKind.RECEIVED, collective, value, thread.phase(collective)))
     subject = tracer.names.subject_of(operand)
     looks_like_mask = value != BadValue.NAN and _looks_like_mask(values)
-    if looks_like_mask and bool(values.isneginf().any()):
+    # A lone -inf may be an earlier step's result, so it is a mask only if it is used as one.
+    spec = call.op.spec
+    is_used_as_mask = spec.selects or spec.clamps or spec.in_log_space
+    if (
+        looks_like_mask
+        and value == BadValue.NEG_INF
+        and (is_used_as_mask or _is_zeros_and_infinities(values))
+    ):
         nowhere = call.site._replace(code=None, library=None, node=None)
         return Flow.start(Origin(OriginKind.MASK, nowhere, value, subject=subject))
     # If the whole program is traced, the values went round the dispatcher, and a copy is where they enter.
