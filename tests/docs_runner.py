@@ -13,6 +13,8 @@ from pathlib import Path
 import torch
 
 SECONDS = 120
+namespaces = []
+"""A script's objects are never freed, since torch can deadlock when it frees a DDP model on gloo."""
 
 
 def run(script):
@@ -24,7 +26,7 @@ def run(script):
     signal.alarm(SECONDS)
     sys.argv, sys.path[0] = [script.name], str(script.parent)
     try:
-        runpy.run_path(str(script), run_name="__main__")
+        namespaces.append(runpy.run_path(str(script), run_name="__main__"))
     except SystemExit as stop:
         return 1 if stop.code else 0
     except BaseException:

@@ -20,7 +20,9 @@ def outcomes(tmp_path_factory):
     jobs["sharded exception"] = (4, plain("watched.py", "exception", "fsdp"))
     for case in UNCHANGED:
         jobs[case] = (case[1], traced("training.py", case[0], *case[2:], 1, options=["--watch"]))
-    jobs["attached", "exception"] = (2, traced("training.py", "ddp", "exception", 0, 1, options=["--watch"]))
+    for wrapper in ("ddp", "fsdp"):
+        arguments = traced("training.py", wrapper, "exception", 0, 1, options=["--watch"])
+        jobs["attached exception", wrapper] = (2, arguments)
     jobs["attached", "study"] = (2, traced("training.py", "ddp", "study", 0, options=["--watch"]))
     jobs["plain study"] = (2, plain("training.py", "ddp", "study", 0))
     jobs["skipping"] = (2, traced("training.py", "ddp", "data", 0, options=["--watch", "--on-failure=skip"]))
@@ -131,10 +133,21 @@ def test_watching_only_one_rank_leaves_the_training_whole(outcomes):
 
 
 def test_an_exception_that_cannot_be_replayed_ends_the_job_as_it_would_have(outcomes):
-    for outcome in (outcomes["sharded exception"], outcomes["attached", "exception"]):
-        assert outcome.status == 1 and "probability tensor contains" in outcome.stderr
-        assert "whynan: " in outcome.stderr
-    assert "Rank 1 raised" in outcomes["sharded exception"].stderr
+    outcome = outcomes["sharded exception"]
+    assert outcome.status == 1 and "probability tensor contains" in outcome.stderr
+    assert "whynan: " in outcome.stderr and "Rank 1 raised" in outcome.stderr
+
+
+def test_an_unchanged_scripts_exception_before_any_collective_is_replayed_on_its_rank(outcomes):
+    outcome = outcomes["attached exception", "ddp"]
+    (found,) = outcome.report["findings"]
+    assert (outcome.status, found["rank"], found["origin"]["line"]) == (3, 0, line_of("forward"))
+
+
+def test_the_advice_to_trace_a_job_keeps_its_launcher(outcomes):
+    (found,) = outcomes["attached exception", "fsdp"].report["findings"]
+    assert (found["rank"], found["origin"]) == (0, None)
+    assert "launch the job again with `--trace-from 7`" in found["fix"]["text"]
 
 
 @pytest.mark.parametrize("case", UNCHANGED, ids=lambda case: "-".join(map(str, case)))

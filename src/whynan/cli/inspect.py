@@ -9,12 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from whynan.checkpoints.examining import examine
-from whynan.checkpoints.folders import checkpoints_at
-from whynan.checkpoints.stored import Unreadable
-from whynan.checkpoints.timeline import line_up
 from whynan.cli import FOUND, MISUSED
-from whynan.reports.checkpoints import checkpoint_lines, timeline_lines
 from whynan.reports.text import say, show
 from whynan.results.checkpoints import Flaw
 
@@ -30,6 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
+    from whynan.checkpoints.examining import examine
+    from whynan.checkpoints.folders import checkpoints_at
+    from whynan.checkpoints.stored import Unreadable
+    from whynan.checkpoints.timeline import line_up
+    from whynan.reports.checkpoints import checkpoint_lines, timeline_lines
+
     refused: list[str] = []
 
     @contextmanager

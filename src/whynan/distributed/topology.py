@@ -28,10 +28,10 @@ class Topology:
         self._wrappers = list(map(weakref.ref, wrappers))
         self._shared = {id(each) for wrapper in wrappers for each in wrapper.parameters()}
         self._shared.update(map(id, sharded))
-        self._issued: dict[str, int] = {}
+        self._issued: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def begin_step(self) -> None:
-        self._issued = {group.group_name: operations_issued(group) for group in all_groups()}
+        self._issued = weakref.WeakKeyDictionary({group: operations_issued(group) for group in all_groups()})
 
     def span(self) -> int:
         """Return how many ranks the step is tied to so far, this one included."""
@@ -39,7 +39,8 @@ class Topology:
 
     def reach(self) -> int:
         """Return the size of the largest group in which the step has issued a collective so far."""
-        used = (g for g in all_groups() if operations_issued(g) != self._issued.get(g.group_name, 0))
+        groups = {*all_groups(), *self._issued}  # A destroyed group still works for a model that holds it.
+        used = (group for group in groups if operations_issued(group) != self._issued.get(group, 0))
         return max((group.size() for group in used), default=1)
 
     def is_on_the_side(self, parameters: Sequence[Tensor]) -> bool:

@@ -10,15 +10,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from whynan.torch_internals.tensors import norms, number_in
-
-_CPU, _META = torch.device("cpu"), torch.device("meta")
+from whynan.torch_internals.tensors import norms
 
 
 class BatchedRead:
     """Deferred `.item()` calls. Use it with gradients disabled.
 
-    `scalars` and `norms` each return a list, which `complete` fills in. What is on the CPU is read at once.
+    `scalars` and `norms` each return a list of zeros, which `complete` fills in.
     """
 
     def __init__(self) -> None:
@@ -27,11 +25,9 @@ class BatchedRead:
     def scalars(self, tensors: Sequence[Tensor]) -> list[float]:
         results = [0.0] * len(tensors)
         for index, tensor in enumerate(tensors):
-            if tensor.is_cpu:
-                results[index] = float(number_in(tensor))
-            else:
-                scalar = tensor.reshape(()) if tensor.ndim else tensor
-                self._waiting[tensor.device].append((scalar, results, index))
+            self._waiting[tensor.device].append(
+                (tensor.reshape(()) if tensor.ndim else tensor, results, index)
+            )
         return results
 
     def norms(self, tensors: Sequence[Tensor]) -> list[float]:
@@ -40,22 +36,21 @@ class BatchedRead:
         for index, tensor in enumerate(tensors):
             kinds[tensor.device, tensor.dtype].append(index)
         for (device, _), indices in kinds.items():
-            sizes = () if device == _META else norms([tensors[index] for index in indices])
-            if device == _CPU:
-                for index, size in zip(indices, sizes, strict=True):
-                    results[index] = number_in(size)
-            elif sizes:
+            if device.type != "meta":
+                sizes = norms([tensors[index] for index in indices])
                 self._waiting[device] += zip(sizes, itertools.repeat(results), indices)
         return results
 
     def complete(self) -> None:
-        if not (groups := [entries for device, entries in self._waiting.items() if device.type != "meta"]):
-            return
-        vectors = [torch.stack([tensor for tensor, _, _ in entries]) for entries in groups]
-        first = vectors[0]
-        joined = torch.cat([vector.to(first.device) for vector in vectors]) if len(vectors) > 1 else first
-        for (_, results, index), value in zip(itertools.chain(*groups), joined.tolist(), strict=True):
-            results[index] = float(value)
+        # Moving a CPU value to an accelerator would wait for it, so each side is gathered apart.
+        on_cpu = [entries for device, entries in self._waiting.items() if device.type == "cpu"]
+        others = [entries for device, entries in self._waiting.items() if device.type not in ("cpu", "meta")]
+        for side in filter(None, (on_cpu, others)):
+            vectors = [torch.stack([tensor for tensor, _, _ in entries]) for entries in side]
+            first = vectors[0]
+            joined = torch.cat([vector.to(first.device) for vector in vectors]) if len(vectors) > 1 else first
+            for (_, results, index), value in zip(itertools.chain(*side), joined.tolist(), strict=True):
+                results[index] = float(value)
 
 
 def rescale_inf_norms(found: list[float], tensors: Sequence[Tensor]) -> None:

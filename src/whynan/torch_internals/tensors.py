@@ -18,8 +18,6 @@ _address = torch._C._data_address  # type: ignore[attr-defined]  # Unlike `data_
 _keys_of = torch._C._dispatch_keys
 with torch.inference_mode(False):
     _DENSE_CPU_KEYS = _keys_of(torch.empty(0, device="cpu"))
-number_in = torch._C.TensorBase.item
-"""`Tensor.item`, beneath any wrapper of it."""
 
 
 def readable(tensor: Tensor) -> Tensor | None:

@@ -81,16 +81,14 @@ def with_command(finding: Finding, options: Options) -> Finding:
     if not options.program or finding.origin or finding.divergence or finding.unexplained == "only-compiled":
         return finding
     if finding.subject is None:
-        command = command_to_trace(options, finding.step_in_all_jobs)
+        action = how_to_trace(options, finding.step_in_all_jobs)
         effect = "runs cheaply up to this step, and traces from there"
     elif own_rank() is None:
-        command, effect = (
-            f"whynan run --watch --rerun {options.program}",
-            "traces from as far back as it must",
-        )
+        action = f"run `whynan run --watch --rerun {options.program}`"
+        effect = "traces from as far back as it must"
     else:
-        command, effect = command_to_trace(options, 0), "traces every step"
-    return dataclasses.replace(finding, fix=Fix(f"To find the line, run `{command}`. That {effect}."))
+        action, effect = how_to_trace(options, 0), "traces every step"
+    return dataclasses.replace(finding, fix=Fix(f"To find the line, {action}. That {effect}."))
 
 
 def after(earlier: Sequence[Finding], finding: Finding) -> Finding:
@@ -102,8 +100,10 @@ def after(earlier: Sequence[Finding], finding: Finding) -> Finding:
     return finding.noted(f"It possibly follows from the finding at {where}, in step {known.step}.")
 
 
-def command_to_trace(options: Options, step: int) -> str:
-    return f"whynan run --watch --trace-from {step} {options.program}"
+def how_to_trace(options: Options, step: int) -> str:
+    if own_rank() is not None:  # The launcher's own command is not known.
+        return f"launch the job again with `--trace-from {step}` after `whynan run --watch`"
+    return f"run `whynan run --watch --trace-from {step} {options.program}`"
 
 
 def not_reproduced(failure: Failure, history: History) -> Finding:
@@ -157,6 +157,7 @@ def not_replayed(failure: Failure, history: History) -> Finding:
         headline="the step failed, and could not be replayed",
         unexplained="not-replayed",
         step=failure.step,
+        rank=own_rank() if failure.is_solitary else None,
         symptom=failure.symptom,
         explanation=f"{failure.no_replay_reason}. So the origin is unknown.",
         fix=Fix(advice),

@@ -66,7 +66,7 @@ class Peers:
     @property
     def has_communicated(self) -> bool:
         """Whether the step has issued a collective, which a replay would issue again."""
-        return self._topology is not None and is_in_a_job() and self._topology.reach() > 1
+        return self._topology is not None and self._topology.reach() > 1
 
     def can_agree_now(self, symptom: Symptom | None) -> bool:
         """Return whether a step that has come to no update can be judged, or must wait for the next vote."""

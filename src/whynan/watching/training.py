@@ -88,11 +88,9 @@ class GivenTraining(Training):
     """The models and the optimizers that the user has passed, which it checks and keeps."""
 
     def __init__(self, models: Models, optimizers: Iterable[Optimizers]) -> None:
+        modules = [] if models is None else _listed(models, nn.Module, "model")
         given = [optimizer for entry in optimizers for optimizer in _listed(entry, Optimizer, "optimizer")]
-        self._kept = (
-            [] if models is None else _listed(models, nn.Module, "model"),
-            list(dict.fromkeys(map(_innermost, given))),
-        )
+        self._kept = modules, list(dict.fromkeys(map(_innermost, given)))
         if not given:
             raise ValueError("whynan needs the optimizer: its update is what gets checked and vetoed")
         self.replace(*self._kept)

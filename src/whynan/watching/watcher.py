@@ -170,7 +170,7 @@ class Watcher:
             self.abandon(stopped, may_raise=False)
             raise stopped from None
         # Other processes would not join a replay, and a step that ran out of memory would do so again.
-        needs_others = not peers.alone and (self.has_trained or peers.has_communicated)
+        needs_others = peers.has_communicated or (self.has_trained and not peers.alone)
         if needs_others or self.no_replay_reason or not policy.may_be_provoked(error):
             self.abandon(error, may_raise=False)
             return False

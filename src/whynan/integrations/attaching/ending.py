@@ -21,7 +21,7 @@ from whynan.session.remedies import Remedies
 from whynan.session.session import Session
 from whynan.symptoms import policy
 from whynan.torch_internals.dispatch import untraced
-from whynan.watching.findings import command_to_trace
+from whynan.watching.findings import how_to_trace
 
 _Stack = list[tuple[FrameType, int]]
 """The frames of a traceback, outermost first, each with its line."""
@@ -64,8 +64,8 @@ def end_steps(program: WatchedProgram, steps: ThreadSteps, error: BaseException 
             failure, replay, may_raise=isinstance(error, Exception) and bool(replay and replay.findings)
         )
     elif is_suspect and not (replay or session.findings):
-        command = command_to_trace(session.options, session.steps.in_all_jobs)
-        session.note(f"saw no NaN or Inf behind this exception, but did not trace it. This will: {command}")
+        action = how_to_trace(session.options, session.steps.in_all_jobs)
+        session.note(f"saw no NaN or Inf behind this exception, but did not trace it. To do so, {action}.")
 
 
 def _explain_overflow(session: Session, error: OverflowError) -> None:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from whynan.distributed.store import is_in_a_job
 from whynan.errors import NonFiniteError
 from whynan.integrations.attaching.ways import Scene, Way, ways
 from whynan.results.finding import Symptom
@@ -89,6 +90,8 @@ class ProgramWatcher(Watcher):
             blank = MicroBatch(Arguments((), {}, ()), RandomState(self._training.accelerators), None)
             self._check.buffers_before.save(self._training.modules)
             failure.micro_batches = [blank]
+        if self.run.peers.has_communicated and not is_in_a_job():  # The program has destroyed its group.
+            failure.is_solitary = True
         if failure.is_solitary:
             failure.no_replay_reason = failure.no_replay_reason or "A replay would need the other ranks"
         elif self.run.peers.any(inside_compiled_call()):

@@ -69,7 +69,7 @@ class ThreadSteps:
         self._saver: tuple[Loop, TurnSaver, int] | None = None
         self._backward_loops: list[tuple[int, Loop]] = []
         self._loop_of_update: Loop | None = None
-        """That of the last update. Until there is one, `loop` is only the innermost around a backward pass."""
+        """That of the last update. Until there is one, `loop` is the innermost around a backward pass."""
         self._function: Any = None
         self._is_followed = self._is_in_update = False
         self._passes = self._updates = self._turns_begun = 0
