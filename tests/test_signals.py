@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader
 import whynan
 
 OWN_FOLDER = os.path.dirname(whynan.__file__)
-CALLED_BY_THE_COLLECTOR = ("__del__", "gc_callback")
-"""Python itself swallows what these raise. Hypothesis leaves a callback of that name installed."""
+CALLED_BY_THE_COLLECTOR = "gc_callback"
+"""Hypothesis leaves a callback of this name installed, and Python itself swallows what it raises."""
 
 
 class Preempted(RuntimeError):
@@ -62,7 +62,7 @@ class Interrupter:
         if (is_start or event == "c_return") and caller.f_code.co_filename.startswith(OWN_FOLDER):
             block = frame.f_back.f_code.co_qualname if code.co_name.startswith("__e") else ""
             point = (code.co_qualname, frame.f_lineno, frame.f_lasti, block)
-            if point not in self.points and code.co_name not in CALLED_BY_THE_COLLECTOR:
+            if point not in self.points and code.co_name != CALLED_BY_THE_COLLECTOR:
                 self.points.add(point)
                 self.last = point
                 signal.raise_signal(signal.SIGUSR1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
 from typing import Generic, TypeVar
 
@@ -11,10 +12,10 @@ _V = TypeVar("_V")
 
 
 class WeakMap(Generic[_K, _V]):
-    """Like `WeakKeyDictionary`, but keyed by identity, and running no Python code when a key dies.
+    """Like `WeakKeyDictionary`, but keyed by identity, and running no Python code when it or a key dies.
 
-    Python discards an exception that is raised in a weak reference's callback. That of a signal handler
-    would be lost if the signal came during one.
+    Python discards an exception that is raised in a finalizer or in a weak reference's callback. That of a
+    signal handler would be lost if the signal came during one.
     """
 
     def __init__(self) -> None:
@@ -47,5 +48,5 @@ class WeakMap(Generic[_K, _V]):
     def discard(self, key: _K) -> None:
         self.entries.pop(id(key), None)
 
-    def __del__(self) -> None:
-        self.entries.clear()  # The callbacks refer to the dict that holds them.
+    # The callbacks refer to the dict that holds them. This clears it to break the cycle, in C alone.
+    __del__ = property(operator.attrgetter("entries.clear"))
