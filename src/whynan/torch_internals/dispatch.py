@@ -175,7 +175,7 @@ def is_exporting() -> bool:
     """Return whether this thread's ops are being recorded into a graph, or run on fake tensors."""
     if torch._C._is_tracing():
         return True
-    return mode_count() > 0 and any(torch._C._get_dispatch_mode(key) is not None for key in _EXPORT_MODES)
+    return mode_count() > 0 and any(map(torch._C._get_dispatch_mode, _EXPORT_MODES))
 
 
 def restore_lazy_keys() -> None:
