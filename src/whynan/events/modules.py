@@ -20,7 +20,10 @@ LEVELS_PER_RAISE = 32
 
 
 def _wrap_call(call: Function) -> Function:
+    @only_inlined  # Or a strict export in torch 2.9 would name its parameters after this frame's argument.
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return call(module, *args, **kwargs)
         entered = []
         try:
             for listener in subscribers["enter_module"]:

@@ -35,7 +35,7 @@ def eager_execution(on_eager_call: Callable[[], None]) -> Iterator[None]:
         eager = False
 
         def notice() -> None:
-            if sys.modules[_EVAL_FRAME]._stance.stance == "force_eager":
+            if _is_eager():
                 on_eager_call()
 
         def go_eager() -> None:
@@ -60,6 +60,15 @@ def eager_execution(on_eager_call: Callable[[], None]) -> Iterator[None]:
         if _EVAL_FRAME in sys.modules:
             go_eager()
         yield
+
+
+def compiling_again() -> contextlib.AbstractContextManager[None]:
+    """Suspend `eager_execution`. In torch 2.9, a strict export obeys its stance and captures nothing."""
+    return _stance("default") if _is_eager() else contextlib.nullcontext()
+
+
+def _is_eager() -> bool:
+    return _EVAL_FRAME in sys.modules and sys.modules[_EVAL_FRAME]._stance.stance == "force_eager"
 
 
 @contextlib.contextmanager

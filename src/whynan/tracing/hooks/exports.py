@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from whynan.torch_internals.compiling import compiling_again
 from whynan.torch_internals.dispatch import stepped_aside
 from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Patches
@@ -29,7 +30,7 @@ def _stepping_aside(export: Function) -> Function:
         if (thread := traced_thread(even_in_export=True)) is None:  # `make_fx` has entered its mode by now.
             return export(*args, **kwargs)
         thread.nodes.tag_newest()
-        with stepped_aside():
+        with stepped_aside(), compiling_again():
             return export(*args, **kwargs)
 
     return wrapper

@@ -16,6 +16,7 @@ from whynan.graph.scopes import Scope
 from whynan.graph.sites import place_of
 from whynan.models import named_weights
 from whynan.ops.traits import pseudo_op
+from whynan.torch_internals.compiling import never_compiled
 from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Patches
 from whynan.torch_internals.tensors import readable
@@ -66,6 +67,7 @@ class TrainingTracking(Listener):
             thread.update = None
             thread.update_origins.clear()
 
+    @never_compiled
     def enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (thread := traced_thread()) is None:
             return None
@@ -81,12 +83,14 @@ class TrainingTracking(Listener):
             thread.scope = _first_scope(thread.tracer, module, first_run.scope if first_run else None)
         return thread, None
 
+    @never_compiled
     def leave_module(self, module: nn.Module, entered: Any) -> None:
         thread, call = entered
         _leave_scope(thread)
         if call is not None:
             _leave_model(thread, module, call)
 
+    @never_compiled
     def module_raised(self, module: nn.Module) -> None:
         if (thread := traced_thread()) and thread.scope and thread.scope.module() is module:
             _leave_scope(thread)
