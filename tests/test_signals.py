@@ -6,6 +6,7 @@ just those points, so the tests send a real signal from each of them in turn.
 
 import contextlib
 import dis
+import gc
 import os
 import signal
 import sys
@@ -34,6 +35,14 @@ def handler(faults_become_notes):
     before = signal.signal(signal.SIGUSR1, preempt)
     yield
     signal.signal(signal.SIGUSR1, before)
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    """Each trace searches the heap for its model, and these tests start a thousand."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 class Interrupter:
