@@ -10,6 +10,7 @@ import gc
 import os
 import signal
 import sys
+import weakref
 
 import pytest
 import torch
@@ -115,6 +116,17 @@ def assert_explained(work, point):
     assert (finding.origin.op, finding.origin.module, finding.phase) == ("log", None, "forward"), point
 
 
+def assert_a_loader_dies_with_its_loop():
+    model, optimizer, step = training(closure=False)
+    loader = DataLoader(GOOD, batch_size=2, num_workers=1)  # Workers draw their indices as it starts.
+    for batch in whynan.watch(loader, model, optimizer):
+        step(batch)
+    sampler = weakref.ref(loader.batch_sampler)
+    del loader
+    gc.collect()
+    assert sampler() is None
+
+
 def patched():
     step = torch.optim.SGD.step.__closure__
     return (
@@ -138,6 +150,7 @@ def test_under_the_tracer(capsys):
             nn.Identity()(GOOD)
             assert_explained(lambda: whynan.check((-GOOD).log()), interrupter.last)
     assert len(interrupter.points) > 300
+    assert_a_loader_dies_with_its_loop()
     assert "fault" not in (said := capsys.readouterr().err) and "could not" not in said
 
 
@@ -165,4 +178,5 @@ def test_under_a_watcher(entry, closure, capsys):
         train(-GOOD)
         assert guarded.skipped == skipped + 1 and model.layer.weight.isfinite().all(), interrupter.last
     assert len(interrupter.points) > 300
+    assert_a_loader_dies_with_its_loop()
     assert "fault" not in capsys.readouterr().err

@@ -40,6 +40,7 @@ class Server:
         return subprocess.CompletedProcess(arguments, status, stdout, stderr)
 
     def close(self):
+        self._process.kill()  # Its input has no end while a fork of this process lives.
         self._process.communicate()
 
 

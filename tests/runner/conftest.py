@@ -39,6 +39,7 @@ def server():
     environment |= {"TERM": "xterm", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     with subprocess.Popen(command, stdin=-1, stdout=-1, text=True, env=environment) as process:
         yield process
+        process.kill()  # Its input has no end while a fork of this process lives.
 
 
 @pytest.fixture

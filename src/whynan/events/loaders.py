@@ -49,12 +49,14 @@ def _collect_draws() -> Iterator[Draws]:
     Workers are given their first indices inside the iterator's constructor, before it can get an `IndexLog`.
     """
     draws: Draws = []
-    _collecting[id(draws)] = draws
+    key = id(draws)
+    _collecting[key] = draws
     try:
         with _DRAW_HOOK.held():
             yield draws
     finally:
-        del _collecting[id(draws)]
+        # A signal handler can raise after any call, and a list left here would keep every later loader alive.
+        del _collecting[key]
 
 
 def _wrap_next_indices(next_indices: Function) -> Function:
