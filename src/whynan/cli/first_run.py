@@ -85,8 +85,8 @@ class FirstRun:
     def _handover(self, has_stopped: bool) -> Handover:
         options = self._options
         arguments = ["--watch", *(f"--user-code={package}" for package in options.user_code)]
-        if options.on_failure == "skip":  # The steps that were dropped must be dropped again.
-            arguments += ["--on-failure", "skip"]
+        if options.on_failure:  # The steps that were dropped must be dropped again.
+            arguments += ["--on-failure", "skip" if options.on_failure == "skip" else "raise"]
         if options.evidence_budget is not None:
             arguments += ["--evidence-budget", str(options.evidence_budget)]
         return Handover(

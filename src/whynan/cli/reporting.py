@@ -66,11 +66,15 @@ class Reporter:
         session = self.session
         stopping = self.ending.findings if isinstance(self.ending, NonFiniteError) else ()
         findings = distinct([*(session.findings if session else ()), *self._drafted.values()])
+        if session and not _is_a_rank():  # A run that is killed has not recovered from these.
+            findings = distinct([*findings, *session.handling.held])
         known = {finding.key for finding in findings}
+        handled = list(session.handling.handled.values()) if session else []
         versions = {"whynan": __version__, "torch": getattr(sys.modules.get("torch"), "__version__", "")}
         family = session.family if session else []
         return Report(
             findings=(*(finding for finding in stopping if finding.key not in known), *findings),
+            handled=tuple(finding for finding in handled if finding.key not in known),
             notes=(*self.notes, *(session.all_notes if session else ())),
             unchecked=tuple(part for each in family for part in list(each.unchecked.values())),
             spikes=tuple(spike for each in family for spike in each.spikes),
@@ -107,6 +111,12 @@ class Reporter:
                     self._save_draft()
             except Exception as error:
                 self.note(f"could not save a finding before the end of the run ({faults.describe(error)})")
+
+    def save_held(self) -> None:
+        """Put the report on disk, since a finding has been held back or has turned out to be handled."""
+        if os.getpid() == self._pid and not _is_a_rank():
+            with self._drafting, faults.suppress(OSError):
+                self._save_draft()
 
     def _save_draft(self) -> None:
         if folder := self.parent or self.children:
@@ -213,3 +223,10 @@ class Reporter:
             self._autosave.close()
         if self.children and not self._is_finish_pending:
             self.children.remove()
+
+
+def _is_a_rank() -> bool:
+    """Return whether this process is one of a job, where a finding that was posted cannot be taken back."""
+    from whynan.distributed.store import own_rank
+
+    return own_rank() is not None

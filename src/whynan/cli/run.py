@@ -47,9 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--on-failure",
         choices=["raise", "warn", "skip", "pdb"],
-        default="raise",
-        help="stop the run (the default), report each origin once and go on, drop the step (with --watch), "
-        "or open the debugger",
+        help="stop at the first symptom, report each origin once and go on, drop the step (with --watch), "
+        "or open the debugger. By default the run stops unless the program handles the value itself",
     )
     parser.add_argument(
         "--user-code",

@@ -21,7 +21,8 @@ def new_session(arguments: argparse.Namespace) -> Session:
     own_package = [arguments.program[0].partition(".")[0]] if arguments.is_module else []
     mebibytes = arguments.evidence_budget
     options = Options(
-        on_failure=arguments.on_failure,
+        on_failure=arguments.on_failure or "raise",
+        lets_program_handle=arguments.on_failure is None,
         skip_spikes=arguments.skip_spikes,
         user_code=(*arguments.user_code, *own_package),
         evidence_budget=DEFAULT_EVIDENCE_BUDGET if mebibytes is None else mebibytes << 20,

@@ -15,6 +15,7 @@ from whynan.cli import FOUND
 from whynan.cli.reporting import Reporter
 from whynan.errors import NonFiniteError
 from whynan.reports.printing import print_finding
+from whynan.reports.verdict import describe_handled
 from whynan.results.finding import Finding
 from whynan.runner import ProgramError, exit_status
 from whynan.runner.caught_errors import noticing_printed_errors
@@ -51,6 +52,9 @@ class SupervisedProcess:
             raise
         except BaseException as error:
             reporter.ending = error
+        if reporter.session:
+            has_ended_well = reporter.ending is None or getattr(reporter.ending, "code", 1) in (0, None)
+            reporter.session.handling.conclude(has_ended_well=has_ended_well)
         if not (
             reporter.session or reporter.ending or reporter.children or reporter.parent or reporter.notes
         ):
@@ -63,7 +67,7 @@ class SupervisedProcess:
             from whynan.events.subscriptions import subscribed
 
             session = new_session(self._arguments)
-            session.on_findings = reporter.save_new
+            session.on_findings, session.handling.on_change = reporter.save_new, reporter.save_held
             if reporter.parent:
                 session.may_print = reporter.parent.claim_printing
             if reporter.parent and reporter.drafts:  # Most children never train, and have no history to lose.
@@ -98,6 +102,7 @@ class SupervisedProcess:
             if session:
                 session.print_new(session.findings)
             self._print_for_children()
+            self._tell_of_handled()
             return status
         exit_status(ending.__cause__)
         if session is None:
@@ -106,6 +111,12 @@ class SupervisedProcess:
         elif not ending.was_printed:
             session.print_stop([*ending.findings, *session.findings])
         return FOUND
+
+    def _tell_of_handled(self) -> None:
+        if self.reporter.parent is None and (handled := self.reporter.whole().handled):
+            from whynan.distributed.print_once import say_once
+
+            say_once(describe_handled(handled), "handled")
 
     def _print_for_children(self) -> None:
         """Print the findings whose errors were raised in a child, and then caught and not shown."""

@@ -83,6 +83,9 @@ class Listener:
     follows_indices = False
     """Whether `next_batch` needs to know the dataset indices, which takes more hooks."""
 
+    hears_ignored_code = False
+    """Whether it gets the events inside `whynan.ignore` too."""
+
     def hears_this_thread(self) -> bool:
         """Return whether the running thread's events are this listener's business."""
         return True
@@ -131,6 +134,9 @@ class Listener:
     def bad_number_read(self, tensor: Tensor, value: float, was_finite: bool) -> None:
         """A NaN or Inf is going to Python. If `was_finite`, the same code has read a finite number before."""
 
+    def finite_number_read(self) -> None:
+        """Some code whose last number was NaN or Inf has read a finite one."""
+
     def test_flipped(self) -> None:
         """Some code that takes the truth of a tensor, as `if loss.isnan()` does, has got another answer."""
 
@@ -162,7 +168,8 @@ def hearing(event: str) -> list[Listener]:
     """Return the listeners to tell of an event on this thread. A step that is being exported is none."""
     if is_exporting():
         return []
-    return [listener for listener in subscribers[event] if listener.hears_this_thread()]
+    listeners = [listener for listener in subscribers[event] if listener.hears_this_thread()]
+    return [each for each in listeners if each.hears_ignored_code] if progress.is_ignoring else listeners
 
 
 @dataclass
@@ -178,6 +185,8 @@ class ThreadProgress(threading.local):
     """The scaler whose `step` is running."""
     reached_optimizer: bool = False
     """Whether that call has gone on to `optimizer.step`."""
+    is_ignoring: bool = False
+    """Whether the thread is inside `whynan.ignore`."""
     module_depth: int = 0
     """How many module calls are running, if anyone listens for `call_model`."""
 

@@ -16,6 +16,8 @@ from whynan.torch_internals.patching import Function, Shared
 MAX_READERS = 4096
 _last_read: dict[tuple[int, int], bool] = {}
 """By a code object's `id` and an offset in it, the truth read there last, or True after a finite number."""
+_after_bad: set[tuple[int, int]] = set()
+"""The readers whose last number was not finite."""
 _FORMAT = Tensor.__format__.__code__
 
 
@@ -39,9 +41,15 @@ def _check(tensor: Tensor, value: object) -> None:
         return
     last = _last_read.get(reader := (id(caller.f_code), caller.f_lasti))
     if type(value) is float and value - value != 0:
+        _after_bad.add(reader)
         for listener in hearing("bad_number_read"):
             listener.bad_number_read(tensor, value, last is not None)
-    elif last is not (now := value is not False):
+        return
+    if _after_bad and reader in _after_bad:
+        _after_bad.discard(reader)
+        for listener in hearing("finite_number_read"):
+            listener.finite_number_read()
+    if last is not (now := value is not False):
         if last is not None or len(_last_read) < MAX_READERS:
             _last_read[reader] = now
         for listener in hearing("test_flipped") if last is not None else ():

@@ -23,6 +23,7 @@ _HOOKS: dict[str, tuple[Shared, ...]] = {
     "enter_module": (modules.HOOK,),
     "call_model": (modules.MODEL_HOOK,),
     "bad_number_read": (numbers.HOOK,),
+    "finite_number_read": (numbers.HOOK,),
     "test_flipped": (numbers.HOOK,),
     "before_compiled_call": (compiled.HOOK,),
     "next_batch": (loaders.BATCH_HOOK,),

@@ -29,7 +29,7 @@ from whynan.recording.writers import Writer, send
 from whynan.reports.text import say
 from whynan.results.finding import Place
 from whynan.results.history import Alert, History
-from whynan.torch_internals.autograd import is_transformed
+from whynan.torch_internals.autograd import is_transformed, leaves_behind
 from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.tensors import readable
 from whynan.weak_maps import WeakMap
@@ -168,7 +168,8 @@ class Recorder:
             is_active = track.log.rows and track.log.rows[-1].step >= self.steps.finished - EVERY
             if track.due and is_active and (optimizer := track.optimizer()):
                 parameters = parameters_of(optimizer)
-                track.look_for_leftovers(parameters)
+                if _adds_to_gradients(roots, parameters):
+                    track.look_for_leftovers(parameters)
                 wanted.update(id(parameter) for parameter in parameters if parameter.requires_grad)
         if self._open.is_first_pass:
             is_due = wanted or not self._tracks.all
@@ -343,3 +344,13 @@ def _may_be_descent(backward: Backward) -> bool:
     """
     at_leaves = all(getattr(each, "is_leaf", True) for each in backward.inputs)
     return not is_transformed() and not (backward.creates_graph and at_leaves)
+
+
+def _adds_to_gradients(roots: Sequence[Tensor], parameters: Sequence[Tensor]) -> bool:
+    """Return False for master copies of the weights, whose old gradients the program overwrites itself."""
+    with_gradient = {id(each) for each in parameters if each.grad is not None}
+    if not with_gradient or any(
+        hasattr(each, "device_mesh") for each in parameters
+    ):  # FSDP hides its leaves.
+        return True
+    return not set(map(id, parameters)).isdisjoint(map(id, leaves_behind(roots)))

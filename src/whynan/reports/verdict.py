@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from whynan.reports.paths import short_path
+from whynan.results.finding import Finding
 from whynan.results.report import Report
 
 
@@ -18,3 +22,18 @@ def verdict(report: Report) -> str:
             f"did not watch all of this run, and found {spikes if count else 'nothing'} in what it did watch"
         )
     return f"found {spikes}, but no NaN or Inf that matters" if count else "found no NaN or Inf that matters"
+
+
+def describe_handled(handled: Sequence[Finding]) -> str:
+    """Return the one line about the bad values that a program dealt with itself."""
+    first = handled[0]
+    place = first.origin or (first.symptom and first.symptom.place)
+    what = first.headline if first.origin or not first.symptom else first.symptom.text
+    where = f" ({short_path(place.file)}:{place.line})" if place else ""
+    others = {1: "", 2: ", and at 1 other place"}.get(
+        len(handled), f", and at {len(handled) - 1} other places"
+    )
+    return (
+        f"your program handled a NaN or Inf and went on: {what}{where}{others}. "
+        "With --on-failure raise it is reported in full."
+    )

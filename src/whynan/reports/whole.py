@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from whynan.reports import spikes, terminal
 from whynan.reports.text import Line
-from whynan.reports.verdict import verdict
+from whynan.reports.verdict import describe_handled, verdict
 from whynan.results.report import Report
 
 
@@ -17,6 +17,7 @@ def report_lines(report: Report) -> list[Line]:
     elif not report.findings:
         remarks.append(verdict(report))
     remarks += [f"not watched: {sentence}" for sentence in report.unchecked]
+    remarks += [describe_handled(report.handled)] if report.handled else []
     warnings = [alert.text for alert in report.history.alerts] if report.history else []
     # Warnings go first. Printed after the failure that they predicted, they would seem to predict another.
     blocks = [

@@ -20,6 +20,8 @@ MAX_DIMENSIONS = 64
 @dataclass(frozen=True, kw_only=True)
 class Report:
     findings: tuple[Finding, ...]
+    handled: tuple[Finding, ...] = ()
+    """Bad values that the program tested and discarded, before it went on with healthy work."""
     notes: tuple[str, ...] = ()
     """What whynan changed or could not do during the run."""
     unchecked: tuple[str, ...] = ()
@@ -51,10 +53,11 @@ def load(path: Path) -> Report:
         raise FormatError(f"{path} has a newer schema than {SCHEMA}: upgrade whynan to read it")
     try:
         report = codec.decode(Report, data, "report")
-        for index, finding in enumerate(report.findings):
-            if finding.elements and len(finding.elements.shape) > MAX_DIMENSIONS:
-                where = f"report.findings[{index}].elements.shape"
-                raise FormatError(f"{where} has more than {MAX_DIMENSIONS} dimensions")
+        for key, findings in (("findings", report.findings), ("handled", report.handled)):
+            for index, finding in enumerate(findings):
+                if finding.elements and len(finding.elements.shape) > MAX_DIMENSIONS:
+                    where = f"report.{key}[{index}].elements.shape"
+                    raise FormatError(f"{where} has more than {MAX_DIMENSIONS} dimensions")
     except FormatError as error:
         raise FormatError(f"{path} is not a valid whynan report: {error}") from None
     return report

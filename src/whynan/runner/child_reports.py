@@ -87,6 +87,7 @@ class ChildReports:
         return replace(
             own,
             findings=tuple(distinct(finding for each in (*left, own) for finding in each.findings)),
+            handled=tuple(distinct(finding for each in (own, *left) for finding in each.handled)),
             notes=tuple(dict.fromkeys(note for each in (own, *left) for note in each.notes)),
             spikes=tuple(dict.fromkeys(spike for each in (own, *left) for spike in each.spikes)),
             unchecked=tuple(dict.fromkeys(part for each in (own, *left) for part in each.unchecked)),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from whynan.batches import tensors_in
 from whynan.errors import NonFiniteError, hide_own_frames
+from whynan.events.listener import progress
 from whynan.frames import place_at
 from whynan.results.finding import Finding, Fix
 from whynan.symptoms import policy
@@ -41,7 +42,7 @@ def check(*tensors: Any) -> None:
 def _check(tensor: Tensor) -> None:
     if detector := active_detector():
         detector.check(tensor, lambda: policy.of_check(tensor))
-    elif traced_thread() is None and not all_finite([tensor]):
+    elif traced_thread() is None and not (progress.is_ignoring or all_finite([tensor])):
         caller = sys._getframe(2)
         symptom = replace(policy.of_check(tensor), place=place_at(caller.f_code, caller.f_lasti))
         advice = Fix("Run this under `whynan run` or `with whynan.trace():` to find the origin.")

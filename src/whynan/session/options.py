@@ -31,6 +31,8 @@ class WatchKeywords(TypedDict, total=False):
 @dataclass(frozen=True, kw_only=True)
 class Options:
     on_failure: OnFailure = "raise"
+    lets_program_handle: bool = False
+    """Whether a bad value that the program may test and discard is held back. See `handling.py`."""
     max_skips: int = 10
     skip_spikes: bool = False
     writer: Writer | None = None

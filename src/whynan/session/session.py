@@ -18,6 +18,7 @@ from whynan.reports.text import say
 from whynan.results.finding import Finding, distinct
 from whynan.results.history import Alert, History
 from whynan.results.spike import Spike
+from whynan.session.handling import Handling
 from whynan.session.options import Options
 from whynan.sources import remember_imported_modules
 
@@ -40,6 +41,7 @@ class Session:
         """What whynan changed or could not do."""
         self.unchecked: dict[str, str] = {}
         """For each part of the program that was not watched, a sentence that says so."""
+        self.handling = Handling(self.add_unhandled)
         self.job_stop = JobStop()
         self.skipped = 0
         """How many steps were dropped."""
@@ -144,8 +146,13 @@ class Session:
                 (self._fatal if is_fatal else self._nonfatal)[finding.key] = finding
                 new.append(finding)
         if new:
+            self.handling.forget([finding.key for finding in new])
             self.on_findings(new)
         return new
+
+    def add_unhandled(self, findings: Sequence[Finding]) -> None:
+        """Keep and print findings that were held back, and that the program has not dealt with after all."""
+        self.print_new(self.add(findings, is_fatal=False))
 
     def note(self, message: str) -> None:
         if message not in self.notes:

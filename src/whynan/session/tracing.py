@@ -17,6 +17,7 @@ from whynan.results.finding import Finding, Subject
 from whynan.results.history import History
 from whynan.session.explainer import Explainer
 from whynan.session.exporting import FindingExporter
+from whynan.session.holding import Holding
 from whynan.session.remedies import Remedies
 from whynan.session.session import Session
 from whynan.symptoms.detector import SymptomDetector
@@ -79,6 +80,8 @@ class TracedBlock:
             self.tracer, history or session.recorder.history, remedies or Remedies(options.capsule)
         )
         self._on_findings = on_findings
+        may_hold = options.lets_program_handle and not session.is_quiet  # A replay is to show the symptom.
+        self._holding = Holding(session, self.tracer, self.detector) if may_hold else None
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -90,6 +93,8 @@ class TracedBlock:
             if self._records:  # It comes first, so that a finding's history includes the failing step.
                 stack.enter_context(subscribed(TracedRecording(self.session.recorder, self.tracer)))
             stack.enter_context(subscribed(self.detector))
+            if self._holding:
+                stack.enter_context(subscribed(self._holding))
             stack.enter_context(trace_this_thread(self.tracer))
             if torch.is_anomaly_enabled():
                 self.session.note(anomaly.NOTE)
@@ -104,6 +109,10 @@ class TracedBlock:
 
     def _on_symptom(self, traced: TracedSymptom) -> None:
         findings = self.refine(self._explainer.explain(traced), traced)
+        if self._holding and findings:
+            if self._holding.holds(findings, traced):
+                return
+            findings = self.session.handling.as_first_seen(findings) if traced.is_fatal else findings
         self.session.add(findings, is_fatal=traced.is_fatal)
         if traced.seen.kind == "exception":
             self.behind_exception = findings

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from whynan.events.listener import Backward, Listener, Update
+from whynan.events.ignoring import was_ignored
+from whynan.events.listener import Backward, Listener, Update, progress
 from whynan.graph.sites import Site
 from whynan.models import parameters_of
 from whynan.ops.traits import pseudo_op
@@ -54,6 +55,8 @@ class SymptomDetector(Listener, Observer):
         """Set while a watcher will skip a bad step, so that what it can skip is not fatal."""
         self.is_scaling = False
         """Whether a GradScaler is in charge of the backward pass that is running, or that ran last."""
+        self.on_read: Callable[[Site], None] = lambda site: None
+        """Is called when a sound number or truth value goes to Python."""
         self._on_symptom = on_symptom
         self._weights_checked_at = 0
         self._bad_parameters: dict[int, Tensor] = {}
@@ -74,13 +77,26 @@ class SymptomDetector(Listener, Observer):
 
         self._look("check a tensor", find)
 
+    def check_gradients(self, weights: Iterable[Tensor]) -> None:
+        """Treat a bad gradient of any of these weights as a symptom, since an update is about to apply it."""
+
+        def find(thread: TracedThread) -> TracedSymptom | None:
+            site, bad = _here(thread), [(w, w.grad) for w in weights if not all_finite([w.grad])]
+            pairs = [(weight, gradient) for weight, gradient in bad if gradient is not None]
+            if not (flows := to_blame(flow for _, each in pairs for flow in flows_in(thread, each, site))):
+                return None
+            seen = policy.of_gradients(pairs, thread.tracer.names.of, (), None)
+            return TracedSymptom(seen, site, flows, is_at_update=True)
+
+        self._look("check the gradients", find)
+
     def finish(self, error: BaseException | None) -> None:
         """Make the last checks of a traced block, which `error` may be ending."""
         try:
             if error is None:
                 self._check_bad_parameters()
                 self.before_model()
-            elif policy.is_overwrite(error) and self._overwrite:
+            elif policy.is_overwrite(error) and self._overwrite and not was_ignored(error):
                 seen, site = policy.of_exception(error), self._overwrite.refused_at
                 self._report(TracedSymptom(seen, site, overwrite=self._overwrite))
             elif policy.may_be_provoked(error):
@@ -91,13 +107,15 @@ class SymptomDetector(Listener, Observer):
     def _look(self, task: str, find: _Find) -> None:
         """Run one check as whynan's own work, and report its symptom outside that, since reporting raises."""
         symptom = None
-        if thread := traced_thread():
+        if (thread := traced_thread()) and not progress.is_ignoring:
             with thread.tracer.own_work(task):
                 symptom = find(thread)
         if symptom is not None:
             self._report(symptom)
 
     def _report(self, traced: TracedSymptom) -> None:
+        if progress.is_ignoring:
+            return
         if self.watcher_skips and traced.seen.kind in _SKIPPABLE:
             traced = replace(traced, is_fatal=False)
         with plain_torch():
@@ -135,7 +153,7 @@ class SymptomDetector(Listener, Observer):
 
     def before_model(self) -> None:
         """Check every model's parameters, since a write through `.data` does not show that it reached one."""
-        if (thread := traced_thread()) and self._has_news(thread):
+        if (thread := traced_thread()) and not progress.is_ignoring and self._has_news(thread):
             self._check_bad_parameters()
             models = thread.tracer.names.models.live_keys()
             self._check_parameters([parameter for model in models for parameter in model.parameters()])
@@ -181,6 +199,9 @@ class SymptomDetector(Listener, Observer):
 
     # Values that leave torch or steer the program.
 
+    def on_sound_read(self, site: Site) -> None:
+        self.on_read(site)
+
     def on_use(self, use: Use) -> None:
         if all(_is_within_one_torch_call(flow.origin.site, use.site) for flow in use.flows):
             return  # `assert_close` divides by zero only to word its message.
@@ -220,7 +241,9 @@ def _loss_symptom(thread: TracedThread, backward: Backward) -> TracedSymptom | N
         # A root of several elements is an activation, which may hold a mask.
         if flows and (root.numel() == 1 or any(not flow.origin.is_low_priority for flow in flows)):
             seen = policy.of_losses([root])
-            return TracedSymptom(seen, site, to_blame(flows), roots=[root]) if seen else None
+            if seen is None:
+                return None
+            return TracedSymptom(seen, site, to_blame(flows), roots=[root], accumulates=backward.accumulates)
     return None
 
 

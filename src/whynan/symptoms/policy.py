@@ -24,6 +24,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from whynan import faults
 from whynan.errors import NonFiniteError
+from whynan.events.ignoring import was_ignored
 from whynan.results.finding import BadValue, Symptom
 from whynan.torch_internals.autograd import OVERWRITE_MESSAGE
 from whynan.values import all_finite, bad_mask, floats, worst_value
@@ -111,8 +112,9 @@ def of_exception(error: BaseException) -> Symptom:
 
 def may_be_provoked(error: BaseException | None) -> bool:
     """Return whether an exception is of a type that bad values can provoke."""
-    is_candidate = isinstance(error, Exception) and not isinstance(error, _NEVER_ABOUT_VALUES)
-    return is_candidate and not faults.is_from_signal(error)
+    if not isinstance(error, Exception) or isinstance(error, _NEVER_ABOUT_VALUES):
+        return False
+    return not (faults.is_from_signal(error) or was_ignored(error))
 
 
 def is_about_values(error: BaseException | None) -> bool:
@@ -137,3 +139,8 @@ def describe(subject: str, tensor: Tensor) -> str:
     count, total = int(bad_mask(values.data).count_nonzero()), values.numel()
     extent = "" if count == total else f" in {count:,} of {total:,} elements"
     return f"{subject} is {worst_value(values.data)}{extent}"
+
+
+def is_torchs(optimizer: object) -> bool:
+    """Return whether an optimizer is torch's own, which applies whatever gradients it is given."""
+    return type(optimizer).__module__.startswith("torch.optim")

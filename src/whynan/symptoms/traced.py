@@ -43,6 +43,10 @@ class TracedSymptom:
     overwrite: Overwrite | None = None
     roots: Sequence[Any] = ()
     """What was given to `backward`, for a bad loss or gradient."""
+    accumulates: bool = False
+    """Whether that was `backward`, and not `autograd.grad`."""
+    is_at_update: bool = False
+    """Whether an optimizer is about to apply the gradient."""
     updated: UpdatedWeight | None = None
     python_overflow: OverflowError | None = None
     """An error that no bad value provoked. It is a symptom only if the history ties it to the loss."""

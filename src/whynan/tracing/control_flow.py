@@ -58,6 +58,10 @@ def _follow_derived(tracer: Tracer, call: Call, tensor: Tensor, label: Label) ->
 
 def _follow_value(tracer: Tracer, call: Call, tensor: Tensor) -> None:
     spec, outputs = call.op.spec, call.outputs()
+    if call.site.direct and _is_a_test(call, tensor):
+        label = tracer.labels.label_of(tensor)
+        for flow in label.flows if label else ():
+            flow.origin.is_tested = True
     if spec.to_python:
         leaves_torch(tracer, tensor, call.site, UseKind.TO_PYTHON)
     elif spec.chooses:
@@ -78,6 +82,13 @@ def _follow_value(tracer: Tracer, call: Call, tensor: Tensor) -> None:
 def _tell(tracer: Tracer, kind: UseKind, site: Site, nans: list[Flow]) -> None:
     if nans:
         tracer.observer.on_use(Use(kind, site, nans, BadValue.NAN))
+
+
+def _is_a_test(call: Call, tensor: Tensor) -> bool:
+    """Return whether a call looks for bad values, or compares one number as a sampler does to reject it."""
+    if call.op.spec.compares:
+        return tensor.numel() == 1 or _tested_for(call) is not None
+    return call.op.spec.tests_finiteness
 
 
 def _tested_for(call: Call) -> _Sought | None:

@@ -141,6 +141,8 @@ class TracingMode(TracedThread):
                     kept, size, finite = _scan(site.op, result)
             else:
                 kept, size, finite = _scan(site.op, result)
+                if site.op.spec.to_python and not tracer.labels.any_labelled(args):
+                    tracer.observer.on_sound_read(site)
             operands = tuple([arg.data if isinstance(arg, Tensor) else arg for arg in args])
             tape = tracer.tape
             call = _make(Call, (site, operands, kwargs, kept, None, size + tape.overhead))

@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from whynan.events.listener import progress
 from whynan.graph.calls import Call
 from whynan.graph.evidence import Evidence
 from whynan.graph.sites import Site
@@ -53,7 +54,7 @@ def from_op(
                     continue
                 name = next(filter(None, map(thread.tracer.names.of, call.written())), "")
                 origin.subject = Subject("tensor", name) if name else None
-            origin.masks = masks
+            origin.masks, origin.is_handled = masks, progress.is_ignoring
             origin.may_be_mask = call.op.name == "log" and _is_zeros_and_infinities(output)
             origin.batch = _batch_of(thread, origin, call)
             if call.site.node is None and torch.is_grad_enabled():

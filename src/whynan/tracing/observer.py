@@ -44,6 +44,9 @@ class Observer:
 
     def on_use(self, use: Use) -> None: ...
 
+    def on_sound_read(self, site: Site) -> None:
+        """A number or a truth value that no bad value decided is going to Python."""
+
     def on_bad_parameters(self, parameters: Iterable[Tensor]) -> None:
         """An op has written bad values to these parameters."""
 

@@ -69,7 +69,11 @@ class Origin:
     Its evidence is that function's first op.
     """
     is_handled: bool = False
-    """Whether a GradScaler has skipped its step, or a reduction such as `nanmean` has left it out."""
+    """Whether the program expects it: a GradScaler skipped its step, `nanmean` left it out, or it was made
+    inside `whynan.ignore`. Merely showing it is then no symptom.
+    """
+    is_tested: bool = False
+    """Whether the program or a library has tested one of its elements for being finite."""
 
     @property
     def is_low_priority(self) -> bool:

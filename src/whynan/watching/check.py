@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from torch.optim import LBFGS, Optimizer
 
 from whynan import faults
-from whynan.events.listener import Backward, Listener, Update
+from whynan.events.listener import Backward, Listener, Update, progress
 from whynan.models import parameters_of
 from whynan.recording.by_hand import ByHand
 from whynan.recording.spikes import Leap
@@ -22,9 +22,10 @@ from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.samplers import Indices
 from whynan.values import all_finite
 from whynan.watching import batch_copies
+from whynan.watching.dropped_steps import DroppedSteps
 from whynan.watching.run import WatchedRun
 from whynan.watching.snapshot import BufferCopies, RandomState, Rollback
-from whynan.watching.step import Failure, MicroBatch, Reached, Step
+from whynan.watching.step import MAX_MICRO_BATCHES, Failure, MicroBatch, Reached, Step
 from whynan.watching.training import Training
 
 MANY_VETOES = 100
@@ -39,12 +40,12 @@ def _own_work(
 ) -> Callable[Concatenate[StepCheck, _P], _T | None]:
     """Hide a method's ops from any tracer.
 
-    After a bug in one such method, they all do nothing and give None.
+    After a bug in one such method, they all do nothing and give None. So they do inside `whynan.ignore`.
     """
 
     @functools.wraps(method)
     def contained(self: StepCheck, /, *args: _P.args, **kwargs: _P.kwargs) -> _T | None:
-        if self.is_disabled:
+        if self.is_disabled or progress.is_ignoring:
             return None
         try:
             with untraced(), self._session.recorder.lock:
@@ -71,6 +72,7 @@ class StepCheck(Listener):
         """It is set by a bug of its own. The ranks still vote then, or the others would wait for ever."""
         self._training, self._run, self._options = training, run, options
         self._session, self._peers = run.session, run.peers
+        self.dropped = DroppedSteps(run.session)
         self._thread = threading.get_ident()
         self._micro_batches_begun = 0
         self._weights_are_due = False
@@ -133,6 +135,11 @@ class StepCheck(Listener):
     def before_backward(self, backward: Backward) -> None:
         if backward.accumulates and not backward.is_nested:
             step = self.step
+            if step.doubted and all_finite(each.grad for each in self._training.parameters()):
+                self.dropped.add(step.doubted)
+                step.doubted, step.losses = None, []
+                del step.micro_batches[:-1]
+                self._session.recorder.forget()
             step.reached, step.scaler = max(step.reached, Reached.BACKWARD), backward.scaler
             step.has_unchecked_gradients = True
             step.losses += self._session.recorder.before_backward(backward)
@@ -142,7 +149,7 @@ class StepCheck(Listener):
         # A line search moves the weights between its closure calls, before a later one can fail. SAM moves
         # them before its only call, along gradients that it was given.
         optimizer = update.optimizer
-        is_torchs = type(optimizer).__module__.startswith("torch.optim") or isinstance(optimizer, ByHand)
+        is_torchs = policy.is_torchs(optimizer) or isinstance(optimizer, ByHand)
         has_gradients = not is_torchs and self.step.reached is Reached.BACKWARD
         may_move_first = has_gradients or isinstance(optimizer, tuple(self._calls_closure_again))
         self._checks_result = not is_torchs and self._peers.alone and Rollback.is_cheap(optimizer)
@@ -202,7 +209,9 @@ class StepCheck(Listener):
         self.step.updates[id(update.optimizer)] += 1
         made = self._session.steps.finished
         self._session.recorder.after_update(update)
-        self.step.has_updated |= self._session.steps.finished > made
+        if self._session.steps.finished > made:
+            self.step.has_updated = True
+            self.dropped.after_update()
 
     def _check_result(self, update: Update) -> None:
         """Take back an update that has made a weight bad, so that a replay can show the line that did."""
@@ -217,9 +226,16 @@ class StepCheck(Listener):
 
     # The checks that the owner asks for, where no update has made one.
 
-    def check_gradients(self) -> None:
+    def check_gradients(self, *, is_last: bool = False) -> None:
         """Check gradients that have not come to an update, if all ranks can agree on that now."""
         symptom = self._scan(None)
+        is_full = len(self.step.micro_batches) >= MAX_MICRO_BATCHES
+        if symptom and not is_full and self.dropped.may_be_dropped(symptom, is_last=is_last):
+            if self._peers.alone and not is_last:
+                self.step.doubted = symptom  # The step stays open, in case it is only accumulating.
+                return
+            self.dropped.add(symptom)
+            symptom = None
         if self._peers.can_agree_now(symptom):
             self._decide(symptom, None)
         elif symptom is None:
@@ -234,7 +250,8 @@ class StepCheck(Listener):
         step = self.step
         if not step.is_vetoed:
             symptom = self._scan(None) if step.has_unchecked_gradients else None
-            symptom = None if self._is_only_suspect else symptom
+            if self._is_only_suspect or (not error and self.dropped.may_be_dropped(symptom, is_last=True)):
+                symptom = None
             symptom = symptom or (policy.of_exception(error) if error else self._weight_symptom())
             if symptom is not None:
                 step.failure = self._failure(symptom, None)

@@ -15,6 +15,9 @@ from whynan.results.finding import Symptom
 from whynan.torch_internals.samplers import Indices
 from whynan.watching.snapshot import Rollback, TorchRandomState
 
+MAX_MICRO_BATCHES = 64
+"""This bounds the batches that are kept while gradients accumulate."""
+
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -96,6 +99,8 @@ class Step:
     losses: list[Tensor] = field(default_factory=list)
     """Copies of those that have not been checked."""
     has_unchecked_gradients: bool = False
+    doubted: Symptom | None = None
+    """A bad gradient that has come to no update so far, and that the program may yet discard."""
     has_updated: bool = False
     """Whether an update has gone ahead in it."""
     scaler: GradScaler | None = None

@@ -20,11 +20,9 @@ from whynan.watching.check import StepCheck
 from whynan.watching.replay import Replay
 from whynan.watching.response import Responder
 from whynan.watching.run import State, WatchedRun
-from whynan.watching.step import Failure, Reached, Step
+from whynan.watching.step import MAX_MICRO_BATCHES, Failure, Reached, Step
 from whynan.watching.training import Training
 
-MAX_MICRO_BATCHES = 64
-"""This bounds the batches that are kept while gradients accumulate."""
 RunBatch = Callable[[Any], object]
 """Runs one micro-batch again."""
 
@@ -123,7 +121,7 @@ class Watcher:
             is_full or self._since_update >= max(run.micro_batches_per_step)
         ):
             self._check.check_gradients()
-            if step.has_unchecked_gradients and not is_full:  # The check has to wait for the other ranks.
+            if step.has_unchecked_gradients and not is_full:  # It waits for the program or the other ranks.
                 return None
         elif not is_full:
             return None
@@ -132,7 +130,7 @@ class Watcher:
     def finish(self) -> Failure | None:
         """Check what no later step will: gradients that are still accumulating, and the weights."""
         if self._check.step.has_unchecked_gradients:
-            self._check.check_gradients()
+            self._check.check_gradients(is_last=True)
         if self._check.step.failure is None:
             self._check.check_weights()
         return self._close_step()

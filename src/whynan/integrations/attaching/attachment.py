@@ -316,6 +316,10 @@ class Attachment(Listener):
         if traced_thread() is None and not (self._watches_itself or self._has_failed_step()):
             self._contain(self._judge_read, tensor, value, was_finite)
 
+    def finite_number_read(self) -> None:
+        if self._session.handling.open and traced_thread() is None:
+            self._contain(inference.note_finite_read, self._program)
+
     def test_flipped(self) -> None:
         if not progress.module_depth and traced_thread() is None and (steps := self._thread.steps):
             self._contain(steps.on_doubt)
@@ -335,7 +339,9 @@ class Attachment(Listener):
         elif self._has_inferred or not steps.has_overflowed:  # Otherwise it may be the norm of an overflow.
             self._report_read(symptom)
 
-    def _report_read(self, symptom: Symptom) -> None:
+    def _report_read(self, symptom: Symptom, may_be_handled: bool = True) -> None:
+        if may_be_handled and inference.holds_read(self._session, symptom):
+            return
         # After a skip it may be that step's loss, or a mean that has it.
         if self._session.skipped == self._session.skipped_spikes:
             inference.report_read(self._session, symptom)

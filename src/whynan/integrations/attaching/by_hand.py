@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from types import FrameType
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from whynan.events.listener import Backward, Update
+from whynan.frames import place_at
+from whynan.integrations.attaching.program import WatchedProgram
 from whynan.models import parameters_of
+from whynan.symptoms import policy
 from whynan.torch_internals.dispatch import untraced
+from whynan.values import all_finite
 from whynan.watching.check import StepCheck
+from whynan.watching.dropped_steps import untraced_finding
 from whynan.watching.snapshot import Rollback
 
 
@@ -49,3 +58,24 @@ class ManualUpdates:
             self._rollback = None
             with untraced():
                 rollback.restore()
+
+
+def note_proposal(
+    program: WatchedProgram, backward: Backward, leaves: Sequence[Tensor], frame: FrameType
+) -> None:
+    """Hold back a sampler's bad gradient, or count a finite one as its recovery. Nothing is vetoed."""
+    handling = program.session.handling
+    gradients = [leaf.grad for leaf in leaves] if backward.accumulates else backward.gradients
+    with untraced():
+        bad = [(each, each) for each in gradients if each is not None and not all_finite([each])]
+        symptom = policy.of_losses(backward.losses)
+        symptom = symptom or (policy.of_gradients(bad, lambda _: "", (), None) if bad else None)
+    if symptom is None and not handling.open:
+        return
+    caller = program.user_code.innermost(frame) or frame
+    place = place_at(caller.f_code, caller.f_lasti)
+    if symptom is None:
+        handling.recover()
+    else:
+        finding = untraced_finding(program.session, replace(symptom, place=place))
+        handling.hold((place.file, place.line), [finding], is_backward=True, is_tested=True)

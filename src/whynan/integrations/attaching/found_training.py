@@ -11,8 +11,8 @@ from whynan.events.listener import Backward
 from whynan.models import ModelFinder, live_instances, parameters_of
 from whynan.recording.by_hand import ByHand
 from whynan.watching.check import SURVEY_EVERY
+from whynan.watching.step import MAX_MICRO_BATCHES
 from whynan.watching.training import Training
-from whynan.watching.watcher import MAX_MICRO_BATCHES
 from whynan.weak_maps import WeakMap
 
 
@@ -24,6 +24,8 @@ class FoundTraining(Training):
         super().__init__()
         self.by_hand: ByHand | None = None
         """The stand-in for the optimizer, while the thread's backward passes lead to none."""
+        self.has_new_leaves = False
+        """Whether the latest such pass had other leaves than the one before, as each of a sampler's has."""
         self._constructed = constructed
         self._finder = ModelFinder()
         self._called: WeakMap[nn.Module, int] = WeakMap()
@@ -70,7 +72,8 @@ class FoundTraining(Training):
         if self.by_hand is None and optimizers and count % MAX_MICRO_BATCHES != 1:
             return False
         stand_in = self.by_hand or ByHand()
-        self._leaves_are_steady = stand_in.find_parameters(backward) and backward.accumulates
+        self.has_new_leaves = not stand_in.find_parameters(backward)
+        self._leaves_are_steady = backward.accumulates and not self.has_new_leaves
         leaves = set(map(id, stand_in.param_groups[0]["params"]))
         if self.by_hand is None and not self._has_searched:  # An unpickled optimizer was never constructed.
             self._has_searched = True

@@ -14,7 +14,7 @@ from types import FrameType
 from torch import Tensor
 
 from whynan import faults
-from whynan.distributed.store import is_in_a_job, own_rank
+from whynan.distributed.store import is_in_a_job
 from whynan.frames import HIDDEN, OURS, place_at, variables_of
 from whynan.integrations.attaching.calls import KeptCall
 from whynan.integrations.attaching.program import WatchedProgram
@@ -23,12 +23,13 @@ from whynan.results.finding import BadValue, Finding, Subject, Symptom
 from whynan.session.session import Session
 from whynan.session.tracing import TracedBlock
 from whynan.symptoms import policy
+from whynan.symptoms.python_tests import fate_of
 from whynan.symptoms.traced import TracedSymptom
 from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.tensors import base_of
 from whynan.values import all_finite
 from whynan.watching import batch_copies
-from whynan.watching.findings import with_command
+from whynan.watching.dropped_steps import untraced_finding
 from whynan.watching.snapshot import RandomState
 from whynan.watching.step import MicroBatch
 
@@ -69,22 +70,23 @@ def symptom_in(loop: Loop, frame: FrameType) -> Symptom | None:
 def report_read(session: Session, symptom: Symptom) -> None:
     """Report a bad number, unless the run has a finding, which it most likely follows from."""
     if not session.findings:
-        finding = _unexplained(session, symptom, "a value that was not traced came out as NaN or Inf")
-        session.print_new(session.add([finding], is_fatal=False))
+        session.add_unhandled([untraced_finding(session, symptom)])
 
 
-def _unexplained(session: Session, symptom: Symptom, headline: str) -> Finding:
-    finding = Finding(
-        headline=headline,
-        unexplained="not-replayed",
-        step=session.steps.finished,
-        earlier_steps=session.steps.earlier,
-        rank=own_rank(),
-        symptom=symptom,
-        explanation="No checked step had failed, and running the code again could have changed a run that "
-        "goes on. So the origin is unknown.",
-    )
-    return with_command(finding, session.options)
+def holds_read(session: Session, symptom: Symptom) -> bool:
+    """Hold a bad number back and return True, if the program tests it or it comes with one that is held."""
+    if not session.options.lets_program_handle or (place := symptom.place) is None:
+        return False
+    fate, handling = fate_of(place), session.handling
+    if fate.is_tested:
+        finding = untraced_finding(session, symptom)
+        handling.hold((place.file, place.line), [finding], is_tested=True, steers=fate.steers)
+    return fate.is_tested or bool(handling.open)
+
+
+def note_finite_read(program: WatchedProgram) -> None:
+    if reader := program.user_code.innermost(sys._getframe()):
+        program.session.handling.after_sound_read((reader.f_code.co_filename, reader.f_lineno))
 
 
 class BadOutput:
@@ -101,8 +103,8 @@ class BadOutput:
             # A sharded model's call needs the other ranks.
             self._findings = self._trace(symptom) if call.is_harmless() and not is_in_a_job() else []
         if not self._findings:
-            unknown = _unexplained(self._session, symptom, f"{call.name} returned NaN or Inf")
-            return [replace(unknown, step=self._step, notes=tuple(self._bad_inputs()))]
+            unknown, headline = untraced_finding(self._session, symptom), f"{call.name} returned NaN or Inf"
+            return [replace(unknown, headline=headline, step=self._step, notes=tuple(self._bad_inputs()))]
         return [replace(finding, symptom=symptom) for finding in self._findings]
 
     def _bad_inputs(self) -> list[str]:

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 
 from whynan.events.listener import Backward, Update
 from whynan.frames import LIBRARY, USER, variables_of
-from whynan.integrations.attaching.by_hand import ManualUpdates
+from whynan.integrations.attaching.by_hand import ManualUpdates, note_proposal
 from whynan.integrations.attaching.calls import KeptCall, continues_a_graph, function_call
 from whynan.integrations.attaching.found_training import FoundTraining
 from whynan.integrations.attaching.inference import symptom_in
@@ -31,14 +31,15 @@ from whynan.integrations.attaching.turn_state import Turn, TurnSaver
 from whynan.integrations.attaching.ways import Scene
 from whynan.loops.source import Loop
 from whynan.loops.turns import Turns
+from whynan.models import parameters_of
 from whynan.results.finding import Symptom
+from whynan.symptoms.python_tests import has_a_test_around
 from whynan.torch_internals.compiling import never_compiled
 from whynan.tracing.thread import traced_thread
 from whynan.watching.batch_copies import Arguments
 from whynan.watching.check import SURVEY_EVERY
 from whynan.watching.snapshot import TorchRandomState
-from whynan.watching.step import Failure, Reached
-from whynan.watching.watcher import MAX_MICRO_BATCHES
+from whynan.watching.step import MAX_MICRO_BATCHES, Failure, Reached
 
 MAX_UPDATES_PER_TURN = 16
 """A turn with more is no step. The real loop is one that cannot be seen, such as a comprehension."""
@@ -53,8 +54,8 @@ MIN_UPDATES_PER_SCAN = 16
 class ThreadSteps:
     """Follows the training on one thread, and drives its watcher."""
 
-    def __init__(self, program: WatchedProgram, on_read: Callable[[Symptom], None]) -> None:
-        """`on_read` gets each `held_read` that turns out to be no part of a failed or dropped step."""
+    def __init__(self, program: WatchedProgram, on_read: Callable[[Symptom, bool], None]) -> None:
+        """`on_read` gets each `held_read` that is no part of a failed step, and whether its turn trained."""
         self.training = FoundTraining(program.optimizers)
         self.watcher = ProgramWatcher(self.training, program.session, program.batches.indices_of)
         self.turns = Turns(self)
@@ -135,10 +136,28 @@ class ThreadSteps:
         # A tracer is about to look at the gradients, and must find them as they are.
         may_veto = traced_thread() is None or self.watcher.options.on_failure == "skip"
         stand_in, is_step = cast(Optimizer, self.training.by_hand), bool(self._backward_loops)
+        if self._is_a_proposal(backward):
+            self._manual.pending = None
+            self.forget_step()
+            return
         if not self._manual.check(backward, stand_in, is_step=is_step, may_veto=may_veto) and not may_veto:
             self.forget_step()
         self._unscanned_updates += 1
         self._after_step(self._find(self.loop), can_act=True)
+
+    def _is_a_proposal(self, backward: Backward) -> bool:
+        """Return whether a pass is a sampler's, which may test and reject it. If so, see how it came out."""
+        session, frame = self._program.session, sys._getframe()
+        if not (session.options.lets_program_handle and self.training.has_new_leaves):
+            return False
+        leaves = parameters_of(cast(Optimizer, self.training.by_hand))
+        if any(isinstance(leaf, nn.Parameter) for leaf in leaves):
+            return False
+        if not has_a_test_around(frame, self._program.user_code):
+            return False
+        if traced_thread() is None:
+            note_proposal(self._program, backward, leaves, frame)
+        return True
 
     def before_update(self, update: Update) -> None:
         self._is_in_update = False  # The last one may have raised.
@@ -160,6 +179,8 @@ class ThreadSteps:
         if update.scaler is not None and made == self._program.session.steps.finished:
             self.has_overflowed, self.held_read = True, None
         self.training.note_update()
+        if self._program.session.handling.open and made < self._program.session.steps.finished:
+            self._program.session.handling.recover()
         self._updates += 1
         self._unscanned_updates += 1
         if self._updates > MAX_UPDATES_PER_TURN and self.loop is not None:
@@ -311,19 +332,22 @@ class ThreadSteps:
             failure = self.watcher.failure_at(symptom, micro_batches)
             self._act(failure, self._scene(frame, self.loop.body_lines.stop), may_raise=False)
         elif symptom is not None:
-            self._on_read(symptom)
+            self._on_read(symptom, False)
 
     def _end_turn(self, scene: Scene, *, may_raise: bool = True) -> None:
         self._recent_passes.append(self._passes if self._check.step.reached is Reached.UPDATE else 0)
         self._manual.undo_update()
         self.turn, self._function, self.turns.must_go_on = Turn(), None, False
-        self._act(self.watcher.end(), scene, may_raise=may_raise)
+        failure = self.watcher.end()
+        if failure is None and self._check.step.doubted:  # It is that gradient's norm, or the like.
+            self.held_read = None
+        self._act(failure, scene, may_raise=may_raise)
 
     def _act(self, failure: Failure | None, scene: Scene, *, may_raise: bool) -> None:
         if failure is None:
             if (read := self.held_read) is not None and not self._check.step.has_unchecked_gradients:
                 self.held_read = None
-                self._on_read(read)
+                self._on_read(read, True)
             return
         self.held_read, was_listening = None, self.turns.pause()
         self.watcher.act(failure, scene, may_raise=may_raise)

@@ -79,6 +79,8 @@ class Stretch(Trace, Listener):
         """End it. This raises if the last checks, or `error`, lead to a finding."""
         if self.is_open:
             self.is_open = False
+            if not self.ran_to_the_end:  # A test that is still to come will go unseen.
+                self._session.handling.presume_tested()
             self._exits.close()
             self.__exit__(
                 None if error is None else type(error), error, getattr(error, "__traceback__", None)

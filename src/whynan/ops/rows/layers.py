@@ -87,5 +87,5 @@ ROWS = [
         ),
     ),
     OpSpec("step", family=Family.OPTIMIZER_STEP, noun="the optimizer step"),
-    OpSpec("_amp_foreach_non_finite_check_and_unscale", pointwise=True),
+    OpSpec("_amp_foreach_non_finite_check_and_unscale", pointwise=True, tests_finiteness=True),
 ]

@@ -57,6 +57,8 @@ EAGER_EXECUTION = Shared(lambda: _eager.enter_context(eager_execution(_note_comp
 class _WorkerTracing(Listener):
     """Gives each DataLoader worker that a traced thread starts a tracer of its own."""
 
+    hears_ignored_code = True
+
     def worker_main(self) -> Function | None:
         if (thread := traced_thread()) is None:
             return None
@@ -80,6 +82,8 @@ def _run_traced_worker(capture: Capture, exporter: Callable[[], Exporter], *args
 
 class _FirstBatches(Listener):
     """Ends a worker's tracing after its first few batches."""
+
+    hears_ignored_code = True
 
     def __init__(self, end: Callable[[], None]) -> None:
         self._end, self._fetched, self._is_fetching = end, 0, False

@@ -29,6 +29,8 @@ _IN_WORKER = pseudo_op("DataLoader worker")
 
 
 class LoaderTracking(Listener):
+    hears_ignored_code = True
+
     def next_batch(self, iterator: Any, advance: Advance) -> tuple[Any, Indices]:
         if (thread := traced_thread()) is None:
             return advance()

@@ -38,6 +38,8 @@ class _ModelCall(NamedTuple):
 
 
 class TrainingTracking(Listener):
+    hears_ignored_code = True
+
     def before_backward(self, backward: Backward) -> None:
         if thread := traced_thread():
             thread.nodes.tag_newest()
