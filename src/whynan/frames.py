@@ -20,6 +20,9 @@ from whynan.torch_internals.autograd import ENGINE_CODE
 
 OURS, HIDDEN, LIBRARY, USER = range(4)
 MAX_LINES = 40
+MAX_CALLERS = 3
+Position = tuple[CodeType, int]
+"""A frame's code and its `f_lasti`."""
 
 
 class UserCode:
@@ -47,8 +50,8 @@ class UserCode:
 
     def locate(
         self, frame: FrameType | None
-    ) -> tuple[CodeType | None, int, tuple[CodeType, int] | None, bool]:
-        """Return a `Site`'s `code`, `offset`, `library` and `direct`. Stop at the autograd engine."""
+    ) -> tuple[CodeType | None, int, Position | None, bool, Position | None]:
+        """Return a `Site`'s `code`, `offset`, `library`, `direct` and `caller`. Stop at autograd's engine."""
         kinds, library, direct = self.kinds, None, True
         while frame is not None:
             code = frame.f_code
@@ -56,7 +59,9 @@ class UserCode:
             if kind is None:
                 kind = self.kind(frame)
             if kind == USER:
-                return code, frame.f_lasti, library, direct
+                if (caller := frame.f_back) is not None and kinds.get(caller.f_code.co_filename) == USER:
+                    return code, frame.f_lasti, library, direct, (caller.f_code, caller.f_lasti)
+                return code, frame.f_lasti, library, direct, None
             if library is None:
                 if kind == LIBRARY:
                     library = (code, frame.f_lasti)
@@ -65,7 +70,15 @@ class UserCode:
             if code is ENGINE_CODE:
                 break
             frame = frame.f_back
-        return None, 0, library, direct
+        return None, 0, library, direct, None
+
+    def callers(self, frame: FrameType | None) -> tuple[Position, ...]:
+        """Return the user's nearest frames outside the innermost one."""
+        found: list[Position] = []
+        while (frame := self.innermost(frame)) is not None and len(found) <= MAX_CALLERS:
+            found.append((frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+        return tuple(found[1:])
 
     def _classify(self, file: str, namespace: dict[str, Any]) -> int:
         module = getattr(namespace.get("__spec__"), "name", None) or str(namespace.get("__name__", ""))

@@ -16,7 +16,8 @@ from whynan.torch_internals.tensors import readable
 CHECKED = frozenset(
     {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
 )
-"""The dtypes that are scanned. A float8 value is noticed when it is cast to one of these."""
+"""The dtypes that are scanned as they are."""
+FLOAT8 = frozenset({torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz})
 
 Index = tuple[int, ...]
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from whynan.cli import FOUND, UsageError, add_program_arguments
 from whynan.overlay import describe_limits
 from whynan.repair.script import patched_files
+from whynan.repair.script.learning import Learning
 from whynan.repair.script.search import Search, SearchState, fixes_to_try, last_step_for, one_line
 from whynan.reports.paths import short_path
 from whynan.reports.printing import print_finding
@@ -101,9 +102,9 @@ class _Fixer:
             say(IF_ONLY_HERE)
         else:
             say(f"  it did NOT recur{f': this time, {one_line(again)}' if again else ''}")
-        return self._conclude(
-            Search(self._run, say, self._options.steps).find_cure(SearchState(remaining=finding)), recurs
-        )
+        unedited = Learning.of(second.report.history if second.report else None)
+        search = Search(self._run, say, self._options.steps, unedited)
+        return self._conclude(search.find_cure(SearchState(remaining=finding)), recurs)
 
     def _run(self, edited: patched_files.PatchedFiles, last_step: int | None) -> ScriptRun:
         plan = RerunPlan(
@@ -143,7 +144,12 @@ class _Fixer:
                 "No edit was applied."
             )
             return UNVERIFIED
+        if state.stall:
+            say(f"NOT CURED: with this diff it stays finite, but {state.stall}. No edit was applied.")
+            return FOUND
         say(f"cured: with this diff it ran {length}, with no harmful NaN or Inf and no sign of divergence.")
+        if state.learning:
+            say(f"in that run {state.learning}.")
         if not self._options.apply:
             say("No edit was applied; --apply writes the diff.")
             return 0

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from whynan.diagnosis.failing_op import OPERANDS_LOST, Diagnosis, FailingOp
 from whynan.diagnosis.rules import diagnose
+from whynan.diagnosis.upstream.chain import chain_behind
 from whynan.diagnosis.upstream.elements import OperandElement, element_of
-from whynan.diagnosis.upstream.precursors import chain_behind
 from whynan.diagnosis.wording import dtype_name, formula_of, number, op_phrase
 from whynan.graph.sites import Site
 from whynan.ops.spec import Family, OpSpec, Reduction, SafeForm, Singularity
@@ -124,17 +124,44 @@ def _derivative_overflow(
     spec, headline = home.op.spec, f"the {which} of {op_phrase(home)} overflowed {dtype_name(failing.dtype)}"
     operand = None
     if forward and forward.call.site.node is None:
-        operand = forward.critical if spec.divides else forward.most_extreme()
+        operand = (
+            forward.critical
+            if spec.divides
+            else forward.largest()
+            if spec.name == "mul"
+            else forward.most_extreme()
+        )
     if operand is None or not _EXTREME < operand.extremity < math.inf:
         lead = f"The forward value was finite, but not its {which}."
         return Diagnosis("overflow", headline, f"{lead} {inner.explanation}", _large_gradient_advice(failing))
+    if forward and spec.name == "mul":
+        return _amplified(failing, forward, operand, headline)
     is_tiny = operand.argument == spec.critical.name and abs(operand.value or 0) < 1
     if spec.derivative and is_tiny and 0 in (*spec.poles, *spec.singular_at):
         lead = f"The derivative of {formula_of(spec)} is {spec.derivative}, and x is tiny."
     else:
         lead = f"The forward value was finite, but its {which} is too steep here."
-    advice = "Keep the operand from getting so extreme, work with its logarithm, or use a wider dtype."
-    return Diagnosis("overflow", headline, f"{lead} {inner.explanation}", advice, operand)
+    name = forward.names[operand.argument].phrase if forward else "the operand"
+    advice = f"Keep {name} from getting so extreme, work with its logarithm, or use a wider dtype."
+    return Diagnosis("overflow", headline, f"{lead} {_beyond_the_range(failing)}", advice, operand)
+
+
+def _beyond_the_range(failing: FailingOp) -> str:
+    name, limit = dtype_name(failing.dtype), number(torch.finfo(failing.dtype).max)
+    return f"A value in its formula passed the end of {name}, {limit}."
+
+
+def _amplified(failing: FailingOp, forward: FailingOp, factor: OperandElement, headline: str) -> Diagnosis:
+    """Explain a product that multiplies the gradient by a large factor, perhaps in every layer."""
+    size, name, site = abs(factor.value or 0), forward.names[factor.argument].phrase, forward.call.site
+    later = [call for call in failing.recent if call.site.clock > site.clock and call.site.key == site.key]
+    factors = (replace(forward, call=call).operand(factor.argument) for call in later)
+    repeats = sum(each is not None and abs(each.value or 0) > size / 2 for each in factors)
+    explanation = f"The backward pass multiplies the gradient by {name}, which is {number(size)} here."
+    if repeats:
+        explanation += f" So do {repeats} later runs of this line, by about as much."
+    advice = f"Find why {name} is so large. Clipping cannot help: it comes after the backward pass."
+    return Diagnosis("overflow", headline, explanation, advice, factor)
 
 
 def _large_gradient_advice(failing: FailingOp) -> str:
@@ -146,7 +173,8 @@ def _large_gradient_advice(failing: FailingOp) -> str:
 def _singular(failing: FailingOp, forward: FailingOp | None, which: str, inner: Diagnosis) -> Diagnosis:
     home = failing.call.site.home
     spec, operand = home.op.spec, forward.most_extreme() if forward else None
-    explanation, advice = _singularity(spec, which)
+    name = forward.names[spec.critical.name].phrase if forward and forward.critical else "its operand"
+    explanation, advice = _singularity(spec, which, name)
     critical = forward.critical if forward else None
     if critical and critical.value in spec.singular_at:
         operand = critical
@@ -166,16 +194,16 @@ def _singular(failing: FailingOp, forward: FailingOp | None, which: str, inner: 
     )
 
 
-def _singularity(spec: OpSpec, which: str) -> Singularity:
+def _singularity(spec: OpSpec, which: str, name: str = "its operand") -> Singularity:
     """Return the row's own words for its singular points, or else make them from its other fields."""
     if spec.singularity:
         return spec.singularity
     if spec.domain is None or not spec.singular_at:
-        advice = "Keep the operand off that point."
+        advice = f"Keep {name} off that point."
     elif spec.singular_at == (0,) and spec.domain.low == 0:
-        advice = "Add a small epsilon inside it, so that its operand is never exactly 0."
+        advice = f"Add a small epsilon to {name}, so that it is never exactly 0."
     else:
-        advice = "Clamp its operand to just inside the domain, by an epsilon that the dtype can hold."
+        advice = f"Clamp {name} to just inside the domain, by an epsilon that the dtype can hold."
     if not spec.singular_at:
         return Singularity(f"The forward value is finite, but its {which} is not.", advice)
     what = f"{spec.derivative}, which is infinite" if spec.derivative else "not finite"

@@ -2,36 +2,85 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 
 import torch
 
-from whynan.diagnosis import derivatives
-from whynan.diagnosis.failing_op import FailingOp
+from whynan.diagnosis import derivatives, inputs
+from whynan.diagnosis.callers import with_callers
+from whynan.diagnosis.factorizations import describe_failure, last_failed
+from whynan.diagnosis.failing_op import Diagnosis, FailingOp
 from whynan.diagnosis.rules import diagnose
+from whynan.diagnosis.samples import samples_of
 from whynan.diagnosis.upstream import precursors
-from whynan.diagnosis.wording import called_spec, dtype_name, number, op_name, op_phrase, origin_at
+from whynan.diagnosis.upstream.elements import ResultElement
+from whynan.diagnosis.wording import (
+    called_spec,
+    dtype_name,
+    number,
+    op_name,
+    op_phrase,
+    origin_at,
+    related_at,
+)
 from whynan.graph.evidence import Evidence
 from whynan.graph.sites import Site, place_of, scope_of
-from whynan.ops.spec import Family
-from whynan.reports.terminal import describe_subject
-from whynan.results.finding import Elements, Finding, Fix, Layer, Operand, Related, Role, Subject
+from whynan.ops.spec import Family, Interval
+from whynan.results.finding import Elements, Finding, Fix, Layer, Operand, Related, Subject
 from whynan.tracing.elements import BadElements
 from whynan.tracing.origins import Flow, Origin, OriginKind
-from whynan.values import Index
+from whynan.tracing.surroundings import Surroundings
+from whynan.values import first_index
 
 MAX_LAYERS = 40
 MAX_MASK_LINES = 3
+MAX_OPS_AFTER_A_FACTORIZATION = 3
 
 
-def explain_origin(origin: Origin) -> Finding:
+def explain_origin(origin: Origin, around: Surroundings) -> Finding:
     """Return a finding with everything but the symptom, the spread and the edits."""
-    site, evidence, bad = origin.site, origin.evidence, origin.elements
     if origin.exported:
-        return replace(origin.exported.finding, step=site.step)
+        return replace(origin.exported.finding, step=origin.site.step)
+    finding = _explain(origin, around)
+    is_elsewhere = finding.cause == "uninitialized" and origin.kind is not OriginKind.UNWRITTEN
+    return finding if is_elsewhere else with_callers(finding, origin, around.recent)
+
+
+def earlier_infinity(origin: Origin, around: Surroundings) -> tuple[Flow, ResultElement] | None:
+    """Return the flow of an infinity that left the failing operand behind, and the call that absorbed it.
+
+    A deliberate infinity does not count, since it is no fault.
+    """
+    evidence = origin.evidence
+    if evidence is None or origin.elements is not None or origin.masks or origin.is_defined_nan:
+        return None
+    diagnosis = _diagnose(FailingOp(origin, evidence, evidence.call, first_index(evidence.bad)))
+    absorber = precursors.infinity_behind(around.reaching_further(evidence), diagnosis.bad_operand)
+    operand = absorber and absorber.decided_by
+    if absorber is None or operand is None or operand.tensor is None:
+        return None
+    shares = around.labels.shares(operand.tensor, operand.tensor)
+    faults = (flow for flow, mask in shares if mask[operand.at] and flow.is_computed)
+    return next(((flow, absorber) for flow in faults if flow.origin.kind is not OriginKind.UNSEEN), None)
+
+
+def _is_in_a_formula(site: Site) -> bool:
+    return site.node is not None and site.code is None and site.library is None
+
+
+def _diagnose(failing: FailingOp) -> Diagnosis:
+    return (
+        derivatives.diagnose_derivative(failing) if _is_in_a_formula(failing.call.site) else diagnose(failing)
+    )
+
+
+def _explain(origin: Origin, around: Surroundings) -> Finding:
+    site, evidence, bad = origin.site, origin.evidence, origin.elements
     if bad is None and evidence is not None:
-        bad = BadElements.of(evidence.bad, evidence.result, origin.batch)
+        samples = (
+            None if origin.is_defined_nan else samples_of(around.reaching_further(evidence), around.batches)
+        )
+        bad = BadElements.of(evidence.bad, evidence.result, samples)
     finding = Finding(
         headline="",
         phase=origin.phase,
@@ -46,14 +95,14 @@ def explain_origin(origin: Origin) -> Finding:
         finding = replace(finding, elements=elements_of(bad), samples=bad.samples)
     if bad is not None and evidence is not None:
         # A pointwise call that was cut down has only the one element.
-        return _explain_computed(
-            finding, origin, evidence, bad.index if evidence.call.outputs()[evidence.output].dim() else ()
-        )
+        index = bad.index if evidence.call.outputs()[evidence.output].dim() else ()
+        failing = FailingOp(origin, evidence, evidence.call, index, around.recent, around.names.holder_of)
+        return _explain_computed(finding, failing, around)
     if origin.kind is OriginKind.UNWRITTEN:
-        return _explain_uninitialized(finding, site)
+        return inputs.explain_uninitialized(finding, site, origin.held_in)
     if origin.kind in (OriginKind.RECEIVED, OriginKind.UNSEEN):
-        return _explain_untraced(finding, origin)
-    return _explain_input(finding, origin)
+        return inputs.explain_untraced(finding, origin)
+    return inputs.explain_input(finding, origin)
 
 
 def elements_of(bad: BadElements) -> Elements:
@@ -61,11 +110,6 @@ def elements_of(bad: BadElements) -> Elements:
     return Elements(
         count=bad.count, shape=bad.shape, dtype=dtype, index=bad.index, result=result, grid=bad.grid
     )
-
-
-def related_at(site: Site, role: Role, text: str = "") -> tuple[Related, ...]:
-    place = place_of(site)
-    return () if place is None else (Related(**place.span(), role=role, text=text),)
 
 
 def masks_written(masks: tuple[Flow, ...]) -> tuple[Related, ...]:
@@ -81,29 +125,26 @@ def masks_written(masks: tuple[Flow, ...]) -> tuple[Related, ...]:
     return tuple({(place.file, place.line): place for place in related}.values())
 
 
-def _explain_computed(finding: Finding, origin: Origin, evidence: Evidence, index: Index) -> Finding:
-    """Explain a value that an op computed: diagnose the element at `index`, and find its precursors.
+def _explain_computed(finding: Finding, failing: FailingOp, around: Surroundings) -> Finding:
+    """Explain a value that an op computed: diagnose one element, and find its precursors.
 
     If the op is part of one of autograd's derivative formulas, the finding speaks of the forward op that the
     user wrote.
     """
     assert finding.elements is not None
-    site = origin.site
-    failing = FailingOp(origin, evidence, evidence.call, index)
-    in_formula = site.node is not None and site.code is None and site.library is None
-    diagnosis = derivatives.diagnose_derivative(failing) if in_formula else diagnose(failing)
+    origin, evidence, site = failing.origin, failing.evidence, failing.origin.site
+    in_formula, diagnosis = _is_in_a_formula(site), _diagnose(failing)
     visible = derivatives.forward_op(failing) if in_formula else failing
     is_about_one_element = diagnosis.cause != "empty-reduction" and failing.spec.family is not Family.SOFTMAX
     elements = replace(
         finding.elements, operands=tuple(_operands_to_show(visible) if is_about_one_element else ())
     )
     behind = precursors.find_precursors(
-        evidence, diagnosis.bad_operand, site, at_an_edge=diagnosis.cause != "overflow"
+        around.reaching_further(evidence), diagnosis.bad_operand, site, diagnosis.cause != "overflow", around
     )
     if behind.unwritten is not None:
-        garbage = _explain_uninitialized(
-            replace(finding, elements=None, samples=None, layers=()), behind.unwritten
-        )
+        bare, holder = replace(finding, elements=None, samples=None, layers=()), behind.root
+        garbage = inputs.explain_uninitialized(bare, behind.unwritten, holder and holder.root.subject)
         return replace(garbage, related=related_at(site, "read-it", diagnosis.headline))
     related, notes = masks_written(origin.masks) + behind.related, []
     if diagnosis.cause == "infinite-constant" and not any(flow.origin.site.direct for flow in origin.masks):
@@ -128,17 +169,49 @@ def _explain_computed(finding: Finding, origin: Origin, evidence: Evidence, inde
         avoids = failing.float64_avoids
         if avoids and not (behind.lost_precision or diagnosis.cause in ("overflow", "singular-gradient")):
             avoids = None  # Other rounding may have moved the operand off the exact point by chance.
+        if avoids is False and not behind.is_complete:
+            avoids = None  # The operand may have been rounded before the calls that were rerun.
+    root, explanation, advice = behind.root, diagnosis.explanation, diagnosis.advice
+    if root:
+        explanation, advice = f"{explanation} {root.sentence}", root.advice or advice
+    if root and diagnosis.cause == "domain" and root.root.is_the_operand and _is_trained(root.root.subject):
+        name = root.root.subject.name
+        advice = f"Nothing keeps {name} inside the domain. Learn a free value, and map it there."
+        if failing.spec.domain == Interval(0):
+            advice = f"Nothing keeps {name} positive. Learn its logarithm, or pass it through softplus."
+    if (failing.spec.logarithmic or failing.spec.divides) and not (root and root.advice):
+        advice = next((_log_space_advice(each) for each in related if each.mechanism == "underflow"), advice)
+    if factorization := last_failed(evidence.ancestors[-MAX_OPS_AFTER_A_FACTORIZATION:]):
+        failed, avoids = describe_failure(factorization), None
+        explanation, advice = (
+            f"Before this op, {failed.headline}, and raised no error. {failed.explanation}",
+            failed.advice,
+        )
+        related = related_at(factorization.site, "made-the-operand", "", "factorization")
     return replace(
         finding,
         cause=diagnosis.cause,
         headline=diagnosis.headline,
-        explanation=diagnosis.explanation,
+        explanation=explanation,
+        samples=finding.samples or (root and root.samples),
+        root=root and root.root,
         elements=elements,
         related=related,
         float64_avoids=avoids,
-        fix=Fix(diagnosis.advice),
+        fix=Fix(advice),
         notes=tuple(notes),
     )
+
+
+def _log_space_advice(underflow: Related) -> str:
+    return (
+        f"Work with logarithms from line {underflow.line} on (logsumexp, log_softmax, logsigmoid), or in a "
+        "wider dtype. A clamp or an epsilon would replace the true value by an arbitrary one."
+    )
+
+
+def _is_trained(subject: Subject) -> bool:
+    return subject.kind == "weight" and not subject.state
 
 
 def _boolean_masks(evidence: Evidence, origin: Site) -> tuple[Related, ...]:
@@ -177,74 +250,6 @@ def _explain_defined_nan(finding: Finding, origin: Origin) -> Finding:
         return replace(finding, cause=known.cause, headline=headline, explanation=known.explanation, fix=fix)
     explanation = f"Torch defines {op} as NaN for these operands."
     return replace(finding, cause="infeasible", headline=f"{op} has no answer here", explanation=explanation)
-
-
-def _explain_uninitialized(finding: Finding, allocation: Site) -> Finding:
-    return replace(
-        finding,
-        cause="uninitialized",
-        phase="forward" if allocation.node is None else "backward",
-        step=allocation.step,
-        origin=origin_at(allocation),
-        headline=f"memory from {op_name(allocation)} was read before it was written",
-        explanation="This line allocates memory without filling it, and no op wrote the bad elements later. "
-        "They hold leftovers, unless a custom kernel, which whynan cannot see, wrote them.",
-        fix=Fix("Initialize it: use zeros, or an nn.init function on every parameter and buffer."),
-    )
-
-
-def _explain_input(finding: Finding, origin: Origin) -> Finding:
-    """Explain a value that the program wrote or brought in, and that no op computed."""
-    if origin.kind is OriginKind.MASK:
-        return replace(
-            finding, cause="infinite-constant", headline=f"a deliberate {origin.value} was written"
-        )
-    if origin.kind is OriginKind.MISSING:
-        headline = "a NaN that was written on purpose was used as a number"
-        explanation = (
-            "The NaN is a constant of the program, such as marks a missing value, and this line puts it in a "
-            "tensor. It was not masked out before the arithmetic."
-        )
-        advice = "Select the valid entries before computing with them."
-    elif finding.elements is None:
-        headline = f"{op_phrase(origin.site)} was given {origin.value} as a Python number"
-        explanation = "No torch op made it: it came from Python or NumPy."
-        if not origin.site.direct:
-            explanation = "No torch op made it: it came from Python or NumPy, or is a constant inside torch."
-        advice = "Check how the numbers that this line uses are computed."
-        if origin.phase == "optimizer":
-            headline = f"a setting of the optimizer is {origin.value}"
-            advice = "Check the learning rate and its schedule, then the optimizer's other settings."
-    else:
-        headline = f"{origin.value} came in from outside torch" + (
-            f", in {origin.subject.name}" if origin.subject else ""
-        )
-        explanation = "No torch op made it: it was already in the data that this line brings in."
-        advice = "Find it with np.isfinite where the data is made, and drop or impute it there."
-    if origin.possibly_from and (left := place_of(origin.possibly_from)):
-        explanation = (
-            "It came from Python or NumPy, where whynan cannot follow it. Possibly it is the bad value that "
-            f"left torch at {os.path.basename(left.file)}:{left.line}, but only the timing suggests that."
-        )
-    return replace(finding, cause="bad-input", headline=headline, explanation=explanation, fix=Fix(advice))
-
-
-def _explain_untraced(finding: Finding, origin: Origin) -> Finding:
-    """Say what was seen of a value whose making was not traced. No line is blamed."""
-    if origin.kind is OriginKind.RECEIVED:
-        headline = f"{origin.value} arrived from another rank"
-        explanation = f"The collective {origin.site.op.name} delivered it; no op on this rank made it."
-        related = related_at(origin.site, "entered")
-        finding = replace(finding, unexplained="received")
-    else:
-        finding = replace(finding, subject=(subject := origin.subject or Subject("tensor")))
-        headline = f"{describe_subject(subject)} already held {origin.value}"
-        explanation = (
-            "No traced op put it there, so whynan blames no line. It was there before tracing began, "
-            "or was written behind torch's back: through NumPy, by assigning to .data, or by a custom kernel."
-        )
-        related = related_at(origin.site, "read-it", "the first op to read it") if origin.site.op.func else ()
-    return replace(finding, origin=None, headline=headline, explanation=explanation, related=related)
 
 
 def _layers(site: Site) -> tuple[Layer, ...]:

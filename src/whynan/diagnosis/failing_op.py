@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +16,7 @@ from whynan.diagnosis.upstream.elements import OperandElement, operand_elements
 from whynan.graph.calls import Call
 from whynan.graph.evidence import Evidence
 from whynan.ops.spec import OpSpec
-from whynan.results.finding import BadValue, Cause
+from whynan.results.finding import BadValue, Cause, Subject
 from whynan.tracing.origins import Origin
 from whynan.values import Index, worst_value
 
@@ -48,6 +49,9 @@ class FailingOp:
     evidence: Evidence
     call: Call
     index: Index
+    recent: Sequence[Call] = ()
+    """The calls on the tape, even later ones."""
+    holder_of: Callable[[Tensor], Subject | None] = lambda tensor: None
 
     @property
     def spec(self) -> OpSpec:
@@ -74,8 +78,16 @@ class FailingOp:
 
     @cached_property
     def names(self) -> dict[str, wording.OperandName]:
-        """What to call each argument."""
-        return wording.operand_names(self.call)
+        """What to call each argument. A weight or a buffer has its name, if no expression is quoted."""
+        names = wording.operand_names(self.call)
+        for argument, value in self.call.operands() if self.call.op.pointwise else ():
+            if (
+                isinstance(value, Tensor)
+                and not names[argument].is_quoted
+                and (held := self.holder_of(value))
+            ):
+                names[argument] = wording.OperandName(held.state or held.name, is_quoted=True)
+        return names
 
     @cached_property
     def recorded(self) -> Call | None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from whynan.diagnosis.explain_origin import related_at
-from whynan.diagnosis.wording import is_optimizer_step, op_name, origin_at
+from whynan.diagnosis.wording import is_optimizer_step, op_name, origin_at, related_at
 from whynan.results.finding import Finding, Fix
 from whynan.symptoms.traced import Overwrite
 

@@ -8,10 +8,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from whynan.diagnosis.explain_origin import masks_written, related_at
+from whynan.diagnosis.explain_origin import masks_written
 from whynan.diagnosis.spread import spread_of
-from whynan.diagnosis.wording import op_phrase, origin_at
-from whynan.graph.sites import Site
+from whynan.diagnosis.turning_points import first_total, with_turning_points
+from whynan.diagnosis.upstream.elements import ResultElement
+from whynan.diagnosis.wording import number, op_phrase, origin_at, related_at
+from whynan.graph.sites import Site, place_of
+from whynan.ops.spec import Family
 from whynan.results.finding import BadValue, Finding, Fix, Related
 from whynan.symptoms.traced import TracedSymptom
 from whynan.tracing.origins import Flow, Origin, OriginKind
@@ -36,7 +39,34 @@ def link_symptom(explained: Finding, traced: TracedSymptom, flow: Flow) -> Findi
         else:
             finding = _masked_too_late(finding, selection, hops[into_backward], origin.value)
             hops = hops[into_backward:]
+    if finding.cause not in ("masked-branch", "uninitialized"):
+        finding = with_turning_points(finding, flow)
+    if total := next(filter(None, (first_total(mask.hops()) for mask in origin.masks)), None):
+        where = f"{op_phrase(total.site)} on line {_line(total.site)}"
+        finding = replace(
+            finding, fix=Fix(f"Leave the infinite entries out of {where}, or replace them first.")
+        )
     return replace(finding, spread=spread_of(hops, finding.origin))
+
+
+def as_a_consequence(
+    earlier: Finding, infinity: Flow, absorber: ResultElement, later: Finding, flow: Flow
+) -> Finding:
+    """Return an infinity's finding, given the `later` one of an op that failed on what it left behind."""
+    left = f"{op_phrase(absorber.call.site)} turned the {infinity.value} into {number(absorber.value)}"
+    related = related_at(absorber.call.site, "hid-it", left)
+    related += related_at(flow.origin.site, "read-it", f"because of that, {later.headline}", "consequence")
+    return replace(
+        earlier,
+        symptom=later.symptom,
+        related=earlier.related + related,
+        spread=later.spread,
+        notes=(*earlier.notes, *(note for note in later.notes if note not in earlier.notes)),
+    )
+
+
+def _line(site: Site) -> int:
+    return place.line if (place := place_of(site)) else 0
 
 
 def _selection_among(absorbers: list[Site]) -> Site | None:
@@ -83,6 +113,7 @@ def _masked_too_late(finding: Finding, selection: Site, derivative: Flow, value:
         order=derivative.site.order,
         origin=origin_at(derivative.site),
         elements=None,
+        callers=(),
         headline=f"{op_phrase(derivative.site)} computes with {value} that is masked out only afterwards",
         explanation=f"The {value} is in the data. The loss leaves it out, but this op's derivative is still "
         f"computed from it and multiplied by a gradient of 0, and 0 * {_unsigned(value)} is NaN.",
@@ -103,20 +134,26 @@ def _mask_did_harm(finding: Finding, flow: Flow, hops: list[Flow], noticed: Site
         elif at < len(hops) - 1 or hops[at].shrank:
             break
     site = hops[at].site if at else noticed
+    is_a_target = site.op.spec.family is Family.CLASS_LOSS
     return replace(
         finding,
         cause="infinite-constant",
         phase=hops[at].phase,
         step=site.step,
         origin=origin_at(site),
+        callers=(),
         headline=f"{op_phrase(site)} took in a deliberate infinity"
         if at
         else f"a deliberate {flow.value} was used",
-        explanation=f"The {flow.origin.value} was written to rule an entry out, but that entry is used. "
-        "In a loss this means that a target has been given probability 0.",
+        explanation=f"The {flow.origin.value} was written on purpose, but this op takes it for a number."
+        + (" So a target has been given probability 0." if is_a_target else ""),
         related=masks_written((flow,)),
         spread=spread_of(hops[at:], origin_at(site)),
-        fix=Fix("Check that the mask never covers a target, or leave masked entries out of this op."),
+        fix=Fix(
+            "Check that the mask never covers a target."
+            if is_a_target
+            else "Leave the infinite entries out of this op."
+        ),
     )
 
 

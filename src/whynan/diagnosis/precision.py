@@ -17,7 +17,8 @@ def float64_avoids(evidence: Evidence, index: Index) -> bool | None:
     """Return whether the element is finite when the calls that led to it are all rerun in float64.
 
     Return None if it is float64 already, or if the failing call cannot be rerun. An earlier call that
-    cannot be rerun is left as recorded.
+    cannot be rerun is left as recorded. So a failure proves nothing if an operand from outside the rerun
+    has been rounded to 16 bits.
     """
     calls = calls_of(evidence)
     elements = sum(tensor.numel() for call in calls for tensor in (*call.inputs(), *call.outputs()))
@@ -31,4 +32,8 @@ def float64_avoids(evidence: Evidence, index: Index) -> bool | None:
     if (results := interpreter.results.get(graph.nodes[-1])) is None:
         return None
     result = results[evidence.output]
-    return all_finite([result[index] if result.dim() else result])
+    if all_finite([result[index] if result.dim() else result]):
+        return True
+    operands = ((node.edges.get(id(each)), each) for node in graph.nodes for each in node.call.inputs())
+    outside = (each for edge, each in operands if edge is None or edge.node not in interpreter.results)
+    return None if any(each.is_floating_point() and each.itemsize <= 2 for each in outside) else False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import math
 import re
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from whynan.graph.sites import Site, library_of, module_path, place_of, scope_of
 from whynan.ops.spec import Family, OperandRole, OpSpec
 from whynan.ops.syntax import OpSyntax, literal, parse_place
 from whynan.ops.table import spec_for
-from whynan.results.finding import OriginPlace
+from whynan.results.finding import OriginPlace, Related, Role
 
 MAX_NAME_LENGTH = 36
 Number = float | complex
@@ -24,9 +25,10 @@ _DEFAULT_ROLES = {"self": OperandRole.INPUT, "src": OperandRole.SOURCE, "alpha":
 _VAGUE_ROLES = {
     *_DEFAULT_ROLES.values(),
     OperandRole.CONSTANT,
-    OperandRole.ONE_TERM,
-    OperandRole.ONE_FACTOR,
-    OperandRole.THE_OTHER,
+    OperandRole.FIRST_TERM,
+    OperandRole.SECOND_TERM,
+    OperandRole.FIRST_FACTOR,
+    OperandRole.SECOND_FACTOR,
     OperandRole.LEFT_SIDE,
     OperandRole.RIGHT_SIDE,
 }
@@ -103,7 +105,7 @@ def op_phrase(site: Site) -> str:
     """Return an op as the subject of a sentence: "log", "a division", "softmax inside MultiheadAttention"."""
     op, called, name = site.home.op, called_spec(site), op_name(site)
     is_one_step = op.pointwise or op.spec.family is Family.SOFTMAX
-    is_in_the_name = op.spec.label.replace("_", "") in name.lower()  # as log_softmax is in LogSoftmax
+    is_in_the_name = op.spec.label.replace("_", "") == re.sub(r"_|\dd$", "", name.lower())  # as in LogSoftmax
     if is_one_step and not is_in_the_name and not _implements(op.spec, called):
         whole = "the optimizer" if called.family is Family.OPTIMIZER_STEP else name
         return f"{op.spec.noun or op.spec.label} inside {whole}"
@@ -124,15 +126,31 @@ def operand_names(call: Call) -> dict[str, OperandName]:
         return names
     for argument, node in zip(call.op.bind(call.args, {}), _in_kernel_order(call, syntax), strict=False):
         text = syntax.text_of(node)
-        if text and len(text) <= MAX_NAME_LENGTH:
+        if text and len(text := text if len(text) <= MAX_NAME_LENGTH else _abridged(node)) <= MAX_NAME_LENGTH:
             text = f"({text})" if isinstance(node, ast.Compare) else text
             names[argument] = OperandName(text, is_quoted=True, is_literal=_is_number(node))
     return names
 
 
+def _abridged(node: ast.expr) -> str:
+    """Return a long expression with "..." for the arguments of its calls and for its subscripts."""
+
+    class Abridger(ast.NodeTransformer):
+        def visit_Call(self, call: ast.Call) -> ast.Call:
+            dots: list[ast.expr] = [ast.Constant(...)] if call.args or call.keywords else []
+            return ast.Call(self.visit(call.func), dots, [])
+
+        def visit_Subscript(self, item: ast.Subscript) -> ast.Subscript:
+            return ast.Subscript(self.visit(item.value), ast.Constant(...))
+
+    return ast.unparse(Abridger().visit(copy.deepcopy(node)))
+
+
 def _role_name(call: Call, argument: str) -> OperandName:
     role = call.op.spec.roles.get(argument) or _DEFAULT_ROLES.get(argument)
-    if role is OperandRole.THE_OTHER and not isinstance(call.get(argument), Tensor):
+    if role in (OperandRole.SECOND_TERM, OperandRole.SECOND_FACTOR) and not isinstance(
+        call.get(argument), Tensor
+    ):
         role = OperandRole.CONSTANT
     return OperandName(role.value, is_vague=role in _VAGUE_ROLES) if role else OperandName(argument)
 
@@ -166,3 +184,8 @@ def origin_at(site: Site) -> OriginPlace | None:
         return None
     library = library_of(site) if site.home.code is not None else None
     return OriginPlace(**place.span(), op=op_name(site), module=module_path(site), library=library)
+
+
+def related_at(site: Site, role: Role, text: str = "", mechanism: str | None = None) -> tuple[Related, ...]:
+    place = place_of(site)
+    return () if place is None else (Related(**place.span(), role=role, text=text, mechanism=mechanism),)

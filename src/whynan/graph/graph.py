@@ -74,6 +74,14 @@ class Graph:
         rerun = self.rerun(lambda node: node.with_arguments(**by_clock.get(node.site.clock, {})))
         return rerun.results[self.nodes[-1]][0]
 
+    def result_given(self, first: Tensor) -> Tensor:
+        """Return the first result of the last node, from a rerun in which the first node gives `first`."""
+        interpreter = Interpreter(lambda node: node)
+        interpreter.supply(self.nodes[0], first)
+        for node in self.nodes[1:]:
+            interpreter.run(node)
+        return interpreter.results[self.nodes[-1]][0]
+
 
 def calls_behind(tensor: Tensor, recent: Sequence[Call]) -> Iterator[Call]:
     """Yield those of the `recent` calls that `tensor` depends on, newest first."""

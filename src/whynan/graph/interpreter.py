@@ -52,6 +52,10 @@ class Interpreter:
                     self._storages.pop(storage_id(recorded), None)
         return self.results.get(node)
 
+    def supply(self, node: GraphNode, result: Tensor) -> None:
+        """Take `result` for what a node gives, without running it."""
+        self._store(node, node, [result])
+
     def read(self, edge: Edge | None) -> Tensor | None:
         """Return the new value at the end of an edge, or None if its producer has not been rerun."""
         if edge is None or edge.node not in self.results:

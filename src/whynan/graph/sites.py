@@ -29,6 +29,8 @@ class Site(NamedTuple):
     step: int
     node: Site | None
     """In a backward pass, the site of the op being differentiated."""
+    caller: tuple[CodeType, int] | None = None
+    """The code and `f_lasti` of the user's frame that called that of `code` directly, if one did."""
 
     @classmethod
     def without_source(cls, op: Op, clock: int, step: int) -> Site:

@@ -45,9 +45,10 @@ class OperandRole(enum.Enum):
 
     INPUT = "input"
     CONSTANT = "constant"
-    ONE_TERM = "one term"
-    ONE_FACTOR = "one factor"
-    THE_OTHER = "the other"
+    FIRST_TERM = "first term"
+    SECOND_TERM = "second term"
+    FIRST_FACTOR = "first factor"
+    SECOND_FACTOR = "second factor"
     LEFT_SIDE = "left side"
     RIGHT_SIDE = "right side"
     SOURCE = "src"
@@ -94,6 +95,9 @@ class Family(enum.Enum):
     ELEMENT_LOSS = enum.auto()
     CTC_LOSS = enum.auto()
     OPTIMIZER_STEP = enum.auto()
+    CHOLESKY = enum.auto()
+    INVERSE = enum.auto()
+    """These two return an `info` last, which is not 0 for a matrix that they fail on."""
 
 
 class Reduction(enum.Enum):
@@ -196,6 +200,8 @@ class OpSpec:
     """It gives 0 only by underflow, or for -inf."""
     saturates: bool = False
     """It tends to 1 or -1, and rounding can take it there."""
+    saturates_at_zero: bool = False
+    """It is the logarithm of a probability, so it gives 0 only where rounding has taken that to 1."""
     is_one_at_zero: bool = False
     """So a result of 1 need not come from saturation."""
     clamps: bool = False

@@ -6,11 +6,12 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from whynan.events.listener import StepCounter
-from whynan.models import ModelFinder
+from whynan.models import ModelFinder, parameters_of
 from whynan.recording.layers import layer_names
 from whynan.recording.track import Track
 from whynan.results.finding import Place
@@ -87,6 +88,10 @@ class Tracks:
             kind=type(optimizer).__name__ if isinstance(optimizer, Optimizer) else "ByHand",
             momentum=_setting(optimizer, "momentum"),
             weight_decay=_setting(optimizer, "weight_decay"),
+            eps=_setting(optimizer, "eps"),
+            float16_elements=sum(
+                each.numel() for each in parameters_of(optimizer) if each.dtype == torch.float16
+            ),
             created=creation.place,
             initial_lr=creation.rate,
             stepped=self._users_line() if isinstance(optimizer, Optimizer) else None,

@@ -11,6 +11,7 @@ from whynan import faults
 from whynan.graph.calls import Call
 from whynan.graph.evidence import Evidence
 from whynan.graph.origin_graph import OriginGraph
+from whynan.graph.sites import Site
 from whynan.graph.subsample import Subsample, subsampled
 from whynan.repair.context import Candidate, RewriteContext
 from whynan.repair.rewrites import REWRITES
@@ -32,32 +33,44 @@ class ChosenFix:
     """The best edit, before it was turned into whole lines."""
     advice: str = ""
     """What the finding advised before it had an edit."""
+    replaces_float16: bool = False
 
 
 def choose_fix(
-    finding: Finding, evidence: Evidence | None, history: History | None = None, recent: Sequence[Call] = ()
+    finding: Finding,
+    evidence: Evidence | None,
+    history: History | None = None,
+    recent: Sequence[Call] = (),
+    path: Sequence[Site] = (),
 ) -> ChosenFix:
     """Return the finding with the edits that suit it, if any. A bug in here becomes a note on the finding.
 
-    `recent` are the latest calls of the run, which may have come after the origin.
+    `recent` are the latest calls of the run, which may have come after the origin. `path` has the ops that
+    the bad value went through.
     """
     if finding.cause is None or finding.origin is None:
         return ChosenFix(finding)
     try:
-        return run_in_clean_thread(lambda: _best_fix(finding, evidence, history, recent))
+        return run_in_clean_thread(lambda: _best_fix(finding, evidence, history, recent, path))
     except faults.ours(Exception) as error:
         note = f"No edit is offered, because looking for one failed: {faults.describe(error)}"
         return ChosenFix(finding.noted(note))
 
 
 def _best_fix(
-    finding: Finding, evidence: Evidence | None, history: History | None, recent: Sequence[Call]
+    finding: Finding,
+    evidence: Evidence | None,
+    history: History | None,
+    recent: Sequence[Call],
+    path: Sequence[Site],
 ) -> ChosenFix:
     small = subsampled(OriginGraph.of(evidence, recent), evidence.bad if evidence else None)
     if small is None:
         finding = finding.noted("The operands were too large to try an edit on.")
     graph, subsample = small or (OriginGraph(), None)
-    offers = _offers(RewriteContext(finding, graph, history), subsample, _kept_one_element(finding, evidence))
+    offers = _offers(
+        RewriteContext(finding, graph, history, path=path), subsample, _kept_one_element(finding, evidence)
+    )
     ranked = sorted(offers, key=lambda offer: offer[0].needs_a_run)
     # `whynan fix` searches all the learning rates, so those are not limited.
     ranked[MAX_EDITS:] = [offer for offer in ranked[MAX_EDITS:] if offer[0].lr_divisor]
@@ -67,7 +80,7 @@ def _best_fix(
     best = fixes.pop(0) if is_shown else finding.fix or Fix("")
     advice = finding.fix.text if finding.fix else ""
     finding = dataclasses.replace(finding, fix=dataclasses.replace(best, alternatives=tuple(fixes)))
-    return ChosenFix(finding, ranked[0][0].changes if is_shown else (), advice)
+    return ChosenFix(finding, ranked[0][0].changes if is_shown else (), advice, ranked[0][0].replaces_float16)
 
 
 def _offers(

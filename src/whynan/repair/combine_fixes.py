@@ -42,6 +42,7 @@ def combine_fixes(
 def _combine(
     chosen: Sequence[ChosenFix], roots: Sequence[object], recent: Sequence[Call], evidence: Evidence | None
 ) -> list[Fix | None]:
+    chosen = _in_one_format(chosen)
     first, fixes = chosen[0], [each.finding.fix for each in chosen]
     fix, origin, changes = first.finding.fix, first.finding.origin, list(first.changes)
     if fix is None or origin is None or not changes:
@@ -75,6 +76,22 @@ def _combine(
         withheld = Fix(f"{first.advice} {FALLS_SHORT}".strip(), alternatives=alternatives)
         return [withheld, *(each.finding.fix for each in chosen[1:])]
     return [fix, *fixes[1:]]
+
+
+def _in_one_format(chosen: Sequence[ChosenFix]) -> Sequence[ChosenFix]:
+    """If one edit replaces float16 everywhere, let it stand for each edit of an overflow or an underflow."""
+    whole = next((each for each in chosen if each.replaces_float16 and each.changes), None)
+    if whole is None:
+        return chosen
+
+    def covered(each: ChosenFix) -> ChosenFix:
+        elements = each.finding.elements
+        if not (each.changes and elements and elements.dtype == "float16" and each.finding.float64_avoids):
+            return each
+        finding = dataclasses.replace(each.finding, fix=whole.finding.fix)
+        return dataclasses.replace(each, finding=finding, changes=whole.changes)
+
+    return [covered(each) for each in chosen]
 
 
 def _loss_graph(
@@ -118,4 +135,4 @@ def _additional(made: Sequence[Change], wanted: Sequence[Change]) -> list[Change
 
 
 def _new_variables(change: Change) -> set[str]:
-    return set(re.findall(r"^(\w+) = ", change.text)) - change.file.names
+    return set(re.findall(r"^(\w+) = ", change.text)) - change.file.names.keys()

@@ -15,6 +15,7 @@ from whynan.graph.calls import is_float
 from whynan.graph.graph import Graph
 from whynan.graph.nodes import GraphNode
 from whynan.graph.origin_graph import OriginGraph
+from whynan.graph.sites import Site
 from whynan.graph.subsample import is_small
 from whynan.ops.syntax import OpSyntax
 from whynan.repair.source import Change, SourceFile
@@ -37,6 +38,8 @@ class Candidate:
     needs_a_run: bool = False
     """Whether it is too doubtful to show in a report. `whynan fix` may still try it."""
     lr_divisor: float | None = None
+    replaces_float16: bool = False
+    """Whether it changes the dtype of the whole program, which makes casts to and from float16 wrong."""
 
 
 @final
@@ -67,6 +70,8 @@ class RewriteContext:
     history: History | None
     parsed: dict[str, SourceFile | None] = field(default_factory=dict)
     """The files read so far, by path."""
+    path: Sequence[Site] = ()
+    """The ops that the bad value went through, from the origin to the symptom."""
 
     def file(self, path: str) -> SourceFile | None:
         """Return a parsed file. An installed one is never edited, even if --user-code names its package."""
@@ -96,6 +101,14 @@ class RewriteContext:
     def related(self, role: Role) -> list[AstRef | None]:
         """Return the syntax at each of the finding's related places that has this role."""
         return [self.locate(related) for related in self.finding.related if related.role == role]
+
+    def has_mechanism(self, *names: str) -> bool:
+        return any(related.mechanism in names for related in self.finding.related)
+
+    @property
+    def is_from_corrupt_data(self) -> bool:
+        """Whether the failure goes back to an outlier, which more range or a clamp would only train on."""
+        return self.finding.root is not None and self.finding.root.is_outlier
 
     @functools.cached_property
     def lineage(self) -> Sequence[GraphNode]:

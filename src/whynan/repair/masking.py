@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import itertools
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,13 +15,14 @@ from torch import Tensor
 from whynan.graph.calls import is_float
 from whynan.graph.graph import Graph
 from whynan.graph.nodes import GraphNode
+from whynan.ops.syntax import OpSyntax
 from whynan.repair.context import RewriteContext
 from whynan.repair.source import SourceFile
 from whynan.repair.usage import usage
 from whynan.repair.variables import expanded
 
 MAX_COMBINED = 3
-_CAUSAL = re.compile(r"\btri[ul]|causal|subsequent|future", re.IGNORECASE)
+_TRIANGLES = ("triu", "tril", "generate_square_subsequent_mask")
 
 
 @dataclass(frozen=True)
@@ -44,17 +44,32 @@ class Mask:
     @property
     def is_causal(self) -> bool:
         recorded = (tensor for reader in self.readers for tensor in reader.call.inputs())
-        return any(map(_is_triangular, recorded)) or any(map(_CAUSAL.search, self._words()))
+        return any(map(_is_triangular, recorded)) or any(
+            use and use.name in _TRIANGLES for use in self._uses()
+        )
 
-    def _words(self) -> Iterator[str]:
-        """Yield the source of the mask's condition. That of the scores may name other masks."""
+    def _uses(self) -> Iterator[OpSyntax | None]:
+        """Yield the ops that make the mask's condition. Those of the scores may make other masks."""
         file = self.file
         use = usage(file, next((n for n in file.ancestors(self.node) if isinstance(n, ast.Call)), None))
         if use and use.name in ("masked_fill", "where"):
             if condition := use.argument(1 if use.name == "masked_fill" else 0, "mask", "condition"):
-                yield from (ast.unparse(n) for n in expanded(file, condition) if isinstance(n, ast.expr))
+                yield from (usage(file, node) for node in _with_attributes(file, condition))
         else:
-            yield file.text_of(file.statement(self.node))
+            yield from (usage(file, node) for node in ast.walk(file.statement(self.node)))
+
+
+def _with_attributes(file: SourceFile, condition: ast.expr) -> Iterator[ast.AST]:
+    """Yield the nodes of a condition, and of the statements that set the attributes that it reads."""
+    for node in expanded(file, condition):
+        yield node
+        for other in file.parents if isinstance(node, ast.Attribute) else ():
+            is_stored = isinstance(getattr(other, "ctx", None), ast.Store) or isinstance(other, ast.Constant)
+            if is_stored and getattr(node, "attr", "") in (
+                getattr(other, "attr", None),
+                getattr(other, "value", None),
+            ):
+                yield from ast.walk(file.statement(other))
 
 
 def _is_triangular(mask: Tensor) -> bool:

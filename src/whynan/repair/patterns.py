@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import functools
 from dataclasses import dataclass, field
 
@@ -73,9 +74,12 @@ def _match(file: SourceFile, node: ast.expr, patterns: SourceFile, pattern: ast.
     match.ops.append((value, found))
     if found.name == "log" and value is match.root:
         operands[0] = _past_selections(file, operands[0], match)
-    if found.spec.commutative and literal(operands[1]) is not None:
-        operands.reverse()
-    return all(_match(file, a, patterns, b, match) for a, b in zip(operands, wanted.operands, strict=False))
+    for order in (operands, operands[::-1]) if found.spec.commutative else (operands,):
+        attempt = Match(match.root, **{k: copy.copy(v) for k, v in vars(match).items() if k != "root"})
+        if all(_match(file, a, patterns, b, attempt) for a, b in zip(order, wanted.operands, strict=False)):
+            vars(match).update(vars(attempt))
+            return True
+    return False
 
 
 def _same_value(file: SourceFile, one: ast.expr, other: ast.expr) -> bool:

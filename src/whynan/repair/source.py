@@ -6,6 +6,7 @@ import ast
 import bisect
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -48,8 +49,8 @@ class SourceFile:
         for node in self.parents:
             if isinstance(node, ast.expr | ast.stmt):
                 self._ending_on.setdefault(node.end_lineno, []).append(node)
-        # Every word of the file, so that a new variable collides with none.
-        self.names = set(re.findall(r"\w+", text))
+        self.names = Counter(name for node in self.parents for name in _identifiers(node))
+        """How often the code has each identifier. Comments and strings play no part."""
 
     @classmethod
     def read(cls, path: str) -> SourceFile | None:
@@ -183,6 +184,11 @@ class SourceFile:
 
     def _offset(self, line: int, utf8_column: int) -> int:
         return self._starts[line - 1] + len(self.lines[line - 1].encode()[:utf8_column].decode())
+
+
+def _identifiers(node: ast.AST) -> list[str]:
+    fields = (getattr(node, field, None) for field in ("id", "attr", "arg", "name", "asname", "module"))
+    return [part for value in fields if isinstance(value, str) for part in value.split(".")]
 
 
 def _splice(text: str, offset: int, changes: Iterable[Change]) -> str:

@@ -30,7 +30,7 @@ def describe_trial(result: TrialResult | None, subsample: Subsample | None, kept
 
 def describe_step_rerun(calls: int) -> str:
     """Return the sentence for a step that `verify_step` found finite."""
-    return f"Rerun from a safe operand ({counted(calls, 'op')}): finite loss and gradients."
+    return f"With that op made safe, the step's {counted(calls, 'op')} give a finite loss and gradients."
 
 
 def counted(count: int, noun: str) -> str:

@@ -150,7 +150,7 @@ class Hoister:
         if not isinstance(file.statement(node), SIMPLE_STATEMENTS) or not _runs_once(file, node):
             return None
         if node not in self._names:
-            taken = file.names | set(self._names.values())
+            taken = file.names.keys() | set(self._names.values())
             self._names[node] = next(name for name in _numbered(hint) if name not in taken)
         return self._names[node]
 

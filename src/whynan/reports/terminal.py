@@ -23,7 +23,7 @@ PHASES = {
     "backward": "backward pass",
     "optimizer": "optimizer step",
 }
-FLOAT64 = {None: "", True: "Redone in float64, it stays finite.", False: "It fails in float64 too."}
+FLOAT64 = {None: "", True: "Redone in float64, this element stays finite.", False: "It fails in float64 too."}
 SOURCE_LOST = "not quoted: the file does not hold the code that ran, so it may have been edited or removed"
 DIFF_STYLES = {"-": "red", "+": "green", " ": ""}
 ROLES = {
@@ -35,6 +35,7 @@ ROLES = {
     "read-it": "Read by",
     "never-reset": "Summed at",
 }
+_MECHANISMS = {"call": "Called by", "first-harm": "First harm", "to-nan": "NaN at", "consequence": "Led to"}
 
 
 def render(*findings: Finding) -> str:
@@ -56,7 +57,10 @@ def lines(first: Finding, *others: Finding) -> list[Line]:
 
 def _repeat_key(finding: Finding) -> tuple[object, ...]:
     """Return a key that is equal for findings that need only one full report between them."""
-    fault = "any overflow" if finding.cause in ("overflow", "divergence") else finding.key
+    masks = tuple((each.file, each.line) for each in finding.related if each.role == "wrote-the-mask")
+    fault: object = "any overflow" if finding.cause in ("overflow", "divergence") else finding.key
+    if finding.cause == "infinite-constant" and finding.origin and masks:
+        fault = (finding.origin.file, finding.origin.line, masks)
     return (fault, finding.phase, finding.symptom)
 
 
@@ -108,6 +112,8 @@ def _operand_values(elements: Elements) -> str:
 
 def describe_subject(subject: Subject) -> str:
     """Return a tensor's name as the subject of a sentence: "the weight fc.bias", or "batch[0]"."""
+    if subject.state:
+        return f"the optimizer's {subject.state} for {subject.name or 'a weight'}"
     if subject.kind in ("weight", "buffer"):
         return f"the {subject.kind} {subject.name}"
     return subject.name or "a tensor"
@@ -115,8 +121,8 @@ def describe_subject(subject: Subject) -> str:
 
 def describe_samples(samples: Samples) -> str:
     more = f" and {samples.count - len(samples.rows)} more" if samples.count > len(samples.rows) else ""
-    one = samples.count == 1
-    text = f"{'row' if one else 'rows'} {', '.join(map(str, samples.rows))}{more} of the batch"
+    one, whole = samples.count == 1, "the model's input" if samples.of_input else "the batch"
+    text = f"{'row' if one else 'rows'} {', '.join(map(str, samples.rows))}{more} of {whole}"
     if samples.indices:
         text += f" (dataset {'index' if one else 'indices'} {', '.join(samples.indices)})"
     return text
@@ -137,6 +143,9 @@ def _origin(finding: Finding) -> Iterator[Line]:
         if library := origin.library:
             yield [("  which ran ", ""), (_locate(library, None), "cyan"), (_within(library), "")]
             yield from _marked_source(library)
+        if len(finding.callers) > any(each.mechanism == "call" for each in finding.related):
+            stack = ", from ".join(_locate(caller, origin) + _within(caller) for caller in finding.callers)
+            yield [(f"  called from {stack}", "")]
     elements, samples = finding.elements, finding.samples
     where = [_extent(elements) if elements else "", f"in {describe_samples(samples)}" if samples else ""]
     for paragraph in (", ".join(filter(None, where)), _operand_values(elements) if elements else ""):
@@ -168,20 +177,27 @@ def _marked_source(place: Place) -> Iterator[Line]:
 
 
 def _reasons(finding: Finding) -> Iterator[Line]:
-    yield from _labelled("Why", f"{finding.explanation} {FLOAT64[finding.float64_avoids]}".strip())
+    # That a wider range avoids an overflow is no news.
+    float64 = (
+        "" if finding.cause == "overflow" and finding.float64_avoids else FLOAT64[finding.float64_avoids]
+    )
+    yield from _labelled("Why", f"{finding.explanation} {float64}".strip())
     if divergence := finding.divergence:
         yield from _labelled("Evidence", *divergence.evidence)
         yield from _labelled("Ruled out", *divergence.ruled_out)
     previous = None
     for related in finding.related:
-        yield from _related_lines(
-            related, finding.origin, ROLES[related.role] if related.role != previous else ""
-        )
-        previous = related.role
+        label = label_of(related)
+        yield from _related_lines(related, finding.origin, label if label != previous else "")
+        previous = label
     yield from _labelled("Spread", _spread_text(finding))
     if symptom := finding.symptom:
         place = f"{_locate(symptom.place, finding.origin)}: " if symptom.place else ""
         yield from _labelled("Symptom", place + symptom.text)
+
+
+def label_of(related: Related) -> str:
+    return _MECHANISMS.get(related.mechanism or "") or ROLES[related.role]
 
 
 def _related_lines(related: Related, home: Place | None, label: str) -> Iterator[Line]:

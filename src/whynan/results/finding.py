@@ -87,7 +87,7 @@ class Related(Place):
     role: Role
     text: str = ""
     mechanism: str | None = None
-    """For a precursor: underflow, saturation, rounding, cancellation, absorption, clamp, growth..."""
+    """What the line did, within its role: underflow, saturation, outlier, call, first-harm..."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +136,8 @@ class Samples:
     count: int
     rows: tuple[int, ...]
     indices: tuple[str, ...] = ()
+    of_input: bool = False
+    """Whether the rows are those of a model's first input, which no DataLoader was seen to deliver."""
 
 
 @dataclass(frozen=True)
@@ -144,6 +146,23 @@ class Subject:
 
     kind: Literal["weight", "buffer", "batch", "tensor"]
     name: str = ""
+    state: str = ""
+    """If it is not that weight but the optimizer's state for it, the key of that state."""
+    is_persistent: bool = True
+    """False for a buffer that a state dict leaves out."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Root:
+    """The finite element of a weight, a buffer or the data that the failing operand goes back to."""
+
+    subject: Subject
+    index: tuple[int, ...]
+    value: str
+    is_outlier: bool = False
+    """Whether it is over a thousand times the size of its tensor's typical element."""
+    is_the_operand: bool = False
+    """Whether the failing op was given this very value."""
 
 
 @dataclass(frozen=True)
@@ -193,6 +212,8 @@ class Divergence:
     """A power of ten by which to divide the learning rate, if that is what is changed."""
     lr_is_suspect: bool = False
     """Whether the advice is to lower the optimizer's learning rate, alone or as one of several options."""
+    eps_is_suspect: bool = False
+    """Whether an adaptive optimizer's float16 state underflowed, so that it divided by its `eps` alone."""
     evidence: tuple[str, ...] = ()
     ruled_out: tuple[str, ...] = ()
 
@@ -218,6 +239,9 @@ class Finding:
     """In a sweep, the steps of the jobs before this one. `step` does not count them."""
     rank: int | None = None
     origin: OriginPlace | None = None
+    callers: tuple[Place, ...] = ()
+    """The user's lines that called the origin's function, innermost first."""
+    root: Root | None = None
     symptom: Symptom | None = None
     elements: Elements | None = None
     samples: Samples | None = None
@@ -232,7 +256,7 @@ class Finding:
     capsule: str | None = None
     """The folder where its reproduction was saved."""
     subject: Subject | None = None
-    """The tensor that already held the bad value, where no op was seen to make it."""
+    """The tensor that held the bad value, where no op was seen to make it."""
     unexplained: Unexplained | None = None
     """Why there is neither an origin nor a subject."""
 

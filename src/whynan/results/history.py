@@ -68,6 +68,9 @@ class OptimizerRecord:
     """Its class's name, or "ByHand" where the program has no optimizer and writes to its weights itself."""
     momentum: float | None = None
     weight_decay: float | None = None
+    eps: float | None = None
+    float16_elements: int = 0
+    """How many of its weights' elements are float16."""
     created: Place | None = None
     """The call that constructed it. None where it was made before recording began."""
     initial_lr: float | None = None

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from whynan.diagnosis.divergence import explain_overflow_error, reconsider
-from whynan.diagnosis.explain_origin import explain_origin
+from whynan.diagnosis.explain_origin import earlier_infinity, explain_origin
+from whynan.diagnosis.factorizations import explain_factorization
 from whynan.diagnosis.inplace import explain_overwrite
-from whynan.diagnosis.link_symptom import link_symptom
+from whynan.diagnosis.link_symptom import as_a_consequence, link_symptom
 from whynan.diagnosis.optimizer import explain_update
+from whynan.diagnosis.upstream.elements import ResultElement
 from whynan.diagnosis.wording import origin_at
 from whynan.distributed.provenance import CollectiveProvenance
 from whynan.distributed.store import own_rank
@@ -78,6 +80,10 @@ class Explainer:
         if traced.overwrite:
             finding = replace(explain_overwrite(traced.overwrite), symptom=traced.symptom, rank=own_rank())
             return [self._remedies.add(finding, None, None, self._tracer)]
+        if call := traced.factorization:
+            with plain_torch():
+                finding = replace(explain_factorization(call), symptom=traced.symptom, rank=own_rank())
+            return [self._remedies.add_for_call(finding, call, self._tracer)]
         findings = []
         for flow in traced.flows:
             finding, origin = self._finding(traced, flow), flow.origin
@@ -91,15 +97,26 @@ class Explainer:
         key = (origin.key, flow.site.key if origin.kind is OriginKind.MASK else None, traced.is_fatal)
         if key not in self._explained:
             finding, history = self._diagnose(traced, flow)
-            self._explained[key] = self._remedies.add(finding, origin, history, self._tracer)
+            with self._tracer.own_work("look for an earlier infinity"), plain_torch():
+                if behind := earlier_infinity(origin, self._tracer.surroundings()):
+                    finding, origin = self._as_a_consequence(finding, flow, *behind), behind[0].origin
+                    finding = reconsider(finding, history) if history else finding
+            self._explained[key] = self._remedies.add(finding, origin, history, self._tracer, flow)
         return replace(self._explained[key], symptom=traced.symptom)
+
+    def _as_a_consequence(
+        self, later: Finding, flow: Flow, infinity: Flow, absorber: ResultElement
+    ) -> Finding:
+        self._tracer.evidence.complete(infinity.origin)
+        earlier = explain_origin(infinity.origin, self._tracer.surroundings())
+        return replace(as_a_consequence(earlier, infinity, absorber, later, flow), rank=later.rank)
 
     def _diagnose(self, traced: TracedSymptom, flow: Flow) -> tuple[Finding, History | None]:
         origin, history = flow.origin, None
         finding = Finding(headline=f"{origin.value} was made here", origin=origin_at(origin.site))
         with self._tracer.own_work("work out the cause"), plain_torch():
             self._tracer.evidence.complete(origin)
-            finding = explain_origin(origin)
+            finding = explain_origin(origin, self._tracer.surroundings())
             if traced.updated and origin.phase == "optimizer" and flow is traced.flows[0]:
                 finding = explain_update(finding, traced.updated) or finding
         finding = link_symptom(finding, traced, flow)

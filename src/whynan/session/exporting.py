@@ -18,6 +18,7 @@ from whynan.repair.choose_fix import choose_fix
 from whynan.results.finding import Finding, Fix
 from whynan.torch_internals.dispatch import plain_torch
 from whynan.tracing.origins import Flow, Origin, OriginKind
+from whynan.tracing.surroundings import Surroundings
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,9 @@ class FindingExporter:
         if self._before_collective:
             self._before_collective(call, sent)
 
-    def export(self, origin: Origin) -> ExportedOrigin:
+    def export(self, origin: Origin, around: Surroundings) -> ExportedOrigin:
         with plain_torch():
-            finding = explain_origin(origin)
+            finding = explain_origin(origin, around)
         if origin.kind is not OriginKind.COMPUTED or (evidence := origin.evidence) is None:
             return ExportedOrigin(finding)
         if origin.key not in self._first:

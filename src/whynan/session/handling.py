@@ -32,7 +32,7 @@ class Episode:
     is_backward: bool = False
     """Whether the line starts a backward pass. Otherwise it reads or tests the value."""
     is_tested: bool = False
-    """Whether the value is known to be tested, in a way that its origins do not show."""
+    """Whether the value is known to be tested, even if it has no traced origin."""
     only_shows: bool = False
     """Whether the line only shows or records the value, so that a finite one there is no recovery."""
     count: int = 0
@@ -46,6 +46,8 @@ class Handling:
         """`on_finding` gets the findings that turn out not to be handled."""
         self.handled: dict[object, Finding] = {}
         self.open: dict[Where, Episode] = {}
+        self.tested: set[object] = set()
+        """The keys of the origins whose values the program has tested."""
         self.on_change: Callable[[], None] = lambda: None
         """Is called when an origin is first held or first handled, so that a draft can be saved."""
         self._on_finding = on_finding
@@ -62,8 +64,9 @@ class Handling:
         return [finding for finding in every if finding.key not in self.handled]
 
     def holds(self, origins: Iterable[Origin]) -> bool:
-        origins = set(origins)
-        return any(not origins.isdisjoint(episode.origins) for episode in list(self.open.values()))
+        keys = {origin.key for origin in origins}
+        with self._lock:
+            return any(origin.key in keys for episode in self.open.values() for origin in episode.origins)
 
     def hold(
         self,
@@ -83,6 +86,7 @@ class Handling:
             episode.origins.update(origins)
             episode.is_backward |= is_backward
             episode.is_tested |= is_tested
+            self.tested.update(origin.key for origin in origins if is_tested)
             episode.only_shows = not steers
             episode.findings = {finding.key: finding for finding in findings} | episode.findings
             is_new = not self._known.issuperset(episode.findings)
@@ -142,11 +146,10 @@ class Handling:
                 for where, episode in self.open.items()
                 if only in (None, episode) or not episode.origins.isdisjoint(only.origins if only else ())
             }
-            tested = {origin for each in closing.values() if each.is_tested for origin in each.origins}
             before, unhandled = len(self.handled), list[Finding]()
             for where, episode in closing.items():
                 del self.open[where]
-                is_tested = episode.is_tested or any(o.is_tested or o in tested for o in episode.origins)
+                is_tested = episode.is_tested or any(origin.key in self.tested for origin in episode.origins)
                 # A line that only shows a value goes with the line that tests it.
                 is_only_shown = episode.only_shows and any(
                     not each.only_shows and each.origins & episode.origins for each in closing.values()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -19,12 +20,13 @@ from whynan.symptoms.detector import SymptomDetector
 from whynan.symptoms.python_tests import fate_of, has_a_test_around
 from whynan.symptoms.traced import TracedSymptom
 from whynan.torch_internals.autograd import leaves_behind
+from whynan.tracing.observer import Observer
 from whynan.tracing.origins import Flow
 from whynan.tracing.thread import traced_thread
 from whynan.tracing.tracer import Tracer, tick
 
 
-class Holding(Listener):
+class Holding(Listener, Observer):
     """Passes a traced block's symptoms to its session's `Handling`. It subscribes after the detector."""
 
     def __init__(self, session: Session, tracer: Tracer, detector: SymptomDetector) -> None:
@@ -34,7 +36,7 @@ class Holding(Listener):
         self._last_bad_pass: Site | None = None
         self._tested: dict[object, tuple[Sequence[Finding], set[tuple[object, ...]]]] = {}
         """For each value that was tested outside a backward pass: its findings, and the sites on its path."""
-        detector.on_read = self._on_read
+        detector.passes_on_to = self
 
     def hears_this_thread(self) -> bool:
         return self._detector.hears_this_thread()
@@ -71,16 +73,19 @@ class Holding(Listener):
             return False
         fate, is_known = fate_of(place), self._handling.holds(origins)
         is_tested = traced.seen.kind == "test" or fate.is_tested
-        if not (is_tested or is_known or all(origin.is_tested for origin in origins)):
+        if not (is_tested or is_known or all(each.key in self._handling.tested for each in origins)):
             return False
-        if not is_known:
+        if not is_known and torch.is_grad_enabled():  # A line search tries its losses without gradients.
             path = {hop.site.key for flow in traced.flows for hop in flow.hops()}
             self._tested[findings[0].key] = (findings, path)
         steers = is_tested and fate.steers
         self._handling.hold(_where(traced.site), findings, origins, is_tested=is_tested, steers=steers)
         return True
 
-    def _on_read(self, site: Site) -> None:
+    def on_test(self, flows: Sequence[Flow]) -> None:
+        self._handling.tested.update(flow.origin.key for flow in flows)
+
+    def on_sound_read(self, site: Site) -> None:
         if self._handling.open:
             self._handling.after_sound_read(_where(site))
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 import dataclasses
 from pathlib import Path
 
+import torch
+
 from whynan.capsules.saving import save_capsule
 from whynan.capsules.slicing import Reproduction, find_reproduction
+from whynan.graph.calls import Call
 from whynan.graph.evidence import Evidence
 from whynan.graph.sites import place_of
 from whynan.repair.choose_fix import ChosenFix, choose_fix
@@ -16,7 +19,7 @@ from whynan.results.history import History
 from whynan.session.exporting import ExportedOrigin
 from whynan.symptoms.traced import TracedSymptom
 from whynan.torch_internals.clean_thread import run_in_clean_thread
-from whynan.tracing.origins import Origin, OriginKind
+from whynan.tracing.origins import Flow, Origin, OriginKind
 from whynan.tracing.tracer import Tracer
 from whynan.values import bad_mask, floats
 
@@ -34,9 +37,14 @@ class Remedies:
         self._capsules: dict[object, str] = {}
 
     def add(
-        self, finding: Finding, origin: Origin | None, history: History | None, tracer: Tracer
+        self,
+        finding: Finding,
+        origin: Origin | None,
+        history: History | None,
+        tracer: Tracer,
+        flow: Flow | None = None,
     ) -> Finding:
-        """Return the finding with its edits and its capsule."""
+        """Return the finding with its edits and its capsule. `flow` is the value's path to the symptom."""
         evidence, exported = (origin.evidence, origin.exported) if origin else (None, None)
         if origin is not None and origin.kind is not OriginKind.COMPUTED:
             with tracer.own_work("find the operands of the failing op"):
@@ -46,9 +54,15 @@ class Remedies:
         if fix and (fix.edits or fix.alternatives):
             chosen = ChosenFix(dataclasses.replace(finding, fix=fix))
         else:
-            chosen = choose_fix(finding, evidence, history, tuple(tracer.tape.calls))
+            path = [hop.site for hop in flow.hops()[1:]] if flow else []
+            chosen = choose_fix(finding, evidence, history, tuple(tracer.tape.calls), path)
         self._chosen[finding.key] = chosen
         return self._with_capsule(chosen.finding, evidence, sent.reproduction if sent else None)
+
+    def add_for_call(self, finding: Finding, call: Call, tracer: Tracer) -> Finding:
+        """Return the finding with its edits, for a call that failed without making a bad value."""
+        none = torch.zeros((), dtype=torch.bool, device="cpu")
+        return choose_fix(finding, Evidence(call, 0, none, none, tracer.labels.writes)).finding
 
     def combine(self, findings: list[Finding], traced: TracedSymptom, tracer: Tracer) -> list[Finding]:
         """Return one symptom's findings, with edits that can be made together and keep the step finite."""

@@ -114,7 +114,7 @@ class TracedBlock:
                 return
             findings = self.session.handling.as_first_seen(findings) if traced.is_fatal else findings
         self.session.add(findings, is_fatal=traced.is_fatal)
-        if traced.seen.kind == "exception":
+        if traced.seen.kind == "exception" and traced.is_fatal:
             self.behind_exception = findings
         elif self._on_findings:
             self._on_findings(findings, traced)

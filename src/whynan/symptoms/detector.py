@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -55,8 +55,8 @@ class SymptomDetector(Listener, Observer):
         """Set while a watcher will skip a bad step, so that what it can skip is not fatal."""
         self.is_scaling = False
         """Whether a GradScaler is in charge of the backward pass that is running, or that ran last."""
-        self.on_read: Callable[[Site], None] = lambda site: None
-        """Is called when a sound number or truth value goes to Python."""
+        self.passes_on_to = Observer()
+        """Hears of the program's tests and sound reads, which are no symptoms."""
         self._on_symptom = on_symptom
         self._weights_checked_at = 0
         self._bad_parameters: dict[int, Tensor] = {}
@@ -200,7 +200,10 @@ class SymptomDetector(Listener, Observer):
     # Values that leave torch or steer the program.
 
     def on_sound_read(self, site: Site) -> None:
-        self.on_read(site)
+        self.passes_on_to.on_sound_read(site)
+
+    def on_test(self, flows: Sequence[Flow]) -> None:
+        self.passes_on_to.on_test(flows)
 
     def on_use(self, use: Use) -> None:
         if all(_is_within_one_torch_call(flow.origin.site, use.site) for flow in use.flows):

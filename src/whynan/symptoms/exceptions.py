@@ -3,81 +3,96 @@
 from __future__ import annotations
 
 import re
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from whynan.frames import place_at
+from whynan import faults
 from whynan.graph.calls import Call, is_float
 from whynan.graph.evidence import Write
+from whynan.graph.interpreter import RERUN_ERRORS
 from whynan.graph.sites import Site, place_of
-from whynan.results.finding import BadValue
-from whynan.sources import source_lines
 from whynan.symptoms import policy
+from whynan.symptoms.factorizations import failed_matrices
+from whynan.symptoms.raising import Raising
 from whynan.symptoms.traced import Overwrite, TracedSymptom, to_blame
 from whynan.torch_internals import autograd
 from whynan.torch_internals.tensors import readable
 from whynan.tracing.labels import Derived, LabelStore
 from whynan.tracing.new_origins import flows_in
-from whynan.tracing.origins import Flow
 from whynan.tracing.tape import Tape
 from whynan.tracing.thread import TracedThread
 from whynan.tracing.tracer import tick
 
 MAX_OPS_BETWEEN = 12
 """How many ops may lie between the last read of a bad value and an exception that it provoked."""
-MAX_LINES_BETWEEN = 3
-_ABOUT_INDICES = re.compile(r"out of (range|bounds)|non-negative|class values", re.IGNORECASE)
 
 
 def symptom_behind(thread: TracedThread, error: BaseException) -> TracedSymptom | None:
-    """Return a symptom if one of the last few ops read bad values, and the exception fits that op."""
-    now = tick()
+    """Return a symptom if the op that raised refused bad values, or the code that raised had tested them."""
+    tape, now, raising = thread.tracer.tape, tick(), Raising(error, thread.tracer.user_code)
     recent = [call for call in tuple(thread.tracer.bad_reads) if now - call.site.clock <= MAX_OPS_BETWEEN]
     for call in reversed(recent):
-        if _can_steer(thread.tracer.tape, call, recent) and (flows := _provoking_flows(thread, call, error)):
-            return TracedSymptom(policy.of_exception(error), call.site, to_blame(flows))
+        if (
+            raising.is_at(call.site)
+            and call.op.func
+            and tape.find(call.site) is None
+            and _refused_them(thread, call)
+        ):
+            return _symptom(thread, error, call)
+    deciding = [each for each in _deciding_calls(tape, now, recent) if raising.depends_on(each.site)]
+    earlier = tape.ancestors(
+        [tensor for each in deciding for tensor in each.inputs()], now, now - MAX_OPS_BETWEEN
+    )
+    clocks = {each.site.clock for each in (*deciding, *earlier)}
+    for call in reversed(recent):
+        if call.site.clock in clocks and (symptom := _symptom(thread, error, call)):
+            return symptom
+    for call in reversed(tape.since(now - MAX_OPS_BETWEEN)):
+        if failed_matrices(call) is not None and (raising.is_at(call.site) or call.site.clock in clocks):
+            return TracedSymptom(policy.of_exception(error), call.site, is_fatal=False, factorization=call)
     return None
 
 
-def _can_steer(tape: Tape, call: Call, bad_reads: list[Call]) -> bool:
-    """Return whether a call can have decided what the program did next.
+def _symptom(thread: TracedThread, error: BaseException, call: Call) -> TracedSymptom | None:
+    labels = filter(None, map(thread.tracer.labels.label_of, call.inputs()))
+    flows = [flow for label in labels if label.derived_by is Derived.CAST for flow in label.flows]
+    flows += [flow for tensor in call.inputs() for flow in flows_in(thread, tensor, call.site)]
+    return TracedSymptom(policy.of_exception(error), call.site, to_blame(flows)) if flows else None
 
-    Floats decide nothing while they stay in tensors. They have to reach an op that raises, or that gives a
-    Python number, a boolean or an integer. An op that raised, and a read into Python, are not on the tape.
+
+def _refused_them(thread: TracedThread, call: Call) -> bool:
+    """Return whether an op that raised runs well on the CPU once its bad elements are made ordinary."""
+
+    def healed(_: str, value: Any) -> Any:
+        if not isinstance(value, Tensor) or (values := readable(value)) is None:
+            return value
+        label = thread.tracer.labels.label_of(values)
+        if label and label.derived_by is Derived.CAST:
+            return torch.zeros_like(values, device="cpu")
+        return values.cpu().nan_to_num(0.5, 0.5, 0.5) if is_float(values) else values.cpu()
+
+    try:
+        with torch.random.fork_rng(devices=[]):
+            call._replace(kwargs={k: v for k, v in call.kwargs.items() if k != "generator"}).rerun(healed)
+    except faults.ours(*RERUN_ERRORS):
+        return False
+    return True
+
+
+def _deciding_calls(tape: Tape, now: int, bad_reads: list[Call]) -> list[Call]:
+    """Return the last calls that can have decided what the program did next.
+
+    Floats decide nothing while they stay in tensors. They have to become a Python number, a boolean or an
+    integer. A read by `numpy` or `tolist` is no op, so it is not on the tape.
     """
-    deciding = [each for each in bad_reads if tape.find(each.site) is None]
-    for each in tape.since(call.site.clock):
+    deciding = [each for each in bad_reads if each.op.func is None]
+    for each in tape.since(now - MAX_OPS_BETWEEN):
         if not (outputs := each.outputs()) or not all(map(is_float, outputs)):
             deciding.append(each)
-    earlier = tape.ancestors(
-        [tensor for each in deciding for tensor in each.inputs()], tick(), call.site.clock
-    )
-    return any(each.site.clock == call.site.clock for each in (*deciding, *earlier))
-
-
-def _provoking_flows(thread: TracedThread, call: Call, error: BaseException) -> list[Flow]:
-    labels, flows = thread.tracer.labels, list[Flow]()
-    if _ABOUT_INDICES.search(str(error)):
-        found = filter(None, map(labels.label_of, call.inputs()))
-        flows += [flow for label in found if label.derived_by is Derived.CAST for flow in label.flows]
-    if policy.is_about_values(error):
-        flows += [flow for tensor in call.inputs() for flow in flows_in(thread, tensor, call.site)]
-    elif call.op.spec.compares and _is_raised_right_after(call, error):
-        flows += [f for tensor in call.inputs() for f in labels.flows(tensor) if f.value == BadValue.NAN]
-    return flows
-
-
-def _is_raised_right_after(comparison: Call, error: BaseException) -> bool:
-    """Return whether an `assert` or a `raise` directly follows a comparison, which a NaN always fails."""
-    code, offset = comparison.site.library or (comparison.site.code, comparison.site.offset)
-    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
-    if frame.f_code is not code or not 0 <= line - place_at(code, offset).line <= MAX_LINES_BETWEEN:
-        return False
-    lines = source_lines(code.co_filename, code) or ()
-    return "".join(lines[line - 1 : line]).lstrip().startswith(("assert", "raise"))
+    return deciding
 
 
 def find_overwrite(thread: TracedThread, roots: Sequence[Any], message: str, site: Site) -> Overwrite | None:
@@ -114,7 +129,10 @@ def find_overwrite(thread: TracedThread, roots: Sequence[Any], message: str, sit
 def _is_through_data(write: Site) -> bool:
     """Return whether a write went through `.data`, whose own version counter autograd does not check."""
     place = place_of(write)
-    return place is not None and re.search(r"\.data\b", place.source[place.column :]) is not None
+    return (
+        place is not None
+        and re.search(r"\.data\b", place.source[place.column :].partition("#")[0]) is not None
+    )
 
 
 def _writes_after(labels: LabelStore, tensor: Tensor, site: Site) -> list[Write]:

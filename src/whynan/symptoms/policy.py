@@ -59,7 +59,7 @@ def of_gradients(
     name = name_of(leaf)
     text = describe(f"the gradient of {name}" if name else "a gradient", gradient)
     if len(bad) > 1:
-        text += ", as is one other" if len(bad) == 2 else f", as are {len(bad) - 1} others"
+        text += ", and one other is bad" if len(bad) == 2 else f", and {len(bad) - 1} others are bad"
     if is_absorbed(scaler):
         return Symptom("gradient", f"{text}, which makes the GradScaler skip the step")
     if scaler is not None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
@@ -33,26 +33,58 @@ class Fate(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def fate_of(place: Place) -> Fate:
     """Return what becomes of the expression at `place`."""
-    scope = _scope_at(_tree(place.file), place.line)
-    nodes = list(_own_nodes(scope))
-    spanned = [n for n in nodes if isinstance(n, ast.expr | ast.stmt) and n.end_lineno == place.end_line]
-    exact = [n for n in spanned if n.lineno == place.line and n.end_col_offset == place.end_column]
-    conditions = (node for node in nodes if isinstance(node, ast.If | ast.While))
-    is_a_condition = any(node.lineno <= place.line <= _end(node.test) for node in conditions)
-    starts = {node for node in exact or spanned if isinstance(node, ast.expr)}
+    nodes = _nodes_around(place)
+    carries = _carriers(nodes, place)
+    return Fate(
+        is_tested=any(carries(subject) for node in nodes for subject in _tested_by(node)),
+        steers=any(carries(part) for node in nodes for part in _deciding_parts(node)),
+    )
+
+
+def reaches(read: Place, raised: Place) -> bool:
+    """Return whether the value at `read` goes into the statement at `raised`, or into a condition around it.
+
+    Of an `assert` only the test counts, and of a `raise` nothing, since a message decides nothing.
+    """
+    nodes = _nodes_around(raised)
+    carries = _carriers(nodes, read)
+    around = [
+        node for node in nodes if isinstance(node, ast.stmt) and node.lineno <= raised.line <= _end(node)
+    ]
+    if around and not isinstance(around[-1], ast.Raise | ast.Assert):
+        return carries(around[-1])
+    return any(carries(node.test) for node in around if isinstance(node, ast.If | ast.While | ast.Assert))
+
+
+def is_explicit_raise(place: Place) -> bool:
+    statements = (node for node in _nodes_around(place) if isinstance(node, ast.Raise | ast.Assert))
+    return any(node.lineno <= place.line <= _end(node) for node in statements)
+
+
+def _nodes_around(place: Place) -> list[ast.AST]:
+    return list(_own_nodes(_scope_at(_tree(place.file), place.line)))
+
+
+def _carriers(nodes: list[ast.AST], place: Place) -> Callable[[ast.AST | None], bool]:
+    """Return a function that says whether a node can hold the value of the expression at `place`."""
+    expressions = [node for node in nodes if isinstance(node, ast.expr)]
+    end = (place.end_line, place.end_column)
+    starts = {n for n in expressions if (n.end_lineno, n.end_col_offset) == end and n.lineno <= place.line}
+    # A truth that `if` or `assert` takes has the span of the whole statement.
+    if (
+        any(isinstance(n, ast.stmt) and (n.lineno, n.col_offset) == (place.line, place.column) for n in nodes)
+        or not starts
+    ):
+        starts = {node for node in expressions if node.lineno == place.line}
     holders: set[str] = set()
 
     def carries(node: ast.AST | None) -> bool:
-        parts = ast.walk(node) if node else ()
-        return any(part in starts or _path(part) in holders for part in parts)
+        return node is not None and any(part in starts or _path(part) in holders for part in ast.walk(node))
 
     transfers = [transfer for node in nodes for transfer in _transfers(node)]
     while more := {name for value, name in transfers if name not in holders and carries(value)}:
         holders |= more
-    return Fate(
-        is_tested=any(carries(subject) for node in nodes for subject in _tested_by(node)),
-        steers=is_a_condition or any(carries(part) for node in nodes for part in _deciding_parts(node)),
-    )
+    return carries
 
 
 def has_a_test_around(frame: FrameType | None, user_code: UserCode) -> bool:
@@ -148,7 +180,7 @@ def _tested_by(node: ast.AST) -> list[ast.expr]:
     match node:
         case ast.Call(function, arguments) if _called(node) in _TESTS:
             return [] if ast.unparse(function).startswith("torch.") else arguments
-        case ast.Compare(left, [ast.Eq() | ast.NotEq() | ast.Lt()], [right]):
+        case ast.Compare(left, [ast.Eq() | ast.NotEq() | ast.Lt() | ast.In() | ast.NotIn()], [right]):
             is_test = ast.dump(left) == ast.dump(right) or any(map(_is_infinity, ast.walk(right)))
             return [left] if is_test else []
     return []

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from whynan.graph.calls import Call
 from whynan.graph.sites import Site, place_of
 from whynan.results.finding import Symptom
 from whynan.tracing.labels import distinct_flows
@@ -48,6 +49,8 @@ class TracedSymptom:
     is_at_update: bool = False
     """Whether an optimizer is about to apply the gradient."""
     updated: UpdatedWeight | None = None
+    factorization: Call | None = None
+    """A call that failed on a finite matrix. Its exception stays the program's own."""
     python_overflow: OverflowError | None = None
     """An error that no bad value provoked. It is a symptom only if the history ties it to the loss."""
 

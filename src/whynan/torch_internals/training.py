@@ -96,3 +96,12 @@ def _step_hooks(optimizer: Optimizer | None) -> tuple[Any, Any]:
     if optimizer is None:
         return _global_optimizer_pre_hooks, _global_optimizer_post_hooks
     return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+
+
+def is_persistent(model: nn.Module, buffer: Tensor) -> bool:
+    """Return whether a model's state dict has the buffer whose memory `buffer` is in."""
+    left_out = (
+        m._buffers.get(name) for m in nn.Module.modules(model) for name in m._non_persistent_buffers_set
+    )
+    readable = (each for each in left_out if type(each) is Tensor and each.layout == torch.strided)
+    return not any(each.untyped_storage() is buffer.untyped_storage() for each in readable)

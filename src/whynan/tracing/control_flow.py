@@ -59,9 +59,7 @@ def _follow_derived(tracer: Tracer, call: Call, tensor: Tensor, label: Label) ->
 def _follow_value(tracer: Tracer, call: Call, tensor: Tensor) -> None:
     spec, outputs = call.op.spec, call.outputs()
     if call.site.direct and _is_a_test(call, tensor):
-        label = tracer.labels.label_of(tensor)
-        for flow in label.flows if label else ():
-            flow.origin.is_tested = True
+        tracer.observer.on_test(tracer.labels.flows(tensor))
     if spec.to_python:
         leaves_torch(tracer, tensor, call.site, UseKind.TO_PYTHON)
     elif spec.chooses:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from whynan.results.finding import Samples
-from whynan.tracing.samples import Batch, bad_samples
 from whynan.values import Index, first_index
 
 GRID_ROWS, GRID_COLUMNS = 16, 48
@@ -27,9 +26,9 @@ class BadElements:
     samples: Samples | None
 
     @classmethod
-    def of(cls, bad: Tensor, first: Tensor, batch: Batch | None) -> BadElements:
+    def of(cls, bad: Tensor, first: Tensor, samples: Samples | None = None) -> BadElements:
         """Summarize the mask `bad`, given the first of the elements that it marks."""
-        count, index, samples = int(bad.count_nonzero()), first_index(bad), bad_samples(bad, batch)
+        count, index = int(bad.count_nonzero()), first_index(bad)
         return cls(count, tuple(bad.shape), first.dtype, index, first.item(), _grid(bad), samples)
 
 

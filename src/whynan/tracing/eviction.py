@@ -21,7 +21,7 @@ MAX_SAVED_ELEMENTS = 4096
 def cut_down(origin: Origin) -> None:
     """Replace an origin's evidence by a summary of its bad elements, and by `first_element` of it."""
     if origin.evidence is not None and origin.elements is None:
-        origin.elements = BadElements.of(origin.evidence.bad, origin.evidence.result, origin.batch)
+        origin.elements = BadElements.of(origin.evidence.bad, origin.evidence.result)
         origin.evidence = first_element(origin.evidence)
 
 

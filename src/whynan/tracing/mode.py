@@ -29,10 +29,10 @@ from whynan.torch_internals.dispatch import (
     restore_lazy_keys,
 )
 from whynan.torch_internals.redispatch import numbers_as_tensors
-from whynan.tracing import propagation, special_ops
+from whynan.tracing import float8, propagation, special_ops
 from whynan.tracing.thread import TracedThread
 from whynan.tracing.tracer import Tracer, tick
-from whynan.values import CHECKED, all_finite
+from whynan.values import CHECKED, FLOAT8, all_finite
 
 # These are looked up once, since the handler runs for every op.
 _DETACH = torch.ops.aten.detach.default
@@ -141,12 +141,14 @@ class TracingMode(TracedThread):
                     kept, size, finite = _scan(site.op, result)
             else:
                 kept, size, finite = _scan(site.op, result)
+                finite = finite and getattr(result, "dtype", None) not in FLOAT8  # It is looked at below.
                 if site.op.spec.to_python and not tracer.labels.any_labelled(args):
                     tracer.observer.on_sound_read(site)
             operands = tuple([arg.data if isinstance(arg, Tensor) else arg for arg in args])
             tape = tracer.tape
             call = _make(Call, (site, operands, kwargs, kept, None, size + tape.overhead))
-            if not finite or (self._labelled and tracer.labels.any_labelled(args)):
+            is_involved = not finite or (self._labelled and tracer.labels.any_labelled(args))
+            if is_involved and not float8.follow(self, call, args):
                 propagation.follow(self, call, finite, args)
             tape.add(call)
         except faults.ours(Exception) as error:

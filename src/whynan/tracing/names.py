@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from whynan.frames import UserCode, variables_of
-from whynan.models import named_buffers, named_weights
+from whynan.models import named_buffers, named_weights, optimizer_state, parameters_of
 from whynan.results.finding import Subject
+from whynan.torch_internals.training import is_persistent
 from whynan.values import storage_id
 from whynan.weak_maps import WeakMap
 
 MAX_FRAMES = 8
+MAX_NESTING = 5
+MAX_ENTRIES = 4096
 _Name = TypeVar("_Name")
 
 
@@ -36,19 +41,66 @@ class TensorNames:
     def subject_of(self, tensor: Tensor) -> Subject:
         return _best_name(tensor, self.given.items()) or Subject("tensor", self.of(tensor))
 
+    def holder_of(self, tensor: Tensor, optimizer: Optimizer | None = None) -> Subject | None:
+        """Return the weight, the buffer or the optimizer state whose memory a tensor is in."""
+        key, variables = storage_id(tensor), self._variables()
+        for prefix, model in self._models(variables):
+            if name := _best_name(tensor, named_weights(model)):
+                return Subject("weight", prefix + name)
+            if name := _best_name(tensor, named_buffers(model)):
+                return Subject("buffer", prefix + name, is_persistent=is_persistent(model, tensor))
+        optimizers = [value for _, value in variables if issubclass(type(value), Optimizer)]
+        for each in (each for each in (optimizer, *optimizers) if each and "param_groups" in vars(each)):
+            for weight in parameters_of(each):
+                for state, held in {"": weight, **optimizer_state(each, weight)}.items():
+                    if storage_id(held) == key and (name := self.of(weight)):
+                        return Subject("weight", name, state)
+        loose = ((name, value) for name, value in variables if issubclass(type(value), nn.Parameter))
+        return Subject("weight", name) if (name := _best_name(tensor, loose)) else None
+
+    def entry_of(self, is_wanted: Callable[[Tensor], bool]) -> str:
+        """Return the expression for a wanted tensor inside a dict, as `saved["model"]["fc.bias"]`, or ""."""
+        dicts = [(name, value) for name, value in self._variables() if issubclass(type(value), dict)]
+        entries = (entry for name, value in dicts if name[:1] != "_" for entry in _entries(name, value))
+        return next(
+            (name for name, tensor in itertools.islice(entries, MAX_ENTRIES) if is_wanted(tensor)), ""
+        )
+
     def _in_the_program(self) -> Iterator[tuple[str, Tensor]]:
+        variables = self._variables()
+        for prefix, model in self._models(variables):
+            yield from ((prefix + name, t) for name, t in (*named_weights(model), *named_buffers(model)))
+        yield from ((name, value) for name, value in variables if issubclass(type(value), Tensor))
+
+    def _variables(self) -> list[tuple[str, Any]]:
         variables: list[tuple[str, Any]] = []
         frame = self._user_code.innermost(sys._getframe())
         for _ in range(MAX_FRAMES):
             if frame is not None:
                 variables += variables_of(frame).items()
                 frame = self._user_code.innermost(frame.f_back)
+        return variables
+
+    def _models(self, variables: list[tuple[str, Any]]) -> list[tuple[str, nn.Module]]:
+        """Return each model with the prefix of its names. `self` comes last, since it says the least."""
         # isinstance would wake lazy proxies.
         models = [(f"{name}.", value) for name, value in variables if issubclass(type(value), nn.Module)]
-        for prefix, model in (*models, *(("", model) for model in self.models.live_keys())):
-            if hasattr(model, "training"):  # It may be half constructed.
-                yield from ((prefix + name, t) for name, t in (*named_weights(model), *named_buffers(model)))
-        yield from ((name, value) for name, value in variables if issubclass(type(value), Tensor))
+        models.sort(key=lambda named: named[0] == "self.")
+        every = (*models, *(("", model) for model in self.models.live_keys()))
+        return [
+            (prefix, model) for prefix, model in every if hasattr(model, "training")
+        ]  # It is constructed.
+
+
+def _entries(name: str, value: Any, depth: int = MAX_NESTING) -> Iterator[tuple[str, Tensor]]:
+    if issubclass(type(value), Tensor):
+        yield name, value
+    elif depth and issubclass(type(value), dict):
+        for key, item in itertools.islice(dict.items(value), MAX_ENTRIES):
+            if type(key) in (str, int):
+                yield from _entries(
+                    f'{name}["{key}"]' if type(key) is str else f"{name}[{key}]", item, depth - 1
+                )
 
 
 def _best_name(tensor: Tensor, candidates: Iterable[tuple[_Name, Tensor]]) -> _Name | None:

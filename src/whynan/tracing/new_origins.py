@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import cmath
 import math
+import sys
 
 import torch
 from torch import Tensor
 
 from whynan.events.listener import progress
+from whynan.frames import Position
 from whynan.graph.calls import Call
 from whynan.graph.evidence import Evidence
 from whynan.graph.sites import Site
@@ -19,7 +21,6 @@ from whynan.tracing.labels import LabelStore, Share, uncovered
 from whynan.tracing.nodes import ORIGINS
 from whynan.tracing.origins import Flow, Origin, OriginKind
 from whynan.tracing.python_values import Made, Provenance
-from whynan.tracing.samples import Batch
 from whynan.tracing.thread import TracedThread
 from whynan.values import Index, all_finite, bad_mask, first_index, floats, worst_value
 
@@ -56,7 +57,7 @@ def from_op(
                 origin.subject = Subject("tensor", name) if name else None
             origin.masks, origin.is_handled = masks, progress.is_ignoring
             origin.may_be_mask = call.op.name == "log" and _is_zeros_and_infinities(output)
-            origin.batch = _batch_of(thread, origin, call)
+            origin.callers = _callers(thread, call.site)
             if call.site.node is None and torch.is_grad_enabled():
                 thread.nodes.newest_origins.append(origin)
             thread.tracer.evidence.admit(origin, thread.backward, thread.tracer.own_work)
@@ -64,11 +65,11 @@ def from_op(
     return shares
 
 
-def _batch_of(thread: TracedThread, origin: Origin, call: Call) -> Batch | None:
-    """Return the running batch, if the result's rows can be its rows. A weight's may match by chance."""
-    if origin.phase in ("data", "optimizer") or not (call.site.node is None or call.site.home.op.pointwise):
-        return None
-    return thread.batch or thread.tracer.batches.identify(call.inputs(), call.site.clock)
+def _callers(thread: TracedThread, site: Site) -> tuple[Position, ...]:
+    """Return the running callers. Of a derivative's forward op, only the nearest was noted."""
+    if site.home is site:
+        return thread.tracer.user_code.callers(sys._getframe())
+    return (site.home.caller,) if site.home.caller else ()
 
 
 def _forward_shares(bad: Tensor) -> list[Share]:
@@ -123,6 +124,7 @@ def from_number(thread: TracedThread, call: Call) -> Flow | None:
         kind = OriginKind.MISSING if value == BadValue.NAN else OriginKind.MASK
         return Flow.start(Origin(kind, site, value, thread.phase(site)))
     origin = Origin(OriginKind.OUTSIDE, site, value, thread.phase(site))
+    origin.callers = _callers(thread, site)
     origin.may_be_mask = call.only_moves and value != BadValue.NAN
     origin.possibly_from = _possibly_from(thread, site, value, (), made)
     return Flow.start(origin)
@@ -145,7 +147,7 @@ def from_outside(thread: TracedThread, call: Call, values: Tensor, subject: Subj
         return Flow.start(Origin(OriginKind.MASK, site, value, thread.phase(site)))
     else:
         kind = OriginKind.OUTSIDE
-    flow = _found_in(thread, kind, site, values, bad_mask(values), subject, None)
+    flow = _found_in(thread, kind, site, values, bad_mask(values), subject)
     is_lone_setting = values.dim() == 0 and made is not Made.COMPUTED
     flow.origin.may_be_mask = looks_like_mask and (
         made.is_written or is_lone_setting or _is_zeros_and_infinities(values)
@@ -176,8 +178,7 @@ def from_untraced_write(
     # If the whole program is traced, the values went round the dispatcher, and a copy is where they enter.
     enters = tracer.capture.whole_program and (call.only_moves or call.op.spec.casts)
     kind = OriginKind.OUTSIDE if enters else OriginKind.UNSEEN
-    has_rows = thread.phase(call.site) == "forward" or (call.site.node and call.site.home.op.pointwise)
-    flow = _found_in(thread, kind, call.site, values, bad, subject, thread.batch if has_rows else None)
+    flow = _found_in(thread, kind, call.site, values, bad, subject)
     flow.origin.may_be_mask = looks_like_mask
     return flow
 
@@ -213,12 +214,13 @@ def _found_in(
     values: Tensor,
     bad: Tensor,
     subject: Subject | None,
-    batch: Batch | None,
 ) -> Flow:
     """Start an origin that no op computed. It has no operands, so only a summary of `bad` is kept."""
     first = values[first_index(bad)]
-    elements = BadElements.of(bad, first, batch)
-    return Flow.start(Origin(kind, site, worst_value(first), thread.phase(site), subject, elements=elements))
+    elements = BadElements.of(bad, first, thread.tracer.batches.samples_in(values, bad))
+    origin = Origin(kind, site, worst_value(first), thread.phase(site), subject, elements=elements)
+    origin.callers = _callers(thread, site)
+    return Flow.start(origin)
 
 
 def _provenance(thread: TracedThread, site: Site, value: BadValue, is_given: bool) -> Provenance:

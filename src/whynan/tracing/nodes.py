@@ -64,7 +64,7 @@ class NodeSites:
         """The last result, its site, and the number of nodes made by then."""
         self.newest_origins: list[Origin] = []
         self._number = -1
-        self._unreachable: dict[int, Site] = {}
+        self._unreachable: dict[int, tuple[Site, ...]] = {}
 
     def note(self, result: Any, site: Site) -> None:
         """Keep an op's result until it can be tagged.
@@ -108,7 +108,8 @@ class NodeSites:
 
     def _remember(self, number: int, site: Site) -> None:
         # Under torch.func and DTensor the node hangs on a wrapper that the handler never sees.
-        self._unreachable[number] = site
+        # Later in-place ops come with the same number, whether or not they made a node.
+        self._unreachable[number] = (*self._unreachable.get(number, ())[: MAX_NODES_PER_OP - 1], site)
         if len(self._unreachable) > MAX_UNREACHABLE:
             del self._unreachable[next(iter(self._unreachable))]
 
@@ -125,8 +126,9 @@ class NodeSites:
         site: Site | None = getattr(node, SITE, None)
         if site is None:
             number = node_number(node)
-            later = (self._unreachable.get(number + gap) for gap in range(1, MAX_NODES_PER_OP + 1))
-            matching = (s for s in later if s and name.lower().startswith(s.op.name.replace("_", "")))
+            numbers = range(number + 1, number + MAX_NODES_PER_OP + 1)
+            later = (each for at in numbers for each in self._unreachable.get(at, ()))
+            matching = (s for s in later if name.lower().startswith(s.op.name.replace("_", "")))
             unknown = Site(pseudo_op(name.partition("Backward")[0]), None, 0, None, False, None, 0, 0, None)
             site = next(matching, unknown)
         break_recursion(node, node_number(node))

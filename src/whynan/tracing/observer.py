@@ -12,6 +12,7 @@ from whynan.graph.calls import Call
 from whynan.graph.sites import Site
 from whynan.results.finding import BadValue
 from whynan.tracing.origins import Exported, Flow, Origin
+from whynan.tracing.surroundings import Surroundings
 
 
 class UseKind(enum.Enum):
@@ -44,6 +45,9 @@ class Observer:
 
     def on_use(self, use: Use) -> None: ...
 
+    def on_test(self, flows: Sequence[Flow]) -> None:
+        """The program or a library is looking for bad values in a tensor that holds these."""
+
     def on_sound_read(self, site: Site) -> None:
         """A number or a truth value that no bad value decided is going to Python."""
 
@@ -69,7 +73,7 @@ class Exporter(Protocol):
         Usually there are none.
         """
 
-    def export(self, origin: Origin) -> Exported:
+    def export(self, origin: Origin, around: Surroundings) -> Exported:
         """Return what to send with a worker's batch. It must pickle."""
 
     def for_worker(self) -> Callable[[], Exporter]:

@@ -6,11 +6,11 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from whynan.frames import Position
 from whynan.graph.evidence import Evidence
 from whynan.graph.sites import Site
 from whynan.results.finding import BadValue, Finding, Phase, Samples, Subject
 from whynan.tracing.elements import BadElements
-from whynan.tracing.samples import Batch
 
 
 class OriginKind(enum.Enum):
@@ -43,7 +43,12 @@ class Origin:
     phase: Phase = "forward"
     subject: Subject | None = None
     """The tensor that it was found in, or that an optimizer was updating, where that is known."""
-    batch: Batch | None = None
+    held_in: Subject | None = None
+    """For a value that was loaded or never written, what held it when an op first computed with it."""
+    entry: str = ""
+    """The expression for that value in a dict, such as a loaded checkpoint, if the program still had one."""
+    callers: tuple[Position, ...] = ()
+    """The user's frames outside that of `site`."""
     masks: tuple[Flow, ...] = ()
     """The deliberate infinities that this NaN was made from."""
     absorbers: list[Site] = field(default_factory=list)
@@ -72,8 +77,6 @@ class Origin:
     """Whether the program expects it: a GradScaler skipped its step, `nanmean` left it out, or it was made
     inside `whynan.ignore`. Merely showing it is then no symptom.
     """
-    is_tested: bool = False
-    """Whether the program or a library has tested one of its elements for being finite."""
 
     @property
     def is_low_priority(self) -> bool:

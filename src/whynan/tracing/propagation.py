@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +11,12 @@ from torch import Tensor
 
 from whynan.graph.calls import Call, leaves
 from whynan.graph.sites import Site
-from whynan.results.finding import BadValue
+from whynan.results.finding import BadValue, Subject
 from whynan.torch_internals.tensors import readable
 from whynan.tracing import control_flow, new_origins
 from whynan.tracing.attribution import Attribution
 from whynan.tracing.labels import Label, Share, distinct_flows, uncovered, union
-from whynan.tracing.origins import Flow, OriginKind
+from whynan.tracing.origins import Flow, Origin, OriginKind
 from whynan.tracing.thread import TracedThread
 from whynan.values import all_finite, bad_mask, floats, has_nan, worst_value
 
@@ -33,6 +34,8 @@ def follow(thread: TracedThread, call: Call, finite: bool, live_args: tuple[Any,
     flows = [flow for _, label in labelled if not label.derived_by for flow in label.flows]
     if any(not flow.origin.is_low_priority for flow in flows):
         thread.tracer.note_bad_read(call)
+    if not finite and flows and not (call.only_moves or call.op.spec.casts):
+        _note_holders(thread, labelled)
     if not finite and not _pass_straight_through(thread, call, labelled):
         for part in call.parts():
             _label_outputs(thread, part)
@@ -40,6 +43,28 @@ def follow(thread: TracedThread, call: Call, finite: bool, live_args: tuple[Any,
         differentiable = any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves(live_args))
         if differentiable:
             _note_absorbed(thread, call, finite, labelled)
+
+
+def _note_holders(thread: TracedThread, labelled: list[tuple[Tensor, Label]]) -> None:
+    """Name the weight, buffer or optimizer state in which arithmetic first meets a value that no op made."""
+    for tensor, label in labelled:
+        for flow in label.flows:
+            origin = flow.origin
+            is_stored = origin.kind is OriginKind.UNWRITTEN or origin.site.op.name == "set"
+            may_be_held = is_stored or (origin.kind is OriginKind.OUTSIDE and thread.scope is not None)
+            if may_be_held and origin.held_in is None and _is_in(thread, origin, tensor):
+                names, optimizer = thread.tracer.names, thread.update.optimizer if thread.update else None
+                origin.held_in = names.holder_of(tensor, optimizer) or Subject("tensor")
+                if origin.kind is OriginKind.OUTSIDE and (is_stored or origin.held_in.name):
+                    origin.entry = names.entry_of(functools.partial(_came_in_with, thread, origin))
+
+
+def _came_in_with(thread: TracedThread, origin: Origin, tensor: Tensor) -> bool:
+    return any(flow.origin is origin and not flow.previous for flow in thread.tracer.labels.flows(tensor))
+
+
+def _is_in(thread: TracedThread, origin: Origin, tensor: Tensor) -> bool:
+    return any(flow.origin is origin for flow in thread.tracer.labels.flows(tensor))
 
 
 def follow_view(thread: TracedThread, site: Site, base: Any, result: Any) -> None:
@@ -129,7 +154,11 @@ def _label_outputs(thread: TracedThread, call: Call) -> None:
     for at, values in outputs:
         value = worst_value(values)
         shares = _output_shares(thread, call, attribution, at, values, value)
-        results.append((values, [(extend(flow, values, value), mask) for flow, mask in shares]))
+        if len(shares) > 1 and value == BadValue.NAN:  # The NaN may be another origin's.
+            extended = [(extend(flow, values, worst_value(values[mask])), mask) for flow, mask in shares]
+        else:
+            extended = [(extend(flow, values, value), mask) for flow, mask in shares]
+        results.append((values, extended))
     for values, shares in results:  # Only now, since an output may be an operand too.
         labels.label(values, shares)
 

@@ -20,6 +20,7 @@ MAX_BACKWARD_OPS = 32
 MIN_BACKWARD_OPS = 4
 MAX_ANCESTORS = 96
 MAX_DEPTH = 16
+MAX_LOOKUPS = 4
 ALWAYS_KEPT_DEPTH = 4
 DeferredCall = tuple[Any, ...]
 """A function that makes a call, and its arguments."""
@@ -34,6 +35,8 @@ class Tape:
         self._backward_ops: deque[tuple[DeferredCall, int]] = deque()
         self._backward_size = 0
         self.size = 0
+        self.lookups: deque[tuple[Site, Tensor]] = deque(maxlen=MAX_LOOKUPS)
+        """The sites and the indices of embeddings that have left the tape. A deep model begins with them."""
 
     def add_backward_op(self, call: DeferredCall, size: int) -> None:
         """Keep an op of a derivative's formula, with its live operands, until `end_pass` at the latest.
@@ -82,6 +85,8 @@ class Tape:
                 else:
                     oldest = self.calls.popleft()  # Another thread may change the size during this call.
                     self.size -= oldest.size
+                    if oldest.site.op.name == "embedding" and max_size:
+                        self.lookups.append((oldest.site, oldest.args[1]))
         except IndexError:  # Another thread has emptied it meanwhile.
             self.size = 0
 

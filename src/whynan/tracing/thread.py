@@ -20,7 +20,6 @@ from whynan.torch_internals.entry_points import optimizer_depth
 from whynan.torch_internals.patching import Function, Wrap
 from whynan.tracing.nodes import SITE, NodeSites, TracedBackward
 from whynan.tracing.origins import Origin
-from whynan.tracing.samples import Batch
 from whynan.tracing.tracer import Tracer, tick
 from whynan.weak_maps import WeakMap
 
@@ -39,7 +38,6 @@ class TracedThread(Mode):
         self.backward: TracedBackward | None = None
         """The innermost backward pass that is running."""
         self.passes: WeakMap[Backward, TracedBackward] = WeakMap()
-        self.batch: Batch | None = None
         self.started_by: tuple[CodeType | None, int] = (None, 0)
         """The user's line that started this thread's work. It stands in where no user code is running."""
         self.is_loading = False
@@ -54,19 +52,18 @@ class TracedThread(Mode):
         tracer = self.tracer
         if frame is None or frame.f_code is ENGINE_CODE:
             return self.formula_site(op, current_node(), tick())
-        code, offset, library, direct = tracer.user_code.locate(frame)
+        code, offset, library, direct, caller = tracer.user_code.locate(frame)
         forward = self._being_differentiated(frame) if self.backward else None
         if code is None and forward is None:
             first_run = self.checkpoint_site()
             code, offset = (first_run.code, first_run.offset) if first_run else self.started_by
-        return _make(
-            Site, (op, code, offset, library, direct, self.scope, tick(), tracer.steps.finished, forward)
-        )
+        step = tracer.steps.finished
+        return _make(Site, (op, code, offset, library, direct, self.scope, tick(), step, forward, caller))
 
     def formula_site(self, op: Op, node: Any, clock: int) -> Site:
         """Return the site of an op in one of autograd's own formulas, which has no Python frame."""
         forward = node and (node.metadata.get(SITE) or self.nodes.site_of(node, self.backward))
-        return _make(Site, (op, None, 0, None, False, None, clock, self.tracer.steps.finished, forward))
+        return _make(Site, (op, None, 0, None, False, None, clock, self.tracer.steps.finished, forward, None))
 
     def checkpoint_site(self) -> Site | None:
         """Return where a reentrant checkpoint was called, if the backward pass is running its code again."""

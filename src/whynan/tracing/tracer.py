@@ -11,7 +11,7 @@ from typing import Any
 from whynan import faults
 from whynan.events.listener import StepCounter
 from whynan.frames import UserCode
-from whynan.graph.calls import Call, detached
+from whynan.graph.calls import Call
 from whynan.torch_internals.dispatch import untraced
 from whynan.tracing.called_models import CalledModels
 from whynan.tracing.evidence_store import EvidenceStore
@@ -21,6 +21,7 @@ from whynan.tracing.observer import Exporter, Observer
 from whynan.tracing.python_values import PythonValues
 from whynan.tracing.round_trips import RoundTrips
 from whynan.tracing.samples import DeliveredBatches
+from whynan.tracing.surroundings import Surroundings
 from whynan.tracing.tape import Tape
 
 MAX_BAD_READS = 6
@@ -65,7 +66,7 @@ class Tracer:
         self.labels: LabelStore = outer.labels if outer else LabelStore()
         self.tape = Tape(capture.budget // 2)
         self.evidence = EvidenceStore(self.tape, self.labels, capture.budget // 2)
-        self.batches = DeliveredBatches(self.tape)
+        self.batches = DeliveredBatches()
         self.called_models = CalledModels(self.tape)
         self.names = TensorNames(self.user_code)
         self.round_trips = RoundTrips()
@@ -82,9 +83,15 @@ class Tracer:
         """Stop capturing, on other threads too, and let go of the tensors that are kept."""
         self.is_closed = True
         self.tape.trim(0)
+        self.tape.lookups.clear()
         self.round_trips.clear()
         self.python_values.clear()
         self.bad_reads.clear()
+
+    def surroundings(self) -> Surroundings:
+        return Surroundings(
+            tuple(self.tape.calls), self.labels, self.names, self.batches, tuple(self.tape.lookups)
+        )
 
     def note_gap(self) -> None:
         """Stop assuming that a tensor which no traced op made has come from outside torch."""
@@ -104,7 +111,7 @@ class Tracer:
             self.on_note(f"could not {task} ({detail}); the run goes on, but a finding may be missed")
 
     def note_bad_read(self, call: Call) -> None:
-        self.bad_reads.append(Call(call.site, detached(call.args), {}, None))
+        self.bad_reads.append(call._replace(result=None).aliased())
 
 
 class _OwnWork(untraced):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +19,7 @@ from whynan.reports.terminal import describe_samples
 from whynan.results.finding import Samples, Subject
 from whynan.symptoms import policy
 from whynan.torch_internals.samplers import Indices
-from whynan.tracing.samples import Batch, bad_samples
+from whynan.tracing.samples import Batch, BatchDim, bad_samples
 from whynan.values import floats, worst_value
 from whynan.watching.step import MicroBatch
 
@@ -57,7 +58,9 @@ class Input(NamedTuple):
         if not bad.dim():
             return None
         known = Batch.of(self.indices)
-        return bad_samples(bad, known if known and known.size == len(bad) else Batch(len(bad)))
+        batch = known if known and known.size == len(bad) else Batch(len(bad))
+        samples = bad_samples(bad, [BatchDim(batch, 0, torch.arange(len(bad), device="cpu"))])
+        return samples and dataclasses.replace(samples, of_input=False)
 
 
 def inputs_of(micro_batches: Sequence[MicroBatch]) -> Iterator[Input]:

@@ -187,9 +187,7 @@ def bad_weight(failure: Failure, training: Training, history: History, remedies:
         subject=Subject("weight", name),
         step=failure.step,
         symptom=failure.symptom,
-        elements=dataclasses.replace(
-            elements_of(BadElements.of(bad, values[index], None)), operands=operands
-        ),
+        elements=dataclasses.replace(elements_of(BadElements.of(bad, values[index])), operands=operands),
         explanation="It was finite when watching began, and so was every gradient since. Either an "
         "update made this value, or other code that writes to the weight did.",
         fix=Fix("Run under whynan.trace(), which sees the write itself."),

@@ -176,8 +176,10 @@ class Watcher:
             return False
         replay = self._call(failure, run_batch)
         if failure.symptom.kind == "exception" and replay is not None and not replay.findings:
-            own_tests = (each for each in replay.nonfatal if each.symptom and each.symptom.kind == "test")
-            self._responder.report(own_tests)  # The exception is the program's own business.
+            kinds = ("test", "exception")
+            self._responder.report(
+                f for f in replay.nonfatal if f.symptom and f.symptom.kind in kinds
+            )  # The exception is the program's own business.
             return False
         self._responder.settle(failure, replay)
         return True

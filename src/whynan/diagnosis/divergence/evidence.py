@@ -5,6 +5,7 @@ The divergence is already established. The thresholds here only choose sentences
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ LARGE_UPDATE = 0.1
 """An update's norm as a share of the weights' norm. Sound training stays near 0.001."""
 LARGE_INPUT = 20.0
 """Inputs that reach beyond this cannot have been standardised."""
+OUTSIZE_STEP = 20.0
+"""Adam and its like move an element by a few times the learning rate at most."""
 LARGE_LOSS = 1e4
 """A first loss that suggests unscaled targets or a summed loss."""
 
@@ -34,6 +37,7 @@ class Reasons:
     options: list[str] = field(default_factory=list)
     """Clauses for changes that would do as well as a lower learning rate."""
     began_with_outlier: bool = False
+    eps_is_suspect: bool = False
 
 
 def gather_evidence(run: DivergedRun) -> Reasons:
@@ -43,6 +47,7 @@ def gather_evidence(run: DivergedRun) -> Reasons:
         _check_weights,
         _check_zero_grad,
         _check_settings,
+        _check_epsilon,
         _check_lower_bound,
         _check_outlier,
         _check_updates,
@@ -134,6 +139,22 @@ def _check_settings(run: DivergedRun, found: Reasons) -> None:
         found.options.append("lower the weight decay")
 
 
+def _check_epsilon(run: DivergedRun, found: Reasons) -> None:
+    """Look for updates far beyond what an adaptive optimizer makes while its second moment is sound."""
+    optimizer, rate = run.optimizer, run.lr_at_onset()
+    largest = max(run.points("update").values(), default=0)
+    if not (rate and optimizer.float16_elements) or optimizer.eps is None or optimizer.eps >= 1e-5:
+        return
+    if (step := largest / math.sqrt(optimizer.float16_elements)) > OUTSIZE_STEP * rate:
+        found.eps_is_suspect = True
+        found.observed.append(
+            f"{optimizer.kind} should move a weight by about its rate, {figure(rate)}, and moved them by "
+            f"about {figure(step)}. In float16 the square of a small gradient underflows to 0, and the "
+            f"update is then divided by eps = {figure(optimizer.eps)} alone."
+        )
+        found.cures.append("Raise eps to 1e-4, or keep the weights in float32 and use autocast.")
+
+
 def _check_lower_bound(run: DivergedRun, found: Reasons) -> None:
     """Look for a loss with no lower bound."""
     if run.growth.is_falling_loss:
@@ -190,6 +211,17 @@ def _check_schedule(run: DivergedRun, found: Reasons) -> None:
     if earlier and rate and rate > 1.5 * min(earlier) and rate >= max(earlier[-8:]) and run.growth.layer:
         found.observed.append(f"The learning rate had risen from {figure(min(earlier))} to {figure(rate)}.")
         found.options.append("stop the schedule's rise sooner")
+        if _is_geometric(run.points("lr")):
+            found.cures.append(
+                "The rate grows by a constant factor, as in a rate finder, which is meant to diverge: run "
+                "that inside `with whynan.ignore():`. If it is a schedule, stop its rise sooner."
+            )
+
+
+def _is_geometric(rates: dict[int, float]) -> bool:
+    pairs = itertools.pairwise(rates.items())
+    factors = [(b / a) ** (1 / (later - step)) for (step, a), (later, b) in pairs if a > 0 and b > 0]
+    return len(factors) >= WINDOW and min(factors) > 1.01 and max(factors) < 1.001 * min(factors)
 
 
 def _check_clipping(run: DivergedRun, found: Reasons) -> None:

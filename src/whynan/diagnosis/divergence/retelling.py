@@ -31,6 +31,7 @@ def over_steps(finding: Finding, run: DivergedRun) -> Finding:
         rate=growth.rate,
         lr_divisor=lr_divisor(run),
         lr_is_suspect=not evidence.cures,
+        eps_is_suspect=evidence.eps_is_suspect,
         evidence=tuple(evidence.observed),
         ruled_out=tuple(evidence.ruled_out),
     )
@@ -71,5 +72,7 @@ def _as_divergence(finding: Finding, headline: str, story: str, divergence: Dive
         related=(),
         spread=(),
         samples=None,
+        root=None,
+        callers=(),
         float64_avoids=None,
     )

@@ -10,7 +10,7 @@ from whynan.diagnosis.rules import functions, fused, general, masks, reductions
 Rule = Callable[[FailingOp], Diagnosis | None]
 
 RULES: tuple[Rule, ...] = (
-    general.from_float8,
+    general.into_float8,
     masks.attention_row,
     masks.softmax_row,
     masks.arithmetic,

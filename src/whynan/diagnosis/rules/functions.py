@@ -153,9 +153,7 @@ def _in_words(domain: Interval, poles: tuple[float, ...]) -> str:
 def _domain_advice(failing: FailingOp, excess: float | None, wanted: str) -> str:
     """Return advice to clamp only if rounding can explain `excess`, the distance from the domain."""
     if failing.origin.phase == "optimizer" and not failing.call.site.direct:
-        return (
-            "The optimizer's own arithmetic did this. Try other settings, a wider dtype or another optimizer."
-        )
+        return "Check the optimizer's state, if that was loaded or set by hand, and then its settings."
     name = failing.names[failing.spec.critical.name].phrase
     if excess is not None:
         is_close, avoids = is_rounding(excess, failing.dtype), failing.float64_avoids

@@ -11,27 +11,29 @@ from torch import Tensor
 from whynan import faults
 from whynan.diagnosis.failing_op import OPERANDS_LOST, Diagnosis, FailingOp
 from whynan.diagnosis.precision import MAX_ELEMENTS
+from whynan.diagnosis.upstream.elements import largest_operand_elements
 from whynan.diagnosis.wording import dtype_name, number
 from whynan.graph.transforms import widened
 from whynan.ops.spec import Family
-from whynan.values import floats
+from whynan.values import FLOAT8, floats
 
 _NUDGE = 1e-3
 _LARGE = 100
 """Success on scaled-down operands counts as a sign of overflow only if some operand is above this."""
 
 
-def from_float8(failing: FailingOp) -> Diagnosis | None:
-    """A cast that widens a float8 tensor. Those are not scanned, so it only shows what was there."""
-    narrow = [each.dtype for each in failing.call.inputs() if each.is_floating_point() and each.itemsize == 1]
-    if not (failing.spec.casts and narrow) or torch.finfo(narrow[0]).max > torch.finfo(failing.dtype).max:
+def into_float8(failing: FailingOp) -> Diagnosis | None:
+    """A cast to float8 of a value beyond its range. The tracer saw the result as a float32 copy."""
+    dtype, operand = failing.call.get("dtype"), failing.largest()
+    if not failing.spec.casts or dtype not in FLOAT8:
         return None
-    name, limit = dtype_name(narrow[0]), torch.finfo(narrow[0]).max
+    name = dtype_name(dtype)
     return Diagnosis(
-        None,
-        f"{failing.value} was already in a {name} tensor",
-        "whynan does not look into float8 tensors, so it did not see the op that made this value.",
-        f"Check that the values which are cast to {name} are finite and within {number(limit)}.",
+        "overflow",
+        f"a cast overflowed {name}",
+        f"{name} ends at {number(torch.finfo(dtype).max)}, and a larger value became {failing.value}.",
+        "Scale the values into that range, or clamp them to it, before the cast.",
+        operand,
     )
 
 
@@ -98,6 +100,8 @@ def _overflow(failing: FailingOp, exact: float | None) -> Diagnosis:
         advice = "Find why the operands are so extreme: unscaled data, or something that grows without bound."
     tiny_can_overflow = spec.poles or spec.family is Family.POWER
     bad_operand = failing.most_extreme() if tiny_can_overflow else failing.largest()
+    if not failing.operands:
+        bad_operand = next(iter(largest_operand_elements(failing.evidence, failing.call)), None)
     return Diagnosis("overflow", f"{failing.op} overflowed {name}", explanation, advice, bad_operand)
 
 

@@ -11,9 +11,7 @@ from whynan.diagnosis.wording import number
 from whynan.ops.spec import Family
 from whynan.values import first_index
 
-_ROW_ADVICE = (
-    "Leave each row one unmasked entry, or mask with a large finite number such as finfo(dtype).min."
-)
+_ROW_ADVICE = "Find why the masks together rule out a whole row, and leave each row at least one entry."
 
 
 def attention_row(failing: FailingOp) -> Diagnosis | None:
@@ -62,7 +60,7 @@ def arithmetic(failing: FailingOp) -> Diagnosis | None:
         case _:
             problem = "this op has no value for it, just as inf - inf and 0 * inf have none"
     explanation = f"The infinity was put there on purpose, but {problem}."
-    advice = "Mask with a large finite number, or fill the masked entries with 0 before this op."
+    advice = "Leave the infinite entries out, or fill them with 0, before this op."
     return Diagnosis(
         "infinite-constant", f"{failing.op} turned a deliberate infinity into NaN", explanation, advice
     )

@@ -9,8 +9,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from whynan.diagnosis.failing_op import Diagnosis, FailingOp
+from whynan.diagnosis.upstream.chain import chain_behind
 from whynan.diagnosis.upstream.elements import element_of, reduced_dims, reduced_group
-from whynan.diagnosis.upstream.precursors import chain_behind
 from whynan.ops.spec import Family, OperandRole
 from whynan.results.finding import BadValue
 

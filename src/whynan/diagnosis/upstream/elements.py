@@ -11,12 +11,16 @@ from torch import Tensor
 
 from whynan import faults
 from whynan.diagnosis.wording import Number
-from whynan.graph.calls import Call
+from whynan.graph.calls import Call, is_float
 from whynan.graph.evidence import Evidence
 from whynan.ops.spec import Family, Reduction
+from whynan.tracing.samples import is_strided
 from whynan.values import CHECKED, Index, broadcast_index, storage_id, unravel
+from whynan.weak_maps import WeakMap
 
 MAX_MOVED_ELEMENTS = 1 << 22
+MAX_TERMS = 48
+MAX_LARGEST = 6
 
 
 class OperandElement(NamedTuple):
@@ -45,6 +49,10 @@ class ResultElement(NamedTuple):
     dtype: torch.dtype
     value: Number
     operands: list[OperandElement]
+    read_as: OperandElement
+    """The same element as the next call read it."""
+    decided_by: OperandElement | None = None
+    """The operand element by which the chain goes on."""
 
     @property
     def operand_values(self) -> list[Number]:
@@ -78,6 +86,34 @@ def operand_elements(evidence: Evidence, call: Call, index: Index) -> list[Opera
     if spec.reduction and call.args[0].numel():
         return [_deciding_member(evidence, call, recorded, index)]
     return []
+
+
+def largest_operand_elements(evidence: Evidence, call: Call) -> list[OperandElement]:
+    """Return the largest elements that a call read, largest first, for an op of which no more is known."""
+    found = []
+    for name, tensor in call.operands():
+        values = evidence.intact(call, tensor) if is_float(tensor) and is_strided(tensor) else None
+        if values is not None and values.numel():
+            largest = values.abs().nan_to_num(posinf=0).flatten().topk(min(MAX_LARGEST, values.numel()))
+            indices = (unravel(position, values.shape) for position in largest.indices.tolist())
+            found += [element_of(evidence, call, name, tensor, at) for at in indices]
+    return sorted(found, key=lambda element: -abs(element.value or 0))[:MAX_LARGEST]
+
+
+def terms_of(evidence: Evidence, call: Call, index: Index) -> list[OperandElement]:
+    """Return up to MAX_TERMS of the elements that a reduction combines, spread evenly among them."""
+    subscript = reduced_group(call, index)
+    shape = call.args[0][subscript].shape
+    positions = range(0, shape.numel(), -(-shape.numel() // MAX_TERMS))
+    return [
+        element_of(evidence, call, "self", call.args[0], _index_in(subscript, unravel(position, shape)))
+        for position in positions
+    ]
+
+
+def _index_in(subscript: tuple[int | slice, ...], within: Index) -> Index:
+    inner = iter(within)
+    return tuple(next(inner) if isinstance(part, slice) else part for part in subscript)
 
 
 def _at_same_index(evidence: Evidence, call: Call, index: Index) -> Iterator[OperandElement]:
@@ -181,8 +217,7 @@ def _deciding_member(evidence: Evidence, call: Call, recorded: Call, index: Inde
             weights = -group
         case _:
             weights = group.abs()
-    inner = iter(unravel(int(weights.argmax()), group.shape))
-    at = tuple(next(inner) if isinstance(part, slice) else part for part in subscript)
+    at = _index_in(subscript, unravel(int(weights.argmax()), group.shape))
     return element_of(evidence, call, "self", call.args[0], at)
 
 
@@ -196,18 +231,30 @@ def producer(evidence: Evidence, element: OperandElement) -> tuple[Call, Tensor,
         return None
     steps = zip(element.at, tensor.stride(), strict=True)
     offset = int(tensor.storage_offset()) + sum(at * stride for at, stride in steps)
-    history = [*evidence.ancestors, *([evidence.forward] if evidence.forward else [])]
-    earlier = [call for call in history if call.site.clock < element.call.site.clock]
-    for call in sorted(earlier, key=lambda call: -call.site.clock):
-        for part in call.parts():
-            for output in part.outputs():
-                if storage_id(output) != storage_id(tensor):
-                    continue
-                if output.dtype != tensor.dtype:
-                    return None
-                if (index := _index_at(output, offset)) is not None:
-                    return part, output, index
+    for part, output in _writes_to(evidence).get(storage_id(tensor), ()):
+        if part.site.clock >= element.call.site.clock:
+            continue
+        if output.dtype != tensor.dtype and output.dtype.to_real() != tensor.dtype:
+            return None
+        # A complex result may be read as pairs of real numbers.
+        if (index := _index_at(output, offset if output.dtype == tensor.dtype else offset // 2)) is not None:
+            return part, output, index
     return None
+
+
+_indexes: WeakMap[Evidence, dict[int, list[tuple[Call, Tensor]]]] = WeakMap()
+
+
+def _writes_to(evidence: Evidence) -> dict[int, list[tuple[Call, Tensor]]]:
+    """Return the evidence's calls and their outputs by storage, the newest first."""
+    if (index := _indexes.get(evidence)) is None:
+        index = _indexes[evidence] = {}
+        history = [*evidence.ancestors, *([evidence.forward] if evidence.forward else [])]
+        for call in sorted(history, key=lambda call: -call.site.clock):
+            for part in call.parts():
+                for output in part.outputs():
+                    index.setdefault(storage_id(output), []).append((part, output))
+    return index
 
 
 def _index_at(tensor: Tensor, offset: int) -> Index | None:

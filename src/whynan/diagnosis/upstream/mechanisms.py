@@ -12,7 +12,7 @@ import torch
 
 from whynan.diagnosis.upstream.elements import ResultElement
 from whynan.diagnosis.wording import dtype_name, number, op_phrase, operand_names, syntax_at
-from whynan.ops.spec import is_rounding
+from whynan.ops.spec import Reduction, is_rounding
 from whynan.values import CHECKED
 
 _INTEGER_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "**": operator.pow}
@@ -36,12 +36,22 @@ def mechanism_of(result: ResultElement) -> Mechanism | None:
     """Return the first mechanism that the element shows, if any."""
     if result.dtype not in CHECKED:
         return _wraparound(result)
+    if not cmath.isfinite(result.value):
+        return _absorbed_infinity(result)
     return next(filter(None, (recognize(result) for recognize in _MECHANISMS)), None)
 
 
 def describe_result(result: ResultElement) -> str:
     """Return "<op> gave <value>", with the operands that have telling names."""
+    if result.value == 0 and result.call.op.spec.reduction is Reduction.SUM and result.operand_values == [0]:
+        return f"every term of the {result.call.op.spec.label} is 0"
     return f"{_op(result)} gave {number(result.value)}{_operands_clause(result)}"
+
+
+def has_telling_operands(result: ResultElement) -> bool:
+    """Return whether `describe_result` says more than the value."""
+    is_a_sum_of_zeros = result.call.op.spec.reduction is Reduction.SUM and result.operand_values == [0]
+    return is_a_sum_of_zeros or bool(_operands_clause(result))
 
 
 def _op(result: ResultElement) -> str:
@@ -103,6 +113,11 @@ def _underflow(result: ResultElement) -> Mechanism | None:
 
 def _saturation(result: ResultElement) -> Mechanism | None:
     spec, values = result.call.op.spec, result.operand_values
+    if spec.saturates_at_zero and result.value == 0:
+        text = (
+            f"{_op(result)} saturated to exactly 0: the probability rounds to 1 in {dtype_name(result.dtype)}"
+        )
+        return Mechanism("saturation", text)
     may_be_exact = spec.is_one_at_zero and not any(values)
     if spec.saturates and abs(result.value) == 1 and not may_be_exact:
         reached = f"exactly {number(result.value)} in {dtype_name(result.dtype)}"
@@ -168,7 +183,6 @@ def _cancellation(result: ResultElement) -> Mechanism | None:
 
 
 _MECHANISMS: tuple[Callable[[ResultElement], Mechanism | None], ...] = (
-    _absorbed_infinity,
     _lost_epsilon,
     _underflow,
     _saturation,

@@ -1,28 +1,30 @@
-"""The chain of calls that made an operand element, and the lines of it that a report shows."""
+"""The lines of an operand's chain that a report shows."""
 
 from __future__ import annotations
 
+import cmath
 import itertools
-import math
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-
-from whynan.diagnosis.upstream.elements import OperandElement, ResultElement, operand_elements, producer
-from whynan.diagnosis.upstream.mechanisms import Mechanism, describe_result, mechanism_of
-from whynan.diagnosis.wording import number
+from whynan.diagnosis.upstream.chain import LARGE, chain_behind
+from whynan.diagnosis.upstream.elements import OperandElement, ResultElement
+from whynan.diagnosis.upstream.mechanisms import (
+    Mechanism,
+    describe_result,
+    has_telling_operands,
+    mechanism_of,
+)
+from whynan.diagnosis.upstream.roots import FoundRoot, find_root
+from whynan.diagnosis.wording import is_optimizer_step, number
 from whynan.graph.evidence import Evidence
 from whynan.graph.sites import Site, library_of, place_of
 from whynan.results.finding import Related
-from whynan.values import CHECKED, storage_id
+from whynan.tracing.surroundings import Surroundings
+from whynan.values import storage_id
 
-MAX_CHAIN = 32
 MAX_SHOWN = 3
 MIN_LOOP_PASSES = 3
-_ORDINARY = math.log(20)
-"""A factor closer to 1 than this, on a log scale, does not explain an extreme product."""
 _HUGE = 1e3
 """A value above this is huge, and one below its reciprocal is tiny."""
 _UNCHANGED = 1e-3
@@ -39,90 +41,89 @@ class Precursors:
     lost_precision: bool = False
     unwritten: Site | None = None
     """Where the operand was allocated, if it turns out to be garbage."""
-
-
-def chain_behind(
-    evidence: Evidence, element: OperandElement | None, *, look_ahead: bool = True
-) -> Iterator[ResultElement]:
-    """Yield the calls that made an element, nearest first, each time by way of the operand that decided it.
-
-    With `look_ahead`, a tie between operands is settled by following each of them.
-    """
-    value = element.value if element else None
-    for _ in range(MAX_CHAIN):
-        if element is None or value is None or (made := producer(evidence, element)) is None:
-            return
-        call, output, index = made
-        if output.dtype not in CHECKED:  # integers can wrap around, but what made them is not followed
-            is_integer = call.op.pointwise and not (output.is_floating_point() or output.dtype == torch.bool)
-            operands = operand_elements(evidence, call, index) if is_integer else []
-            yield ResultElement(
-                call, index, output.dtype if is_integer else evidence.result.dtype, value, operands
-            )
-            return
-        result = ResultElement(call, index, output.dtype, value, operand_elements(evidence, call, index))
-        yield result
-        element = _deciding_operand(evidence, result, look_ahead)
-        if element is not None and not call.only_moves:  # a moved value is known even if its source is lost
-            value = element.value
-
-
-def _deciding_operand(evidence: Evidence, result: ResultElement, look_ahead: bool) -> OperandElement | None:
-    """Return the tensor operand that explains a result, or None if none stands out.
-
-    In a sum that is the largest term. Otherwise it is an extreme operand, or else the one that gave the
-    result its minus sign, or else one that came through unchanged. Of several unchanged ones, as in
-    `probability * mask` at 1 * 1, it is the one whose own chain lost precision.
-    """
-    op = result.call.op
-    tensors = [operand for operand in result.operands if operand.tensor is not None]
-    if len(tensors) <= 1:
-        return next(iter(tensors), None)
-    if op.pointwise and op.spec.sums and not op.spec.multiplies:
-        largest = max(tensors, key=lambda operand: abs(operand.value or 0))
-        is_outweighed = not result.operand_values and 2 * abs(largest.value or 0) < abs(result.value)
-        return None if is_outweighed else largest  # by a term that is lost
-    unchanged = [operand for operand in tensors if operand.value == result.value]
-    if op.spec.clamps:
-        return next(iter(unchanged), None)
-    extreme = max(tensors, key=lambda operand: operand.extremity)
-    if extreme.extremity > _ORDINARY:
-        return extreme
-    negative = [operand for operand in tensors if isinstance(operand.value, float) and operand.value < 0]
-    if len(negative) == 1 and result.value.real < 0:
-        return negative[0]
-    if len(unchanged) > 1 and look_ahead:
-        return next((operand for operand in unchanged if _lost_precision(evidence, operand)), None)
-    return unchanged[0] if len(unchanged) == 1 else None
-
-
-def _lost_precision(evidence: Evidence, element: OperandElement) -> bool:
-    mechanisms = map(mechanism_of, chain_behind(evidence, element, look_ahead=False))
-    return any(mechanism and mechanism.is_precision for mechanism in mechanisms)
+    root: FoundRoot | None = None
+    is_complete: bool = False
+    """Whether the chain reaches an op that accounts for the value, so that no earlier rounding can."""
 
 
 def find_precursors(
-    evidence: Evidence, bad_operand: OperandElement | None, origin: Site, at_an_edge: bool
+    evidence: Evidence,
+    bad_operand: OperandElement | None,
+    origin: Site,
+    at_an_edge: bool,
+    around: Surroundings,
 ) -> Precursors:
     """Return the lines that gave `bad_operand` its value.
 
     `at_an_edge` says that the operand failed by its exact value, and not by being huge. If it did not,
     saturation, clamps and the like had no part in the failure, and only tiny values have mechanisms.
     """
+    if bad_operand is None:
+        return Precursors()
+    chain = _links(evidence, bad_operand, at_an_edge)
+    if growth := _growth([result for result, _ in chain]):
+        return Precursors((growth,))
+    last, last_mechanism = chain[-1] if chain else (None, None)
+    end = last.decided_by if last else bad_operand
+    unwritten = evidence.unwritten.get(storage_id(end.tensor)) if end and end.tensor is not None else None
+    lost_precision = any(mechanism.is_precision for _, mechanism in chain if mechanism)
+    is_explained = last_mechanism is not None and last_mechanism.is_root
+    is_complete = last is not None and (is_explained or (not last.call.inputs() and last.value == 0))
+    results = [result for result, _ in chain]
+    if is_explained:  # What made that op's operand may be an outsize record.
+        assert last is not None
+        is_large = end is not None and abs(end.value or 0) > LARGE
+        results += chain_behind(evidence, end) if is_large else ()
+    root = find_root(evidence, bad_operand, results, around)
+    is_mere_size = root and root.root.subject.kind == "batch" and at_an_edge
+    if root and (is_explained or is_mere_size) and not root.root.is_outlier:
+        root = None
+    if root and not is_explained:
+        return Precursors(_up_to_the_root(chain, root, origin), lost_precision, unwritten, root)
+    if not at_an_edge:  # a huge value is explained by this step's ops, not by the last update of a weight
+        chain = list(itertools.takewhile(lambda link: link[0].call.site.step == origin.step, chain))
+    return Precursors(_worth_showing(chain, origin, at_an_edge), lost_precision, unwritten, root, is_complete)
+
+
+def infinity_behind(evidence: Evidence, bad_operand: OperandElement | None) -> ResultElement | None:
+    """Return the call that turned an infinity into the finite value which `bad_operand` comes from."""
+    for result, _ in _links(evidence, bad_operand, at_an_edge=True):
+        if result.decided_by and cmath.isinf(result.decided_by.value or 0):
+            return result
+    return None
+
+
+def _links(evidence: Evidence, bad_operand: OperandElement | None, at_an_edge: bool) -> list[_Link]:
+    """Return the chain as far as the first op that accounts for the value."""
     chain: list[_Link] = []
     for result in chain_behind(evidence, bad_operand):
         mechanism = mechanism_of(result) if at_an_edge or abs(result.value) < 1 / _HUGE else None
         chain.append((result, mechanism))
         if mechanism and mechanism.is_root:
             break
-    if growth := _growth([result for result, _ in chain]):
-        return Precursors((growth,))
-    end = _deciding_operand(evidence, chain[-1][0], look_ahead=False) if chain else bad_operand
-    unwritten = evidence.unwritten.get(storage_id(end.tensor)) if end and end.tensor is not None else None
-    if not at_an_edge:  # a huge value is explained by this step's ops, not by the last update of a weight
-        chain = list(itertools.takewhile(lambda link: link[0].call.site.step == origin.step, chain))
-    lost_precision = any(mechanism.is_precision for _, mechanism in chain if mechanism)
-    return Precursors(_worth_showing(chain, origin), lost_precision, unwritten)
+    return chain
+
+
+def _up_to_the_root(chain: list[_Link], root: FoundRoot, origin: Site) -> tuple[Related, ...]:
+    """Return the nearest precursor, and the line that brought the root's value in or wrote it."""
+    nearer, further = chain[: root.links], [result for result, _ in chain[root.links :]]
+    shown = _worth_showing(nearer, origin, True)[: MAX_SHOWN - 1]
+    made = next((each for each in further if each.call.op.spec.brings_in or not _only_passes_on(each)), None)
+    if made is None or (place := place_of(made.call.site)) is None:
+        return shown
+    if made.call.op.spec.brings_in and root.root.subject.kind == "batch":
+        mechanism = "outlier" if root.root.is_outlier else None
+        last = Related(**place.span(), role="entered", mechanism=mechanism)
+    elif is_optimizer_step(made.call.site):
+        if not (root.root.is_the_operand and made.value):  # Every weight was last written there.
+            return shown
+        last = Related(**place.span(), role="made-the-operand", text="the last update left it at that value")
+    else:
+        last = _precursor_at(made, describe_result(made) if made.call.inputs() else "", None) or shown[-1]
+    return (
+        *(each for each in shown if (each.file, each.line) != (last.file, last.line) or each.mechanism),
+        last,
+    )
 
 
 def _growth(chain: list[ResultElement]) -> Related | None:
@@ -141,17 +142,18 @@ def _growth(chain: list[ResultElement]) -> Related | None:
     return None
 
 
-def _worth_showing(chain: list[_Link], origin: Site) -> tuple[Related, ...]:
+def _worth_showing(chain: list[_Link], origin: Site, at_an_edge: bool) -> tuple[Related, ...]:
     """Return the root mechanism and those on the way to it, at most one per line.
 
-    Without a root, return the nearest mechanism, the nearest other line, and the line where a zero began.
+    Without a root, return the nearest mechanism, the nearest other line, and the line where a zero or a
+    large value began.
     """
     if not chain:
         return ()
     candidates = [
         _precursor_at(result, mechanism.text, mechanism.name)
         if mechanism
-        else _precursor_at(result, describe_result(result), None)
+        else _precursor_at(result, _plain_text(result, chain[0][0]), None)
         for result, mechanism in chain
         if mechanism or not _only_passes_on(result)
     ]
@@ -162,13 +164,18 @@ def _worth_showing(chain: list[_Link], origin: Site) -> tuple[Related, ...]:
         shown = [line for line in lines[:-1] if line.mechanism and line in elsewhere] + lines[-1:]
     else:
         shown = [line for line in lines if line.mechanism][:1] + elsewhere[:1]
-        if last.value == 0:
+        if last.value == 0 or (abs(last.value) > LARGE and not at_an_edge):
             shown += elsewhere[-1:]
     by_line: dict[tuple[str, int], Related] = {}
     for related in sorted(shown, key=lines.index):
         if related.mechanism or (related.file, related.line) not in by_line:
             by_line[related.file, related.line] = related
     return tuple(by_line.values())[-MAX_SHOWN:]
+
+
+def _plain_text(result: ResultElement, nearest: ResultElement) -> str:
+    """Return what to say of an op with no mechanism: nothing, if that would only repeat the operand."""
+    return describe_result(result) if has_telling_operands(result) or result.value != nearest.value else ""
 
 
 def _only_passes_on(result: ResultElement) -> bool:
@@ -190,7 +197,8 @@ def _precursor_at(result: ResultElement, text: str, mechanism: str | None) -> Re
     place = place_of(site)
     if place is None:
         return None
-    text = text if site.node is None else f"in its derivative, {text}"
+    text = text if site.node is None else f"in its derivative, {text or describe_result(result)}"
     if site.home.code and (library := library_of(site)):
+        text = text or describe_result(result)
         text += f" ({os.path.basename(library.file)}:{library.line})"
     return Related(**place.span(), role="made-the-operand", text=text, mechanism=mechanism)

@@ -20,7 +20,7 @@ _SCALED_LOG = replace(
 )
 _EXPONENTIAL = OpSpec("", total=True, grows_toward=(math.inf,), widens=True)
 _CLAMP = OpSpec("", clamps=True, cannot_go_bad=True)
-_OFF_THE_ORIGIN = "Keep x and y from both being 0."
+_OFF_THE_ORIGIN = "Keep its two operands from both being 0."
 
 ROWS = [
     replace(_LOG, name="log", derivative="1 / x"),
@@ -35,7 +35,7 @@ ROWS = [
         poles=(0,),
         singularity=Singularity(
             "The derivatives of xlogy(x, y) are log(y) and x / y, and y is 0 here.",
-            "Clamp y to just above 0.",
+            "Clamp the argument of the logarithm to just above 0.",
         ),
     ),
     replace(
@@ -146,7 +146,13 @@ ROWS = [
     replace(_CLAMP, name="hardtanh", pointwise=True),
     OpSpec("threshold", clamps=True),
     OpSpec("leaky_relu", pointwise=True, cannot_go_bad=True),
-    OpSpec("log_sigmoid", kernels=("log_sigmoid_forward",), pointwise=True, returns_workspace=True),
+    OpSpec(
+        "log_sigmoid",
+        kernels=("log_sigmoid_forward",),
+        pointwise=True,
+        returns_workspace=True,
+        saturates_at_zero=True,
+    ),
     OpSpec("native_dropout", shown_as="dropout", pointwise=True, total=True),
     OpSpec("_prelu_kernel", shown_as="prelu", pointwise=True),
     *rows_like(OpSpec("", pointwise=True), "complex polar hardswish gelu elu silu mish"),

@@ -18,7 +18,13 @@ ROWS = [
         never_zero=True,
         saturates=True,
     ),
-    OpSpec("log_softmax", kernels=("_log_softmax",), family=Family.SOFTMAX, in_log_space=True),
+    OpSpec(
+        "log_softmax",
+        kernels=("_log_softmax",),
+        family=Family.SOFTMAX,
+        in_log_space=True,
+        saturates_at_zero=True,
+    ),
     OpSpec(
         "scaled_dot_product_attention",
         kernels=("_scaled_dot_product*", "_flash_*", "_efficient_attention*"),
@@ -64,6 +70,10 @@ ROWS = [
         spectrum=Spectrum("singular values", "S", 1),
         safe_form=SafeForm.UNEVEN_DIAGONAL,
     ),
+    OpSpec("cholesky", kernels=("linalg_cholesky_ex",), aliases=("cholesky_ex",), family=Family.CHOLESKY),
+    OpSpec("inv", kernels=("linalg_inv_ex",), aliases=("inverse", "inv_ex"), family=Family.INVERSE),
+    OpSpec("solve", kernels=("_linalg_solve_ex",), aliases=("solve_ex",), family=Family.INVERSE),
+    OpSpec("lu_factor", kernels=("linalg_lu_factor_ex",), aliases=("lu_factor_ex",), family=Family.INVERSE),
     OpSpec("det", kernels=("_linalg_det",)),
     OpSpec(
         "slogdet",
@@ -83,7 +93,8 @@ ROWS = [
             "domain",
             "a matrix with a negative determinant",
             "A negative number has no real logarithm.",
-            "If log |det| is meant, as in a flow, use torch.linalg.slogdet(...).logabsdet.",
+            "A covariance must be positive definite: build it as L @ L.mT. If log |det| is meant, as in a "
+            "flow, use torch.linalg.slogdet(...).logabsdet.",
         ),
     ),
     OpSpec("step", family=Family.OPTIMIZER_STEP, noun="the optimizer step"),

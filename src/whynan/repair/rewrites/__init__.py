@@ -8,6 +8,7 @@ from whynan.repair.context import Candidate, RewriteContext
 from whynan.repair.rewrites import (
     boundaries,
     branches,
+    factorizations,
     identities,
     in_place,
     inputs,
@@ -17,6 +18,7 @@ from whynan.repair.rewrites import (
     optimizer,
     precision,
     reductions,
+    scales,
     training,
 )
 
@@ -26,13 +28,16 @@ Rewrite = Callable[[RewriteContext], Iterable[Candidate]]
 REWRITES: tuple[Rewrite, ...] = (
     training.reset_gradients,
     training.reset_by_hand,
-    training.lower_rate,
     optimizer.larger_adam_epsilon,
+    training.lower_rate,
     in_place.without_the_write,
     inputs.initialise,
     missing_values.mask_first,
     inputs.impute,
+    scales.positive_scale,
+    factorizations.jitter,
     identities.stable_form,
+    identities.exact_complement,
     masks.fitting_mask,
     precision.widen_expression,
     precision.wider_format,

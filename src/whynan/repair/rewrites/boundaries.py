@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
+from whynan.diagnosis.wording import MAX_NAME_LENGTH
 from whynan.graph.nodes import GraphNode
 from whynan.ops.spec import Family, SafeForm
 from whynan.ops.syntax import literal
@@ -32,10 +35,10 @@ from whynan.results.finding import Finding
 
 CAUSES = ("domain", "divide-by-zero", "singular-gradient", "empty-reduction", "overflow")
 ADVICE_BY_FORM: dict[SafeForm | None, str] = {
-    SafeForm.CLAMP: "Keep the operand just inside the domain.",
-    SafeForm.OFFSET_DENOMINATOR: "Keep the denominator off zero.",
+    SafeForm.CLAMP: "Keep {} just inside the domain.",
+    SafeForm.OFFSET_DENOMINATOR: "Keep {} off zero.",
     SafeForm.OFFSET_POINT: "Keep the point off the origin.",
-    SafeForm.REPLACE_TINY: "Keep the point off the origin.",
+    SafeForm.REPLACE_TINY: "Keep {} off the origin.",
 }
 
 
@@ -45,14 +48,36 @@ def stay_inside(context: RewriteContext) -> Iterator[Candidate]:
     operand = critical_operand(context.origin, context.graph.forward, even_if_written=True)
     if cause not in CAUSES or operand is None or (cause == "overflow" and not context.graph.order):
         return
-    if not is_within_rounding(operand):
+    if (
+        not is_within_rounding(operand)
+        or context.is_from_corrupt_data
+        or context.has_mechanism("factorization")
+    ):
         return
     # In `x / y.sqrt()`, an epsilon outside the root would leave the derivative of sqrt(0).
     for operands in filter(None, (_roots_of_zero(context, operand), [operand])):
-        advice = ADVICE_BY_FORM.get(operands[0].spec.safe_form, "")
+        text = operands[0].ref.file.text_of(operands[0].node)
+        name = text if len(text) <= MAX_NAME_LENGTH and "\n" not in text else "the operand"
+        advice = ADVICE_BY_FORM.get(operands[0].spec.safe_form, "").format(name)
         if candidate := with_safe_operand(context, operands, safe_operands(operands[0]), advice):
-            yield candidate
+            yield (
+                dataclasses.replace(candidate, needs_a_run=True)
+                if _loses_a_value(context, operand)
+                else candidate
+            )
             return
+
+
+def _loses_a_value(context: RewriteContext, operand: CriticalOperand) -> bool:
+    """Return whether the op has a true result that a clamp would replace by an arbitrary one.
+
+    The logarithm of an underflow has one, and so has a quotient of two. Log space would keep it.
+    """
+    needs_log_space = context.has_mechanism("underflow") and (
+        operand.spec.logarithmic or operand.spec.divides
+    )
+    is_an_epsilon_lost = context.dtype == torch.float16 and operand.spec.divides
+    return (needs_log_space and not is_an_epsilon_lost) or context.has_mechanism("consequence")
 
 
 def _roots_of_zero(context: RewriteContext, operand: CriticalOperand) -> list[CriticalOperand]:

@@ -3,87 +3,24 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from whynan.graph.graph import Graph
 from whynan.ops.syntax import literal
 from whynan.repair import patterns, templates
 from whynan.repair.context import Candidate, RewriteContext
+from whynan.repair.identity_table import COMPLEMENTS, IDENTITIES, Identity
 from whynan.repair.patterns import Match
 from whynan.repair.source import Change, SourceFile
 from whynan.repair.trial import TrialResult
 from whynan.repair.usage import usage
 from whynan.repair.variables import Hoister, calls_nothing, deletions, expanded, readers, resolve
 
-
-@dataclass(frozen=True)
-class Identity:
-    """Two templates for the same function, of which the second does not overflow or underflow."""
-
-    name: str
-    unstable: str
-    stable: str
-    caveat: str = ""
-    domain: tuple[float, float] | None = None
-    """For a form that clamps: where `x` must lie, or the clamp would hide an error."""
-
-
-SIGN_IS_LOST = "It takes |det|, as a change of variables does; a covariance should not need that."
-KEPT_INSIDE = "Within 1e-6 of either end, the operand now passes back no gradient."
-IDENTITIES = (
-    Identity("log_softmax", "{x}.softmax({dim}).log()", "{x}.log_softmax({dim})"),
-    Identity("log_softmax", "({x}.exp() / {x}.exp().sum({over})).log()", "{x}.log_softmax({dim})"),
-    Identity("logsumexp", "({y}.exp() / {x}.exp().sum({over})).log()", "{y} - {x}.logsumexp({over})"),
-    Identity("logsumexp", "({y}.exp() / {x}.exp().sum()).log()", "{y} - {x}.flatten().logsumexp(0)"),
-    Identity(
-        "logsumexp",
-        "({y}.exp() / ({y}.exp() + {x}.exp().sum({over}))).log()",
-        "{F}.logsigmoid({y} - {x}.logsumexp({over}))",
-    ),
-    Identity("logsigmoid", "({x}.exp() / ({x}.exp() + {y}.exp())).log()", "{F}.logsigmoid({x} - {y})"),
-    Identity("softmax", "{x}.exp() / {x}.exp().sum({over})", "{x}.softmax({dim})"),
-    Identity("softmax", "{x}.exp() / {x}.exp().sum()", "{x}.flatten().softmax(0).view_as({x})"),
-    Identity("logsigmoid", "{x}.sigmoid().log()", "{F}.logsigmoid({x})"),
-    Identity("logsigmoid", "(1 - {x}.sigmoid()).log()", "{F}.logsigmoid(-{x})"),
-    Identity("logsigmoid", "(-{x}.sigmoid()).log1p()", "{F}.logsigmoid(-{x})"),
-    Identity("logsigmoid", "(1 / (1 + {x}.exp())).log()", "{F}.logsigmoid(-{x})"),
-    Identity("logsigmoid", "(1 - 1 / (1 + {x}.exp())).log()", "{F}.logsigmoid({x})"),
-    Identity("softplus", "(1 + {x}.exp()).log()", "{F}.softplus({x})"),
-    Identity("softplus", "{x}.exp().log1p()", "{F}.softplus({x})"),
-    Identity("sigmoid", "1 / (1 + {x}.exp())", "{torch}.sigmoid(-{x})"),
-    Identity("sigmoid", "{x}.exp() / (1 + {x}.exp())", "{x}.sigmoid()"),
-    Identity("sigmoid", "{x}.exp() / ({x}.exp() + {y}.exp())", "{torch}.sigmoid({x} - {y})"),
-    Identity("sigmoid", "{y} / (1 + {x}.exp())", "{y} * {torch}.sigmoid(-{x})"),
-    Identity("tanh", "({x}.exp() - (-{x}).exp()) / ({x}.exp() + (-{x}).exp())", "{x}.tanh()"),
-    Identity("tanh", "({x}.exp() - 1) / ({x}.exp() + 1)", "{torch}.tanh({x} / 2)"),
-    Identity("tanh", "(1 - {x}.exp()) / (1 + {x}.exp())", "{torch}.tanh(-{x} / 2)"),
-    Identity("logsumexp", "{x}.exp().sum({over}).log()", "{x}.logsumexp({over})"),
-    Identity("logsumexp", "{x}.exp().sum().log()", "{x}.flatten().logsumexp(0)"),
-    Identity("logsumexp", "{x}.exp().mean().log()", "{x}.flatten().logsumexp(0) - {math}.log({x}.numel())"),
-    Identity("logcumsumexp", "{x}.exp().cumsum({dim}).log()", "{x}.logcumsumexp({dim})"),
-    Identity("logaddexp", "({x}.exp() + {y}.exp()).log()", "{torch}.logaddexp({x}, {y})"),
-    Identity("the exponent itself", "{x}.exp().log()", "{x}"),
-    Identity("expm1", "({x}.exp() - 1).log()", "{x} + (-(-{x}).expm1()).log()"),
-    Identity("expm1", "(1 - {x}.exp()).log()", "(-{x}.expm1()).log()"),
-    Identity("softplus", "{x}.cosh().log()", "{x} + {F}.softplus(-2 * {x}) - 0.69314718056"),
-    Identity("softplus", "(1 - {x}.tanh() ** 2).log()", "2 * (0.69314718056 - {x} - {F}.softplus(-2 * {x}))"),
-    Identity("a sum of logarithms", "{x}.prod({over}).log()", "{x}.log().sum({over})"),
-    Identity("a sum of logarithms", "{x}.prod().log()", "{x}.log().sum()"),
-    Identity("logit", "({x} / (1 - {x})).log()", "{x}.logit(eps=1e-6)", KEPT_INSIDE, (0, 1)),
-    Identity(
-        "atanh",
-        "((1 + {x}) / (1 - {x})).log()",
-        "2 * {x}.clamp(-1 + 1e-6, 1 - 1e-6).atanh()",
-        KEPT_INSIDE,
-        (-1, 1),
-    ),
-    Identity("slogdet", "{x}.logdet()", "{x}.slogdet().logabsdet", SIGN_IS_LOST),
-    Identity("slogdet", "{x}.det().log()", "{x}.slogdet().logabsdet", SIGN_IS_LOST),
-    Identity("slogdet", "{x}.det().abs().log()", "{x}.slogdet().logabsdet"),
-)
 OUTERMOST = {patterns.outermost_op(identity.unstable) for identity in IDENTITIES}
 
 Found = tuple[Identity, Match]
@@ -95,19 +32,48 @@ def stable_form(context: RewriteContext) -> Iterator[Candidate]:
         return
     file, origin = context.origin.file, context.origin.node
     formulas = _formulas(file, origin)
+    done: set[ast.AST] = set()
     for identity, match in formulas:
-        if not any(node is origin for node, _ in match.ops):
+        if match.root in done or not any(node is origin for node, _ in match.ops):
             continue
         result = _try(context, identity, match, match)
         # Other formulas on the very same operand get their stable form too, as log(1 - p) does beside
         # log(p). It changes no mathematics, and they may share a variable that holds the bad value.
         inside = {node for _, each in formulas for node, _ in each.ops[1:]}
-        others = [(i, m) for i, m in formulas if m is not match and m.operands == match.operands]
+        firsts = {m.root: (i, m) for i, m in reversed(formulas) if m.root is not match.root}
+        others = [(i, m) for i, m in reversed(firsts.values()) if m.operands == match.operands]
         others = [(i, m) for i, m in others if m.root not in inside and match.root not in inside]
         group = [(identity, match), *((i, m) for i, m in others if result and _try(context, i, m, match))]
         if result and _leaves_no_reader(file, origin, group) and (changes := _stable_changes(file, group)):
+            done.add(match.root)
             reason = "with a margin" if identity.domain else "which never forms the value that fails"
             yield Candidate(f"Use {identity.name}, {reason}.", changes, result, identity.caveat)
+
+
+def exact_complement(context: RewriteContext) -> Iterator[Candidate]:
+    """Yield `expm1` or the like for a "1 - p" that rounded to 0 before the failing op read it."""
+    forward = context.graph.forward
+    for recorded in (
+        reversed(context.lineage[:-1]) if context.has_mechanism("cancellation", "saturation") else ()
+    ):
+        ref = context.locate_call(recorded) if recorded.spec.label == "sub" else None
+        if ref is None or forward is None or not isinstance(ref.node, ast.expr):
+            continue
+        for identity in COMPLEMENTS:
+            match = patterns.match_template(ref.file, ref.node, identity.unstable)
+            if match is None or (found := _recorded_operands(context, match)) is None:
+                continue
+            before, after = (
+                functools.partial(_through, Graph.between([recorded], forward), template)
+                for template in (identity.unstable, identity.stable)
+            )
+            result = context.trial.compare(before, after, [found[0]["x"]], in_float64=True)
+            if result and (changes := _stable_changes(ref.file, [(identity, match)])):
+                yield Candidate(f"Use {identity.name}, which does not round to 0.", changes, result)
+
+
+def _through(graph: Graph, template: str, x: Tensor) -> Tensor:
+    return graph.result_given(templates.evaluate(template, x=x))
 
 
 def _formulas(file: SourceFile, origin: ast.AST) -> list[Found]:
@@ -116,7 +82,7 @@ def _formulas(file: SourceFile, origin: ast.AST) -> list[Found]:
     for node in ast.walk(scope):
         if isinstance(node, ast.Call | ast.BinOp) and (use := usage(file, node)) and use.name in OUTERMOST:
             matches = ((each, patterns.match_template(file, node, each.unstable)) for each in IDENTITIES)
-            found += [(each, match) for each, match in matches if match and file.scope(node) is scope][:1]
+            found += [(each, match) for each, match in matches if match and file.scope(node) is scope]
     return sorted(found, key=lambda each: -len(each[1].ops))
 
 
@@ -127,10 +93,12 @@ def _recorded_operands(context: RewriteContext, match: Match) -> tuple[dict[str,
     for node, use in match.ops:
         if reader := context.recorded_at(node, use):
             dim = reader.get("dim") if dim is None else dim
-            first = next((each for each in use.operands if literal(each) is None), None)
-            for name, operand in match.operands.items():
-                if operand is first and isinstance(reader.call.args[0], Tensor):
-                    values[name] = reader.call.args[0]
+            computed = [each for each in use.operands if literal(each) is None]
+            read = [each for each in reader.call.args if isinstance(each, Tensor)]
+            # A variable may hold a Python number, and then only the first tensor is certain.
+            pairs = zip(computed, read if len(read) >= len(computed) else read[:1], strict=False)
+            given = dict(pairs) if len(read) >= len(computed) or not use.spec.commutative else {}
+            values |= {name: given[operand] for name, operand in match.operands.items() if operand in given}
     return (values, dim) if len(values) == len(match.operands) else None
 
 
@@ -142,6 +110,8 @@ def _try(context: RewriteContext, identity: Identity, match: Match, failing: Mat
     dim = dim if match is failing else literal(match.options.get("dim"))
     keepdim = literal(match.options["keepdim"]) if "keepdim" in match.options else False
     near = None
+    if not _suits(identity, values):
+        return None
     if identity.domain:
         x, (low, high) = values["x"], identity.domain
         if x.min() < low - 1e-6 or x.max() > high + 1e-6:
@@ -161,6 +131,17 @@ def _try(context: RewriteContext, identity: Identity, match: Match, failing: Mat
     return context.trial.compare(
         before, after, operands, may_move=near, in_float64=True, must_fail=match is failing
     )
+
+
+def _suits(identity: Identity, values: dict[str, Any]) -> bool:
+    """Return whether the operands are what the identity takes them for."""
+    mask, weights, x = values.get("m"), values.get("w"), values["x"]
+    if mask is not None and not (isinstance(mask, Tensor) and ((mask == 0) | (mask == 1)).all()):
+        return False
+    if weights is not None and not (isinstance(weights, Tensor) and (weights > 0).all()):
+        return False
+    # A symmetric matrix is a covariance, and a negative determinant there is a real error.
+    return not (identity.needs_asymmetry and x.shape[-1] > 1 and torch.allclose(x, x.mT))
 
 
 def _leaves_no_reader(file: SourceFile, origin: ast.AST, group: list[Found]) -> bool:

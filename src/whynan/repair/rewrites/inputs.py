@@ -22,10 +22,8 @@ ZEROED = {
     "FloatTensor": "zeros",
 }
 CONVERSIONS = ("from_numpy", "tensor", "as_tensor", "Tensor", "FloatTensor")
-INITIALISER = re.compile(r"_?(reset|init)\w*")
 IMPUTED = "{x}.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)"
 MAX_IMPUTED = 0.25
-WEIGHTS = re.compile(r"state_dict|Parameter|register_buffer|from_pretrained|\.(weight|bias)\b")
 
 
 def initialise(context: RewriteContext) -> Iterator[Candidate]:
@@ -37,7 +35,9 @@ def initialise(context: RewriteContext) -> Iterator[Candidate]:
     if ref is None:
         return
     yield from _call_reset(ref)
-    file, changes, drawn = ref.file, [], False
+    if (subject := context.finding.subject) and subject.kind == "buffer" and _multiplies(context):
+        return  # It is a table of frequencies or the like, whose values only its owner knows.
+    file, changes, drawn, is_a_gain = ref.file, [], False, subject is not None and _multiplies(context)
     for each in (ref, *_other_bare_parameters(ref)):
         call = each.node
         assert isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)
@@ -46,12 +46,21 @@ def initialise(context: RewriteContext) -> Iterator[Candidate]:
             changes.append(file.replace_expression(call, f"0.02 * {text}"))
             drawn = True
         else:
-            changes.append(file.rename(call.func, ZEROED[call.func.attr]))
+            name = ZEROED[call.func.attr]
+            changes.append(
+                file.rename(call.func, name.replace("zeros", "ones") if is_a_gain and each is ref else name)
+            )
     if drawn:
         caveat = "Pick the scale that suits the layer. The draw also shifts every later random number."
         yield Candidate("Give the weights initial values.", changes, caveat=caveat)
+    elif is_a_gain:
+        yield Candidate("Start from ones, since it is used as a factor.", changes)
     else:
         yield Candidate("Start from zeros.", changes, caveat="Whatever is never written reads as 0.")
+
+
+def _multiplies(context: RewriteContext) -> bool:
+    return any(site.op.name == "mul" for site in context.path[:1])
 
 
 def _is_allocation(ref: AstRef) -> bool:
@@ -68,9 +77,9 @@ def _call_reset(ref: AstRef) -> Iterator[Candidate]:
     if not (isinstance(owner, ast.ClassDef) and isinstance(constructor, ast.FunctionDef) and target):
         return
     for method in owner.body:
-        if not isinstance(method, ast.FunctionDef) or not INITIALISER.fullmatch(method.name):
+        if not isinstance(method, ast.FunctionDef) or method.name in ("forward", "__init__"):
             continue
-        unused = len(re.findall(rf"\b{method.name}\b", file.text)) == 1 and len(method.args.args) == 1
+        unused = file.names[method.name] == 1 and len(method.args.args) == 1
         last = constructor.body[-1]
         if unused and _is_written(file, method, target) and isinstance(last, SIMPLE_STATEMENTS):
             advice = f"Call {method.name}, which initialises it and which nothing calls."
@@ -117,12 +126,17 @@ def impute(context: RewriteContext) -> Iterator[Candidate]:
     use, elements = ref and ref.usage, finding.elements
     if finding.cause != "bad-input" or not (ref and use and elements) or use.name not in CONVERSIONS:
         return
+    masked = any(calls_named(each, "isnan", "nanmean", "nansum") for each in context.files)
+    is_a_weight = finding.subject is not None or (finding.symptom and finding.symptom.kind == "parameter")
+    if masked or is_a_weight or elements.count > MAX_IMPUTED * math.prod(elements.shape):
+        return
+    if calls := [each for each in finding.related if each.mechanism == "call"]:
+        # Other data goes through the same helper, so the edit belongs to this caller.
+        is_returned = isinstance(ref.file.statement(ref.node), ast.Return)
+        if not is_returned or (ref := context.locate(calls[0])) is None:
+            return
     file, call = ref.file, ref.node
     assert isinstance(call, ast.expr)
-    masked = any(calls_named(each, "isnan", "nanmean", "nansum") for each in context.files)
-    lines = [place.source for place in (finding.origin, *finding.related, *finding.spread) if place]
-    if masked or any(map(WEIGHTS.search, lines)) or elements.count > MAX_IMPUTED * math.prod(elements.shape):
-        return
     changes = []
     for each in (call, *_other_parts(file, call)):
         text = templates.fill(IMPUTED, file, each, {"x": file.text_of(each)})

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from whynan.graph.calls import is_float
 from whynan.graph.nodes import GraphNode
+from whynan.ops.spec import Family
 from whynan.ops.syntax import is_explicit, literal
 from whynan.repair import templates
 from whynan.repair.context import AstRef, Candidate, RewriteContext
@@ -41,7 +42,7 @@ def finite_mask(context: RewriteContext) -> Iterator[Candidate]:
     ):
         return
     writers = [_infinities(ref) if ref else [] for ref in context.related("wrote-the-mask")]
-    if not writers or not all(writers):
+    if not writers or not all(writers) or not _only_rules_out(context, forward):
         return
     size = HALF_MASK if dtype == torch.float16 else 1e9
     masks = [Mask.of(context, *each) for each in dict.fromkeys(itertools.chain(*writers))]
@@ -51,14 +52,18 @@ def finite_mask(context: RewriteContext) -> Iterator[Candidate]:
     if trial is None:
         return
 
+    caveat = _caveat(context, forward, size)
+
     def candidate(part: Sequence[Mask], tried: TrialResult | None) -> Candidate:
         changes = [m.file.replace_expression(m.node, templates.number_text(m.sign * size)) for m in part]
         advice = "Mask with a large finite value."
         if any(mask.is_causal for mask in part):
-            return Candidate(advice, changes, tried, f"{ALL_MASKED} {SEES_THE_FUTURE}")
+            return Candidate(
+                advice, changes, tried, f"{caveat} {SEES_THE_FUTURE}" if caveat is ALL_MASKED else caveat
+            )
         if any(mask.is_causal for mask in masks):
             advice += " The causal mask stays infinite, so that no row sees later tokens."
-        return Candidate(advice, changes, tried, ALL_MASKED)
+        return Candidate(advice, changes, tried, caveat)
 
     for part in subsets_to_try(masks):
         if all(mask.readers for mask in part):
@@ -71,6 +76,34 @@ def finite_mask(context: RewriteContext) -> Iterator[Candidate]:
             yield candidate(part, None)  # a causal mask alone empties no row
             break
     yield candidate(masks, trial)
+
+
+def _only_rules_out(context: RewriteContext, forward: GraphNode) -> bool:
+    """Return whether the infinity stands for a probability of 0, which a very low number gives as well.
+
+    A sentinel, such as a distance of inf, would become a real number. A sampler would draw a banned entry.
+    """
+    operands = [torch.as_tensor(each) for each in _real_operands(forward)]
+    if context.has_mechanism("first-harm") or not any(each.isneginf().any() for each in operands):
+        return False
+    symptom, is_mixed = context.finding.symptom, any(site.op.spec.factors for site in context.path)
+    if symptom and symptom.kind in ("exception", "decision") and not is_mixed and forward.name != "mul":
+        return forward.spec.family is Family.ATTENTION
+    return forward.name == "mul" or forward.spec.in_log_space or _normalizes(context, forward)
+
+
+def _normalizes(context: RewriteContext, forward: GraphNode) -> bool:
+    """Return whether the op is a softmax, or subtracts the maximum for one."""
+    is_a_shift = forward.name == "sub" and (
+        not forward.site.direct or any(s.op.name == "exp" for s in context.path[:2])
+    )
+    return is_a_shift or forward.spec.family in (Family.SOFTMAX, Family.ATTENTION)
+
+
+def _caveat(context: RewriteContext, forward: GraphNode, size: float) -> str:
+    if _normalizes(context, forward):
+        return ALL_MASKED
+    return f"What was -inf is now about {templates.number_text(-size)}, so a test for -inf will miss it."
 
 
 def _try_finite(
@@ -132,7 +165,8 @@ def fitting_mask(context: RewriteContext) -> Iterator[Candidate]:
         operands,
     ):
         changes = [file.replace_expression(node, templates.number_text(math.copysign(HALF_MASK, value)))]
-        yield Candidate("Mask with a value that float16 can hold.", changes, trial, ALL_MASKED)
+        caveat = "It masks as well as before, while the other values stay far below 1e4 in size."
+        yield Candidate("Mask with a value that float16 can hold.", changes, trial, caveat)
 
 
 def _large_number(file: SourceFile, node: ast.expr, limit: float) -> float:

@@ -28,6 +28,8 @@ def widen_expression(context: RewriteContext) -> Iterator[Candidate]:
     origin = context.graph.forward
     if origin is None or context.graph.order or context.finding.cause not in ("overflow", "divide-by-zero"):
         return
+    if context.is_from_corrupt_data:
+        return
     first = origin if context.finding.cause == "overflow" else _underflowed(context)
     ref = first and context.locate_call(first)
     use = ref and ref.usage
@@ -38,7 +40,8 @@ def widen_expression(context: RewriteContext) -> Iterator[Candidate]:
         return
     wide, chain = WIDER[value.dtype], Graph.between([first], origin)
     assert isinstance(ref.node, ast.expr)
-    if not (ends := narrowings(ref.file, ref.node)):
+    ends = narrowings(ref.file, ref.node) or []
+    if not ends and not (value.dtype == torch.float16 and first is origin and _may_stay_wide(context)):
         return
     # Only values are judged: the gradient of this intermediate one is not what reaches the operand.
     result = Trial(order=0).compare(
@@ -57,7 +60,17 @@ def widen_expression(context: RewriteContext) -> Iterator[Candidate]:
     caveat = (
         f"It is cast back on line {' and '.join(map(str, lines))}, after the op that brings it into range."
     )
+    caveat = caveat if ends else f"What is computed from it stays in {name}."
     yield Candidate(f"Compute this part in {name}, which has the range for it.", changes, result, caveat)
+
+
+def _may_stay_wide(context: RewriteContext) -> bool:
+    """Return whether each op that the value went through accepts a wider dtype beside a narrow one."""
+    ops = [site.op for site in context.path if site.node is None]
+    is_followed = context.finding.symptom is not None and context.finding.symptom.kind != "gradient"
+    return is_followed and all(
+        op.pointwise or op.is_view or op.spec.reduction or op.name in ("stack", "cat") for op in ops
+    )
 
 
 def _underflowed(context: RewriteContext) -> GraphNode | None:
@@ -86,7 +99,7 @@ def _casts(ref: AstRef, start: ast.expr, up: str, ends: list[ast.expr], down: st
 def wider_format(context: RewriteContext) -> Iterator[Candidate]:
     """Yield another dtype for every use of float16, since a value cast back to it would overflow again."""
     failing = context.graph.failing
-    if context.finding.cause != "overflow" or failing is None:
+    if context.finding.cause != "overflow" or failing is None or context.is_from_corrupt_data:
         return
     operands = [value for value in failing.call.inputs() if is_float(value)]
     if torch.float16 not in (failing.get("dtype"), *(value.dtype for value in operands)):
@@ -111,6 +124,7 @@ def wider_format(context: RewriteContext) -> Iterator[Candidate]:
                 changes,
                 trial,
                 cost,
+                replaces_float16=True,
             )
 
 

@@ -10,7 +10,7 @@ from whynan.ops.syntax import literal
 from whynan.repair import argparse_defaults, learning_rates, templates
 from whynan.repair.context import AstRef, Candidate, RewriteContext
 from whynan.repair.learning_rates import optimizer_constructors, optimizer_records
-from whynan.repair.source import Change
+from whynan.repair.source import Change, SourceFile
 from whynan.repair.templates import number_text
 from whynan.repair.usage import calls_named
 from whynan.repair.variables import block_of, calls_nothing
@@ -54,9 +54,17 @@ def _stepped_optimizer(ref: AstRef) -> ast.expr | None:
     match ref.node:
         case ast.Call(ast.Attribute(owner, "step"), []):
             return owner if calls_nothing(owner) else None
-        case ast.Call(ast.Attribute(owner, "step"), [optimizer]) if "scaler" in ast.unparse(owner).lower():
+        case ast.Call(ast.Attribute(owner, "step"), [ast.Name() | ast.Attribute() as optimizer]) if (
+            _is_a_scaler(ref.file, owner)
+        ):
             return optimizer if calls_nothing(optimizer) else None
     return None
+
+
+def _is_a_scaler(file: SourceFile, owner: ast.expr) -> bool:
+    """Return whether the file calls `scale` on the same object. Otherwise the argument is a closure."""
+    methods = (node for node in file.parents if isinstance(node, ast.Attribute) and node.attr == "scale")
+    return any(ast.dump(method.value) == ast.dump(owner) for method in methods)
 
 
 def lower_rate(context: RewriteContext) -> Iterator[Candidate]:

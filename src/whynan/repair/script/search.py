@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from whynan.recording.divergence import find_growth
+from whynan.repair.script.learning import Learning
 from whynan.repair.script.patched_files import EditError, PatchedFiles, with_edits
 from whynan.reports.paths import short_path
 from whynan.rerunning.process import ScriptRun
@@ -27,7 +28,9 @@ class SearchState:
     fixes: tuple[Fix, ...] = ()
     remaining: Finding | None = None
     steps: int = 0
-    losses: Sequence[float] = ()
+    learning: Learning | None = None
+    stall: str = ""
+    """Why it is no cure, though no fault remains: the run has stopped learning."""
 
 
 @dataclass
@@ -39,26 +42,44 @@ class Search:
     tell: Callable[[str], None]
     """Prints a line of progress."""
     last_step: int | None = None
+    unedited: Learning | None = None
+    """How the script learned before it failed."""
     runs_left: int = MAX_RUNS
 
     def find_cure(self, so_far: SearchState) -> SearchState:
-        """Return a cure for the remaining fault and any behind it, or else the most faults removed."""
-        finding, furthest = so_far.remaining, so_far
+        """Return the cure that learns best, for the remaining fault and any behind it.
+
+        Without one, return the state with the most faults removed.
+        """
+        finding, furthest, has_a_stable_rate = so_far.remaining, so_far, False
+        best: SearchState | None = None
         assert finding is not None
         for fix in fixes_to_try(finding):
+            if best and best.learning is None:  # There is nothing to compare cures by.
+                break
+            if fix.lr_divisor and has_a_stable_rate:
+                continue
             if not self.runs_left:
                 self.tell(f"stopping at the limit of {MAX_RUNS} edited runs")
                 break
             state = self._try(so_far, finding, fix)
             if state and not state.remaining:
-                return self._mildest(so_far, finding, state)
-            if state:
+                state = self._mildest(so_far, finding, state)
+            elif state and best is None:
                 state = self.find_cure(state)
             if state and not state.remaining:
-                return state
-            if state and len(state.fixes) > len(furthest.fixes):
+                has_a_stable_rate |= bool(fix.lr_divisor)
+                best = state if best is None or self._is_better(state, best) else best
+            elif state and len(state.fixes) > len(furthest.fixes):
                 furthest = state
-        return furthest
+        return best or furthest
+
+    def _is_better(self, cure: SearchState, earlier: SearchState) -> bool:
+        if bool(cure.stall) != bool(earlier.stall):
+            return not cure.stall
+        is_better = earlier.learning is not None and earlier.learning.is_behind(cure.learning)
+        self.tell(f"  it learns {'better than' if is_better else 'no better than'} the earlier cure")
+        return is_better
 
     def _mildest(self, so_far: SearchState, finding: Finding, cure: SearchState) -> SearchState:
         """Return the cure with the least reduction of the rate that is stable and learns as well."""
@@ -68,7 +89,7 @@ class Search:
             state = self._try(so_far, finding, fix, LONGER_IF_MILDER)
             if state is None or state.remaining:
                 break
-            if _learns_less(state.losses, cure.losses):
+            if state.learning and state.learning.is_behind(cure.learning):
                 self.tell("  but its loss ends higher, so the lower rate stays")
                 break
             cure = state
@@ -88,14 +109,15 @@ class Search:
         if objection := _objection(finding, fix, script_run, after):
             self.tell(f"  no cure: {objection}")
             return None
-        self.tell(
-            f"  that fault is gone, and another appears: {one_line(after)}" if after else "  no failure"
-        )
-        history = script_run.report.history if script_run.report else None
-        loss = history.whole("loss") if history else None
-        return SearchState(
-            patched, (*so_far.fixes, fix), after, script_run.steps, loss.values if loss else ()
-        )
+        learning = Learning.of(script_run.report.history if script_run.report else None)
+        stall = learning.stall(self.unedited) if learning and not after else ""
+        if after:
+            self.tell(f"  that fault is gone, and another appears: {one_line(after)}")
+        elif stall:
+            self.tell(f"  no failure, but it has stopped learning: {stall}")
+        else:
+            self.tell(f"  no failure; {learning}" if learning else "  no failure")
+        return SearchState(patched, (*so_far.fixes, fix), after, script_run.steps, learning, stall)
 
 
 def fixes_to_try(finding: Finding) -> list[Fix]:
@@ -115,14 +137,6 @@ def _milder(finding: Finding) -> list[Fix]:
     """Return the reductions of the rate that are less than the diagnosed one, mildest last."""
     diagnosed = finding.divergence.lr_divisor if finding.divergence else 0
     return [fix for fix in _offered(finding) if fix.lr_divisor and fix.lr_divisor < diagnosed]
-
-
-def _learns_less(losses: Sequence[float], others: Sequence[float]) -> bool:
-    """Return whether a run loses over a tenth of the other's progress, as when a rate kills units."""
-    if not losses or not others:
-        return False
-    end, other_end = statistics.median(losses[-5:]), statistics.median(others[-5:])
-    return end > other_end + abs(others[0] - other_end) / 10
 
 
 def last_step_for(finding: Finding) -> int:

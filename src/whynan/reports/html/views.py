@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from whynan.reports.html.budget import Budget
-from whynan.reports.terminal import ROLES, differences
+from whynan.reports.terminal import differences, label_of
 from whynan.reports.text import shared_indent
 from whynan.results.finding import Edit, Elements, Finding, Hop, Layer, Place, Related
 
@@ -119,7 +119,7 @@ def _hop_entry(hop: Hop) -> PathEntry:
 
 def _related_entry(kind: str, related: Related) -> PathEntry:
     return PathEntry(
-        kind=kind, label=ROLES[related.role], place=related, badge=related.mechanism or "", text=related.text
+        kind=kind, label=label_of(related), place=related, badge=related.mechanism or "", text=related.text
     )
 
 

@@ -17,7 +17,7 @@ from whynan.results.finding import BadValue
 from whynan.torch_internals.samplers import Indices
 from whynan.tracing.labels import Share
 from whynan.tracing.origins import Exported, Flow, Origin, OriginKind
-from whynan.tracing.samples import Batch, bad_samples
+from whynan.tracing.samples import Batch, is_strided
 from whynan.tracing.thread import TracedThread, traced_thread
 from whynan.tracing.tracer import Tracer, tick
 from whynan.values import floats
@@ -77,10 +77,19 @@ def _register(tracer: Tracer, data: Any, batch: Batch | None) -> None:
     if batch is None:
         return
     for tensor in tensors_in(data):
-        tracer.batches.register(tensor, batch)
+        if not _may_be_time_major(tracer, tensor, batch):
+            tracer.batches.register(tensor, batch)
         if (values := floats(tensor)) is not None and (shares := tracer.labels.shares(values, values)):
-            marked = [(flow._replace(samples=bad_samples(mask, batch)), mask) for flow, mask in shares]
-            tracer.labels.label(values, marked)
+            samples_in = tracer.batches.samples_in
+            tracer.labels.label(values, [(f._replace(samples=samples_in(values, m)), m) for f, m in shares])
+
+
+def _may_be_time_major(tracer: Tracer, tensor: Tensor, batch: Batch) -> bool:
+    """Return whether a tensor's second dimension fits the batch too, and it was not made by stacking."""
+    if not is_strided(tensor) or tensor.dim() < 2 or not 1 < batch.size == tensor.shape[1]:
+        return False
+    makers = tracer.tape.ancestors([tensor], now := tick(), now - 8)
+    return bool(makers) and not (makers[-1].op.name == "stack" and makers[-1].get("dim") == 0)
 
 
 @dataclass
@@ -99,7 +108,7 @@ def _send(tracer: Tracer, tensor: Tensor) -> Iterator[_SentShare]:
     if (values := floats(tensor)) is not None:
         for flow, mask in tracer.labels.shares(values, values):
             tracer.evidence.complete(flow.origin)
-            exported = tracer.exporter.export(flow.origin)
+            exported = tracer.exporter.export(flow.origin, tracer.surroundings())
             yield _SentShare(tensor, mask, flow.origin.kind, flow.value, flow.saw_arithmetic, exported)
 
 

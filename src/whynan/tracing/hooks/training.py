@@ -120,10 +120,8 @@ def _enter_model(thread: TracedThread, module: nn.Module, arguments: Any) -> _Mo
         tracer.names.models[model] = None
         real = (tensor for tensor in tensors_in(arguments) if readable(tensor) is not None)
         inputs = [tensor for tensor in real if not tensor.is_nested and tensor.dim()]
-        batch = tracer.batches.identify(inputs, tick())
-        # A loss module, or the second half of a model, goes on with the batch that is running.
-        if batch or not any(tensor.grad_fn is not None for tensor in inputs[:1]):
-            thread.batch = batch or (Batch(len(inputs[0])) if inputs else None)
+        if inputs and inputs[0].grad_fn is None:  # Otherwise it is a loss, or the second half of a model.
+            tracer.batches.register(inputs[0], Batch(len(inputs[0])))
     tracer.observer.before_model()
     thread.scope = scope
     return _ModelCall(tick(), tracer.bad_results, is_first)

@@ -1,0 +1,151 @@
+"""The weight, the buffer or the data in which a chain of finite values ends, and what is odd about it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from whynan.diagnosis.upstream.chain import LARGE
+from whynan.diagnosis.upstream.elements import OperandElement, ResultElement
+from whynan.diagnosis.wording import number
+from whynan.graph.evidence import Evidence
+from whynan.reports.terminal import describe_subject
+from whynan.results.finding import Root, Samples, Subject
+from whynan.tracing.surroundings import Surroundings
+from whynan.values import covers_storage, floats
+
+OUTLIER = 1e3
+"""An element that is so many times its tensor's median magnitude is no ordinary part of the data."""
+STANDS_OUT = 50.0
+MIN_ELEMENTS = 8
+MAX_SAMPLED = 1 << 16
+
+
+class FoundRoot(NamedTuple):
+    root: Root
+    sentence: str
+    advice: str = ""
+    """What to do in place of the failing op's own advice."""
+    links: int = 0
+    """How many of the chain's calls lie between the failing op and it."""
+    samples: Samples | None = None
+
+
+def find_root(
+    evidence: Evidence, start: OperandElement, chain: Sequence[ResultElement], around: Surroundings
+) -> FoundRoot | None:
+    """Return the first weight or buffer on the chain, or else the data in which a large value began."""
+    elements = [start, *(result.decided_by for result in chain if result.decided_by)]
+    data = None
+    for links, element in enumerate(elements):
+        if element.tensor is None or element.value is None:
+            continue
+        is_a_leaf = links == len(chain) or chain[links].call.op.schema.written or not chain[links].call.func
+        if is_a_leaf and (holder := around.names.holder_of(element.tensor)):
+            return _in_a_model(evidence, element, holder, start, links)
+        is_brought_in = links < len(chain) and chain[links].call.op.spec.brings_in
+        if data is None and (is_brought_in or around.batches.stride_of(element.tensor)):
+            data = links, element
+    if data:
+        return _in_the_data(evidence, *data, around)
+    return _in_an_embedding(evidence, elements[-1], around, len(chain))
+
+
+def _in_an_embedding(
+    evidence: Evidence, last: OperandElement, around: Surroundings, links: int
+) -> FoundRoot | None:
+    """Match a vector of zeros, at which the evidence ends, with a zero embedding at the same position."""
+    values, position = _values(evidence, last), last.at[:-1]
+    if values is None or not position or values[position].any():
+        return None
+    for site, indices in around.lookups:
+        module = site.scope and site.scope.module()
+        if (
+            isinstance(module, nn.Embedding)
+            and site.step == last.call.site.step
+            and indices.shape == values.shape[:-1]
+        ):
+            row, table = int(indices[position]), floats(module.weight)
+            if table is not None and not table.data[row].any() and (holder := around.names.holder_of(table)):
+                sentence = (
+                    f"It goes back to a vector of zeros at position {list(position)}, possibly because "
+                    f"row {row} of {describe_subject(holder)}, which that position looks up, is all zeros."
+                )
+                return FoundRoot(
+                    Root(subject=holder, index=(row,), value="0"), sentence, _zero_row_advice(row), links
+                )
+    return None
+
+
+def _zero_row_advice(row: int) -> str:
+    return f"Give row {row} values of an ordinary size, such as the mean of the others, or do not use it."
+
+
+def _in_a_model(
+    evidence: Evidence, element: OperandElement, holder: Subject, start: OperandElement, links: int
+) -> FoundRoot | None:
+    values, value = _values(evidence, element), element.value or 0
+    is_the_operand = value == start.value
+    is_whole = (
+        element.tensor is not None and element.tensor.is_contiguous() and covers_storage(element.tensor)
+    )
+    at = f" at {list(element.at)}" if is_whole and element.at else ""
+    name = describe_subject(holder)
+    root = Root(
+        subject=holder,
+        index=element.at if is_whole else (),
+        value=number(value),
+        is_the_operand=is_the_operand,
+    )
+    if value == 0 and values is not None and not values.any():
+        return FoundRoot(root, f"It goes back to {name}, which is all zeros.", links=links)
+    if (
+        value == 0
+        and is_whole
+        and values is not None
+        and values.dim() == 2
+        and not values[element.at[0]].any()
+    ):
+        sentence = f"It goes back to row {element.at[0]} of {name}, which is all zeros."
+        return FoundRoot(root, sentence, "" if start.value == 0 else _zero_row_advice(element.at[0]), links)
+    if is_the_operand:
+        return FoundRoot(root, f"That value is {name}{at}.", links=links)
+    return FoundRoot(root, f"It goes back to {name}, which is {number(value)}{at}.", links=links)
+
+
+def _in_the_data(
+    evidence: Evidence, links: int, element: OperandElement, around: Surroundings
+) -> FoundRoot | None:
+    values, size = _values(evidence, element), abs(element.value or 0)
+    if values is None or values.numel() < MIN_ELEMENTS or not LARGE < size < float("inf"):
+        return None
+    typical, value = _typical(values), number(element.value or 0)
+    is_outlier = size > OUTLIER * typical > 0
+    root = Root(subject=Subject("batch"), index=element.at, value=value, is_outlier=is_outlier)
+    if size > STANDS_OUT * typical > 0:
+        sentence = (
+            f"It goes back to a value of {value} in the data, whose median magnitude is {number(typical)}."
+        )
+        advice = "Look at that record, and correct or drop it. If such values are real, clip or rescale them."
+        assert element.tensor is not None
+        there = torch.zeros_like(values, dtype=torch.bool)
+        there[element.at] = True
+        return FoundRoot(root, sentence, advice, links, around.batches.samples_in(element.tensor, there))
+    if typical > LARGE:
+        sentence = f"It goes back to the data, whose median magnitude is {number(typical)}."
+        return FoundRoot(root, sentence, "Scale the data to a size of about 1 before it is used.", links)
+    return None
+
+
+def _values(evidence: Evidence, element: OperandElement) -> Tensor | None:
+    return None if element.tensor is None else evidence.intact(element.call, element.tensor)
+
+
+def _typical(values: Tensor) -> float:
+    """Return the median magnitude of the finite elements other than 0, which may be padding."""
+    sizes = values.flatten()[:: values.numel() // MAX_SAMPLED + 1].abs().float()
+    sizes = sizes[sizes.isfinite() & (sizes > 0)]
+    return float(sizes.median()) if sizes.numel() else 0.0
