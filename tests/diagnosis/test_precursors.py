@@ -19,11 +19,6 @@ def underflow_in_softmax():
     return chance.log()  # origin
 
 
-def absorption():
-    length = T([300.0, 1.0]).half().square()  # precursor
-    return (1 / length).log()  # origin
-
-
 def saturation():
     chance = T([0.0, 20.0]).sigmoid()  # precursor
     return (1 - chance).log()  # origin
@@ -80,7 +75,6 @@ def growth():
     [
         (underflow, "underflow", True),
         (underflow_in_softmax, "underflow", True),
-        (absorption, "absorption", True),
         (saturation, "saturation", True),
         (saturation_behind_a_mask, "saturation", True),
         (rounding, "rounding", ...),

@@ -194,9 +194,9 @@ def test_an_infinite_constant_inside_torch_is_not_put_down_to_the_program():
     assert "a constant inside torch" in diagnose(program).explanation
 
 
-def test_a_cast_out_of_float8_is_not_blamed_for_what_it_brings_to_light():
+def test_a_cast_into_float8_can_overflow():
     def program():
-        narrow = T([1e6]).to(torch.float8_e5m2)
-        whynan.check(narrow.float())  # origin
+        narrow = T([1e6]).to(torch.float8_e5m2)  # origin
+        whynan.check(narrow.float())
 
-    assert diagnose(program).headline == "inf was already in a float8_e5m2 tensor"
+    assert diagnose(program).headline == "a cast overflowed float8_e5m2"

@@ -93,7 +93,7 @@ CURED = {
         """,
         "weights = scores.softmax(dim=-1)",
     ),
-    "slogdet": ("torch.logdet(leaf([0.0, 1.0], [1.0, 0.0])).backward()", ".slogdet().logabsdet"),
+    "slogdet": ("torch.logdet(leaf([0.0, 1.0], [2.0, 0.0])).backward()", ".slogdet().logabsdet"),
     "sum of logarithms": ("p = leaf(*[0.01] * 40); p.prod().log().backward()", "p.log().sum()"),
     "acos at 1": (
         "c = leaf(1.0, 0.3); torch.arccos(c).sum().backward()",
@@ -248,13 +248,13 @@ CURED = {
         "x = leaf(300.0, 1.0, dtype=torch.half); x.pow(2).mean().sqrt().backward()",
         "x.float().pow(2).mean().sqrt().half()",
     ),
-    "float64 for a masked sum of exponentials": (
+    "logsumexp for a masked sum of exponentials": (
         """
         similarity, others = leaf([100.0, 90.0], [1.0, 2.0]), 1 - torch.eye(2)
         weights = torch.exp(similarity) * others
         (similarity - torch.log(weights.sum(1, keepdim=True))).mean().backward()
         """,
-        "torch.exp(similarity.double())",
+        "similarity.masked_fill(others == 0, -torch.inf).logsumexp(dim=1, keepdim=True)",
     ),
     "bfloat16 under autocast": (
         """
@@ -449,7 +449,7 @@ def test_the_report_says_what_was_tried_and_what_changes(tmp_path):
     )
     assert "+ leaf(0.0, 1.0, 4.0).clamp(min=1e-12).sqrt()" in report
     assert "finite value and gradient, 2 healthy elements unchanged (tolerance 0.0001)" in report
-    assert "ops): finite loss and gradients" in report
+    assert "ops give a finite loss and gradients" in report
     assert "passes back no gradient" in report
 
 

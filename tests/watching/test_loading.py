@@ -86,10 +86,10 @@ def negative_at(index):
     return list(zip(torch.randn(40, 4), shift, strict=True))
 
 
-@pytest.mark.parametrize(("bad", "named"), [(5, ()), (21, ("21",))])
+@pytest.mark.parametrize(("bad", "named"), [(5, None), (21, ((1,), ("21",)))])
 def test_an_iterator_whose_workers_have_started_names_the_right_sample_or_none(bad, named):
     finding = failure_of(iter(DataLoader(negative_at(bad), 4, num_workers=1)))
-    assert (finding.samples.rows, finding.samples.indices) == ((1,), named)
+    assert (finding.samples and (finding.samples.rows, finding.samples.indices)) == named
 
 
 def test_a_body_that_takes_batches_itself_does_not_shift_the_indices():

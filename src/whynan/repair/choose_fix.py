@@ -34,6 +34,7 @@ class ChosenFix:
     advice: str = ""
     """What the finding advised before it had an edit."""
     replaces_float16: bool = False
+    is_tried: bool = False
 
 
 def choose_fix(
@@ -80,7 +81,9 @@ def _best_fix(
     best = fixes.pop(0) if is_shown else finding.fix or Fix("")
     advice = finding.fix.text if finding.fix else ""
     finding = dataclasses.replace(finding, fix=dataclasses.replace(best, alternatives=tuple(fixes)))
-    return ChosenFix(finding, ranked[0][0].changes if is_shown else (), advice, ranked[0][0].replaces_float16)
+    first = ranked[0][0]
+    changes = first.changes if is_shown else ()
+    return ChosenFix(finding, changes, advice, first.replaces_float16, first.trial is not None)
 
 
 def _offers(

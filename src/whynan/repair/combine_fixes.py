@@ -62,7 +62,7 @@ def _combine(
     if others:
         also = "another origin" if others == 1 else f"{others} other origins"
         text += f" The edit also fixes {also} of the same symptom."
-    step = _loss_graph(covered, roots, recent, evidence)
+    step = _loss_graph(covered, roots, recent, evidence) if first.is_tried else None
     verdict = step and _verify(step, covered, changes)
     if step and verdict and verdict.is_finite:
         changes += verdict.changes()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -75,7 +74,7 @@ class Holding(Listener, Observer):
         is_tested = traced.seen.kind == "test" or fate.is_tested
         if not (is_tested or is_known or all(each.key in self._handling.tested for each in origins)):
             return False
-        if not is_known and torch.is_grad_enabled():  # A line search tries its losses without gradients.
+        if not is_known and traced.with_grad:  # A line search tries its losses without gradients.
             path = {hop.site.key for flow in traced.flows for hop in flow.hops()}
             self._tested[findings[0].key] = (findings, path)
         steers = is_tested and fate.steers

@@ -210,7 +210,11 @@ class SymptomDetector(Listener, Observer):
             return  # `assert_close` divides by zero only to word its message.
         kind, template = _USES[use.kind]
         seen = Symptom(kind, template.format(value=use.value, op=use.site.op.name))
-        self._report(TracedSymptom(seen, use.site, to_blame(use.flows), is_fatal=False))
+        self._report(
+            TracedSymptom(
+                seen, use.site, to_blame(use.flows), is_fatal=False, with_grad=torch.is_grad_enabled()
+            )
+        )
 
 
 def active_detector() -> SymptomDetector | None:

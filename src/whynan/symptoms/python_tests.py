@@ -46,6 +46,10 @@ def reaches(read: Place, raised: Place) -> bool:
 
     Of an `assert` only the test counts, and of a `raise` nothing, since a message decides nothing.
     """
+    starts_within = (raised.line, raised.column or 0) <= (read.line, read.column or 0)
+    ends_within = (read.end_line or 0, read.end_column or 0) <= (raised.end_line or 0, raised.end_column or 0)
+    if starts_within and ends_within and not is_explicit_raise(raised):
+        return True
     nodes = _nodes_around(raised)
     carries = _carriers(nodes, read)
     around = [

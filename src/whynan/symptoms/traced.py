@@ -46,6 +46,8 @@ class TracedSymptom:
     """What was given to `backward`, for a bad loss or gradient."""
     accumulates: bool = False
     """Whether that was `backward`, and not `autograd.grad`."""
+    with_grad: bool = False
+    """For a read or a test, whether autograd was recording."""
     is_at_update: bool = False
     """Whether an optimizer is about to apply the gradient."""
     updated: UpdatedWeight | None = None

@@ -41,7 +41,7 @@ class Learning(NamedTuple):
         """Return why an edited run does not count as learning, or "" if it does."""
         progress = unedited.start - unedited.best if unedited else 0
         if unedited and progress > abs(unedited.start) / 2 and self.start - self.end < progress / 10:
-            return f"its loss ends at {figure(self.end)}, where the unedited run had reached {figure(unedited.best)}"
+            return f"its loss ends at {figure(self.end)}, and had reached {figure(unedited.best)} unedited"
         return self.standstill
 
     def __str__(self) -> str:

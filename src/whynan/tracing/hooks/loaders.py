@@ -89,7 +89,9 @@ def _may_be_time_major(tracer: Tracer, tensor: Tensor, batch: Batch) -> bool:
     if not is_strided(tensor) or tensor.dim() < 2 or not 1 < batch.size == tensor.shape[1]:
         return False
     makers = tracer.tape.ancestors([tensor], now := tick(), now - 8)
-    return bool(makers) and not (makers[-1].op.name == "stack" and makers[-1].get("dim") == 0)
+    if not makers or makers[-1].op.spec.brings_in:  # It has come from a worker, or from a list of samples.
+        return False
+    return makers[-1].op.name != "stack" or makers[-1].get("dim") != 0
 
 
 @dataclass
