@@ -36,7 +36,7 @@ def findings_of(path, **options):
         try:
             with contextlib.suppress(whynan.NonFiniteError), trace:
                 exec(code, {"__name__": "__main__"})
-        except RuntimeError:
+        except (RuntimeError, ValueError):
             if not trace.findings:
                 raise
     return list(trace.findings)

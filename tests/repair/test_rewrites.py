@@ -94,6 +94,63 @@ CURED = {
         "weights = scores.softmax(dim=-1)",
     ),
     "slogdet": ("torch.logdet(leaf([0.0, 1.0], [2.0, 0.0])).backward()", ".slogdet().logabsdet"),
+    "a weighted sum of exponentials": (
+        "x, p = leaf([-200.0, -210.0]), leaf([0.3, 0.7]); (p * x.exp()).sum(1).log().sum().backward()",
+        "(p.log() + x).logsumexp(dim=1)",
+    ),
+    "a quotient with a limit": (
+        "ratio = torch.tensor([0.0, 2.0, 9.0]); (leaf(1.0) * (ratio.clamp(max=5) / ratio)).sum().backward()",
+        "masked_fill(ratio == 0, 1)).masked_fill(ratio == 0, 1)",
+    ),
+    "a normalised gate": (
+        """
+        gate = leaf([-200.0, -210.0], [1.0, 2.0]).sigmoid()
+        (gate / gate.sum(-1, keepdim=True))[:, 0].sum().backward()
+        """,
+        ".softmax(dim=-1)",
+    ),
+    "a mask before exp": (
+        """
+        x, later = leaf(100.0, 1.0), torch.tensor([True, False])
+        x.exp().masked_fill(later, 0.0).sum().backward()
+        """,
+        "x.masked_fill(later, -torch.inf).exp()",
+    ),
+    "a product with a mask before exp": (
+        "x, keep = leaf(100.0, 1.0), torch.tensor([0.0, 1.0]); (keep * x.exp()).sum().backward()",
+        "x.masked_fill(keep == 0, -torch.inf).exp()",
+    ),
+    "a triangle before exp": (
+        "x = leaf([1.0, 100.0], [2.0, 3.0]); x.exp().tril().sum().backward()",
+        "x.tril().exp().tril()",
+    ),
+    "one minus a probability that has rounded to 1": (
+        "x = leaf(0.0, -1.0); torch.log1p(-x.exp()).sum().backward()",
+        "(-x.clamp(max=-1e-7).expm1()).log()",
+    ),
+    "one minus an exponential, as a denominator": (
+        """
+        x = leaf(-1e-9, -1.0)
+        rest = 1 - x.exp()
+        (x / rest).sum().backward()
+        """,
+        "rest = -x.expm1()",
+    ),
+    "a scale that training takes below 0": (
+        """
+        width = nn.Parameter(torch.tensor(0.15))
+        optimizer = torch.optim.SGD([width], lr=0.01)
+        for _ in range(9):
+            optimizer.zero_grad()
+            width.log().backward()
+            optimizer.step()
+        """,
+        "log_width = nn.Parameter(torch.tensor(0.15).log())",
+    ),
+    "a norm in float16 that nothing brings back into range": (
+        "x = leaf(300.0, 1.0, dtype=torch.half); torch.stack([x[0] ** 2, x[1]]).sum().backward()",
+        "x[0].float() ** 2",
+    ),
     "sum of logarithms": ("p = leaf(*[0.01] * 40); p.prod().log().backward()", "p.log().sum()"),
     "acos at 1": (
         "c = leaf(1.0, 0.3); torch.arccos(c).sum().backward()",
@@ -406,6 +463,26 @@ LEFT_ALONE = {
         model(torch.ones(8)).sum().backward()
         """
     ),
+    "a sampler with every entry banned": (
+        """
+        scores = torch.zeros(1, 3).masked_fill(torch.ones(3).bool(), float("-inf"))
+        torch.multinomial(scores.softmax(-1), 1)
+        """
+    ),
+    "a sentinel that is averaged": (
+        """
+        depth = torch.tensor([1.0, 2.0]).masked_fill(torch.tensor([True, False]), float("inf"))
+        ((depth - depth.mean()) * leaf(1.0)).sum().backward()
+        """
+    ),
+    "the logarithm of an underflow in another function": (
+        """
+        def chances(x):
+            return x.softmax(0)
+        chances(leaf(0.0, 200.0, 199.0, 198.0)).log().sum().backward()
+        """
+    ),
+    "a covariance with a negative determinant": "torch.logdet(leaf([1.0, 2.0], [2.0, 1.0])).backward()",
     "a write that the caller relies on": (
         "def double(y):\n    y *= 2\nz = leaf(1.0).exp()\ndouble(z)\nz.sum().backward()"
     ),
@@ -545,3 +622,13 @@ def test_a_causal_mask_stays_infinite_where_changing_the_padding_mask_cures(mask
 def test_a_mask_that_is_causal_and_padding_in_one_gets_a_warning(tmp_path):
     masks = "x = x.masked_fill(pad | order.triu(1), -math.inf)"
     assert "later tokens" in findings_of(write_script(tmp_path, LEFT_PADDED.format(masks)))[0].fix.caveat
+
+
+def test_a_change_of_format_is_not_joined_with_casts_back_to_the_old_one(tmp_path):
+    body = """
+        x = leaf(300.0, 1.0, dtype=torch.float16)
+        size = x.pow(2).mean().sqrt()
+        (size + x @ x).backward()
+        """
+    finding = findings_of(write_script(tmp_path, body))[0]
+    assert [edit.text.strip() for edit in finding.fix.edits] == ["x = leaf(300.0, 1.0, dtype=torch.float32)"]

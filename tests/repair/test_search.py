@@ -1,5 +1,6 @@
 """What `whynan fix` accepts as a cure. Each run of the script is a fork, to spare importing torch."""
 
+import re
 import subprocess
 
 import pytest
@@ -136,3 +137,34 @@ def test_a_default_that_was_overridden_is_left_and_the_flag_is_named(flag, run_f
     status, diff, told = run_fix(WITH_A_FLAG.format(default="3.0", given=""), arguments=[flag])
     assert status == 0 and "lr=args.learning_rate / 10)" in diff
     assert "also divides any --learning-rate that you pass" in told
+
+
+def test_of_two_cures_the_one_that_learns_better_is_kept(run_fix):
+    body = """
+        torch.manual_seed(0)
+        layers = nn.Embedding(100, 32), nn.Linear(32, 64), nn.Linear(64, 64), nn.Linear(64, 100)
+        model = nn.Sequential(*layers).half()
+        optimizer = torch.optim.Adam(model.parameters(), lr=2e-3, fused=True)
+        for tokens in torch.randint(100, (60, 8)):
+            optimizer.zero_grad()
+            F.cross_entropy(model(tokens).float(), tokens).backward()
+            optimizer.step()
+        """
+    status, _, told = run_fix(body)
+    ends = [float(end) for end in re.findall(r"no failure; the loss went from \S+ to ([\d.]+)", told)]
+    assert status == 0 and len(ends) > 1 and "epsilon" in told and "Lower the learning rate" in told
+    assert re.search(rf"in that run the loss went from \S+ to {min(ends):g}\.", told)
+
+
+def test_a_run_that_has_stopped_learning_is_not_called_cured(run_fix, tmp_path):
+    body = """
+        w = leaf(0.0, 0.0)
+        optimizer = torch.optim.SGD([w], lr=0.1)
+        for step in range(30):
+            optimizer.zero_grad()
+            (w.square().sum().sqrt() - 1).square().backward()
+            optimizer.step()
+        """
+    status, _, told = run_fix(body, "--apply")
+    assert status == FOUND and "NOT CURED" in told and "gradients are all 0" in told
+    assert "clamp" not in (tmp_path / "train.py").read_text()

@@ -8,7 +8,7 @@ from dataclasses import replace
 from whynan.frames import place_at
 from whynan.graph.calls import Call
 from whynan.results.finding import Finding, Related
-from whynan.tracing.origins import Origin, OriginKind
+from whynan.tracing.origins import Origin
 
 
 def with_callers(finding: Finding, origin: Origin, recent: Sequence[Call]) -> Finding:
@@ -24,8 +24,7 @@ def with_callers(finding: Finding, origin: Origin, recent: Sequence[Call]) -> Fi
         call.site for call in recent if (call.site.code, call.site.offset) == (home.code, home.offset)
     )
     if any(site.caller not in (None, home.caller) for site in same_line):
-        text = "" if origin.kind is OriginKind.COMPUTED else "this call brought it in"
-        call = Related(**finding.callers[0].span(), role="entered", text=text, mechanism="call")
+        call = Related(**finding.callers[0].span(), role="entered", mechanism="call")
         others = (
             each for each in finding.related if each.text or (each.file, each.line) != (call.file, call.line)
         )

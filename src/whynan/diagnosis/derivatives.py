@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from whynan.diagnosis.amplifiers import Amplifier, find_amplifier
 from whynan.diagnosis.failing_op import OPERANDS_LOST, Diagnosis, FailingOp
 from whynan.diagnosis.rules import diagnose
 from whynan.diagnosis.upstream.chain import chain_behind
 from whynan.diagnosis.upstream.elements import OperandElement, element_of
 from whynan.diagnosis.wording import dtype_name, formula_of, number, op_phrase
-from whynan.graph.sites import Site
+from whynan.graph.sites import Site, library_of, place_of
 from whynan.ops.spec import Family, OpSpec, Reduction, SafeForm, Singularity
 from whynan.results.finding import Operand
 from whynan.values import Index, broadcast_index, broadcasts_to, floats, unravel
@@ -122,6 +124,8 @@ def _derivative_overflow(
     """Blame an extreme forward operand if there is one, and otherwise the size of the incoming gradient."""
     home = failing.call.site.home
     spec, headline = home.op.spec, f"the {which} of {op_phrase(home)} overflowed {dtype_name(failing.dtype)}"
+    if amplifier := find_amplifier(failing):
+        return _amplified(amplifier, headline)
     operand = None
     if forward and forward.call.site.node is None:
         operand = (
@@ -134,8 +138,6 @@ def _derivative_overflow(
     if operand is None or not _EXTREME < operand.extremity < math.inf:
         lead = f"The forward value was finite, but not its {which}."
         return Diagnosis("overflow", headline, f"{lead} {inner.explanation}", _large_gradient_advice(failing))
-    if forward and spec.name == "mul":
-        return _amplified(failing, forward, operand, headline)
     is_tiny = operand.argument == spec.critical.name and abs(operand.value or 0) < 1
     if spec.derivative and is_tiny and 0 in (*spec.poles, *spec.singular_at):
         lead = f"The derivative of {formula_of(spec)} is {spec.derivative}, and x is tiny."
@@ -151,17 +153,17 @@ def _beyond_the_range(failing: FailingOp) -> str:
     return f"A value in its formula passed the end of {name}, {limit}."
 
 
-def _amplified(failing: FailingOp, forward: FailingOp, factor: OperandElement, headline: str) -> Diagnosis:
-    """Explain a product that multiplies the gradient by a large factor, perhaps in every layer."""
-    size, name, site = abs(factor.value or 0), forward.names[factor.argument].phrase, forward.call.site
-    later = [call for call in failing.recent if call.site.clock > site.clock and call.site.key == site.key]
-    factors = (replace(forward, call=call).operand(factor.argument) for call in later)
-    repeats = sum(each is not None and abs(each.value or 0) > size / 2 for each in factors)
-    explanation = f"The backward pass multiplies the gradient by {name}, which is {number(size)} here."
-    if repeats:
-        explanation += f" So do {repeats} later runs of this line, by about as much."
-    advice = f"Find why {name} is so large. Clipping cannot help: it comes after the backward pass."
-    return Diagnosis("overflow", headline, explanation, advice, factor)
+def _amplified(amplifier: Amplifier, headline: str) -> Diagnosis:
+    site = amplifier.zero.call.site
+    place = library_of(site) or place_of(site)
+    where = f" at {os.path.basename(place.file)}:{place.line}" if place else ""
+    explanation = (
+        f"The gradient grew on its way here: {op_phrase(site)}{where} scales a vector of zeros, at position "
+        f"{list(amplifier.zero.at[:-1])}, and multiplied the gradient there by {number(amplifier.gain)} or "
+        f"more in each of {amplifier.repeats} calls."
+    )
+    advice = "Keep that vector from being all zeros. Clipping cannot help: it comes after the backward pass."
+    return Diagnosis("overflow", headline, explanation, advice, amplifier.zero)
 
 
 def _large_gradient_advice(failing: FailingOp) -> str:

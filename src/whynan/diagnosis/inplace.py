@@ -18,7 +18,7 @@ def explain_overwrite(overwrite: Overwrite) -> Finding:
         writer = "the optimizer step" if by_optimizer else "an in-place write"
         headline = f"{writer} changed {tensor}, which {saver} needs for its gradient"
     if by_optimizer:
-        advice = "Call backward before this step, or run the forward pass again after it."
+        advice = "Run the forward pass that this backward pass needs after this step, and not before it."
     else:
         advice = "Make a new tensor here (x = x + y, masked_fill, inplace=False), or clone it first."
     return Finding(

@@ -56,8 +56,17 @@ def as_a_consequence(
     left = f"{op_phrase(absorber.call.site)} turned the {infinity.value} into {number(absorber.value)}"
     related = related_at(absorber.call.site, "hid-it", left)
     related += related_at(flow.origin.site, "read-it", f"because of that, {later.headline}", "consequence")
+    fix = earlier.fix
+    if (
+        earlier.cause == "divide-by-zero" and fix
+    ):  # An exact infinity is often meant, as a last sigma of 0 is.
+        meant = (
+            f"If the {infinity.value} is meant, treat that case apart before line {_line(flow.origin.site)}."
+        )
+        fix = Fix(f"{meant} If it is not: {fix.text}")
     return replace(
         earlier,
+        fix=fix,
         symptom=later.symptom,
         related=earlier.related + related,
         spread=later.spread,

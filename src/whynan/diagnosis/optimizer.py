@@ -94,9 +94,8 @@ def _diagnose_state(updated: UpdatedWeight, state: dict[str, float]) -> Diagnosi
         )
     if not math.isfinite(rate := float(group.get("lr") or 0)):
         explanation = f"The learning rate is {worst_value(torch.tensor(rate))}."
-        return Diagnosis(
-            "bad-input", "from its learning rate", explanation, "Look at the schedule that sets it."
-        )
+        advice = "Look at how the rate is computed: the number that it starts from, and any schedule."
+        return Diagnosis("bad-input", "from its learning rate", explanation, advice)
     return None
 
 

@@ -27,6 +27,11 @@ def spread_of(hops: list[Flow], origin: Place | None) -> tuple[Hop, ...]:
         turned = (hop.value == BadValue.NAN) != (last.value == BadValue.NAN) or hop.phase != last.phase
         if op.name == "backward" or (op.is_view and not turned) or (place := place_of(hop.site)) is None:
             continue
+        # The engine adds gradients up under whichever node ran last, and a node that moves makes no NaN.
+        is_a_sum = turned and hop.site.node is not None and hop.site.op.name == "add" and op.name != "add"
+        if turned and hop.phase == last.phase == "backward" and (op.is_view or op.moves) and not is_a_sum:
+            continue
+        name = "sum of gradients" if is_a_sum and (op.is_view or op.moves) else op_name(hop.site)
         here = (place.file, place.line, hop.phase)
         if turned or here != where:
             if shown and here == where and len(shown) - 1 not in turning_points:
@@ -35,9 +40,7 @@ def spread_of(hops: list[Flow], origin: Place | None) -> tuple[Hop, ...]:
                 turning_points.add(len(shown))
             passes, _ = hop.origin.visits.get(hop.site.key, (1, 0))
             repeats = passes if passes >= MIN_REPEATS else 1
-            shown.append(
-                Hop(**place.span(), op=op_name(hop.site), phase=hop.phase, value=hop.value, repeats=repeats)
-            )
+            shown.append(Hop(**place.span(), op=name, phase=hop.phase, value=hop.value, repeats=repeats))
         last, where = hop, here
     # Leave out a first hop that is the origin's own expression, unless the value changed there.
     adds_nothing = bool(shown) and (shown[0].value == hops[0].value or hops[0].phase == "backward")

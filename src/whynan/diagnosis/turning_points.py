@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from whynan.diagnosis.wording import op_phrase, related_at
-from whynan.results.finding import BadValue, Finding, Related
+from whynan.ops.spec import Reduction
+from whynan.results.finding import BadValue, Finding, Fix, Related
 from whynan.tracing.origins import Flow, OriginKind
 
 _NO_VALUE = {"*": "0 * inf", "+": "inf - inf", "-": "inf - inf", "/": "inf / inf"}
@@ -21,6 +22,12 @@ def with_turning_points(finding: Finding, flow: Flow) -> Finding:
         if first is not None and finding.subject is None:
             text = f"{op_phrase(first.site)} takes the {origin.value} for a number, and passes it on"
             found += related_at(first.site, "read-it", text, "first-harm")
+            if origin.kind is OriginKind.MISSING and first.site.op.spec.reduction and found:
+                where = f"{op_phrase(first.site)} on line {found[0].line}"
+                advice = (
+                    f"Leave the marked entries out of {where}, as nanmean does, and fill them in afterwards."
+                )
+                finding = replace(finding, fix=Fix(advice))
     for mask in origin.masks:
         if total := first_total(mask.hops()):
             text = f"{op_phrase(total.site)} takes the {mask.origin.value} for a number, and passes it on"
@@ -37,4 +44,4 @@ def with_turning_points(finding: Finding, flow: Flow) -> Finding:
 
 def first_total(hops: Sequence[Flow]) -> Flow | None:
     """Return the first op that added a deliberate infinity up with other elements, as a mean does."""
-    return next((hop for hop in hops[1:] if hop.site.op.spec.sums and not hop.site.op.pointwise), None)
+    return next((hop for hop in hops[1:] if hop.site.op.spec.reduction is Reduction.SUM), None)

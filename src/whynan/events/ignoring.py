@@ -15,7 +15,7 @@ def ignore() -> Iterator[None]:
     """Leave alone code that diverges on purpose, such as a learning-rate finder. It is a decorator too.
 
     On this thread nothing in the block is a symptom, no update is vetoed, and no step is counted or
-    recorded. A bad value that it leaves behind still counts if it later reaches a loss or a weight.
+    recorded. A bad value that it leaves behind still counts if it later reaches a loss or a gradient.
     """
     before, progress.is_ignoring = progress.is_ignoring, True
     try:

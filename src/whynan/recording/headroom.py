@@ -18,7 +18,7 @@ def headroom(row: Row, half: dict[Key, float]) -> Alert | None:
     if not close:
         return None
     value, (quantity, layer) = max(close, key=lambda pair: pair[0])
-    subject = f"the {quantity}" if layer is None else f"the {quantity} of {spoken(layer)}"
+    subject = f"the {quantity}" if layer is None else f"the {quantity} at or just after {spoken(layer)}"
     text = (
         f"float16 headroom is short at step {row.step}: {subject} has reached {figure(value)}, and "
         f"float16 ends at 65,504. Compute it in bfloat16 or float32, or scale it down."

@@ -26,7 +26,7 @@ from whynan.repair.trial import Trial, TrialResult, largest_finite
 BESIDE_ZERO = {torch.float16: (1e-4,)}
 BESIDE_ONE = {torch.float16: (1e-3,), torch.bfloat16: (1e-2,), torch.float64: (1e-12,)}
 DENOMINATOR_EPSILONS = {torch.float16: (1e-4, 1e-6)}
-COUNT_CAVEAT = "A count of 0 is taken as 1."
+COUNT_CAVEAT = "A count of 0 is taken as 1. If nothing should be empty here, find out why it is instead."
 
 
 @final

@@ -116,9 +116,10 @@ class SourceFile:
         return next((change for change in choices if same_meaning(written(change), meant)), bracketed)
 
     def delete(self, statement: ast.stmt, following: ast.stmt) -> list[Change]:
-        """Return the change that removes a statement, or none if a comment would go with it."""
+        """Return the change that removes a statement. A comment after it stays."""
         (start, end), (next_start, _) = self.span(statement), self.span(following)
-        return [] if self.text[end:next_start].strip() else [Change(self, start, next_start, "")]
+        rest = self.text[end:next_start].lstrip()
+        return [] if rest.startswith(";") else [Change(self, start, next_start - len(rest), "")]
 
     def insert_before(self, statement: ast.stmt, text: str) -> Change:
         start, _ = self.span(statement)

@@ -7,6 +7,7 @@ import math
 import shlex
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from rich.cells import cell_len
 
@@ -88,7 +89,9 @@ def describe_incomplete(findings: Sequence[Finding]) -> str:
 def describe_moment(finding: Finding) -> str:
     """Return when it happened: "Step 3, backward pass (second derivative), rank 1"."""
     parts = [] if finding.step is None else [f"step {finding.step}"]
-    if finding.phase:
+    # "forward" also covers set-up, a checkpoint's loading and an optimizer that is written by hand.
+    is_outside_modules = finding.origin is not None and finding.origin.module is None
+    if finding.phase and not (finding.phase == "forward" and is_outside_modules):
         derivative = {1: "", 2: " (second derivative)"}.get(finding.order, f" (derivative {finding.order})")
         parts.append(PHASES[finding.phase] + derivative)
     if finding.rank is not None:
@@ -143,14 +146,17 @@ def _origin(finding: Finding) -> Iterator[Line]:
         if library := origin.library:
             yield [("  which ran ", ""), (_locate(library, None), "cyan"), (_within(library), "")]
             yield from _marked_source(library)
-        if len(finding.callers) > any(each.mechanism == "call" for each in finding.related):
-            stack = ", from ".join(_locate(caller, origin) + _within(caller) for caller in finding.callers)
-            yield [(f"  called from {stack}", "")]
+        if finding.callers and not any(each.mechanism == "call" for each in finding.related):
+            yield [(f"  {_stack(finding.callers, origin)}", "")]
     elements, samples = finding.elements, finding.samples
     where = [_extent(elements) if elements else "", f"in {describe_samples(samples)}" if samples else ""]
     for paragraph in (", ".join(filter(None, where)), _operand_values(elements) if elements else ""):
         for row in _wrap(paragraph, WIDTH - 2):
             yield [("  " + row, "")]
+
+
+def _stack(callers: Sequence[Place], home: Place | None) -> str:
+    return "called from " + ", from ".join(_locate(caller, home) + _within(caller) for caller in callers)
 
 
 def _within(place: Place) -> str:
@@ -188,12 +194,15 @@ def _reasons(finding: Finding) -> Iterator[Line]:
     previous = None
     for related in finding.related:
         label = label_of(related)
+        if related.mechanism == "call" and finding.callers[1:]:
+            related = replace(related, text=_stack(finding.callers[1:], finding.origin))
         yield from _related_lines(related, finding.origin, label if label != previous else "")
         previous = label
     yield from _labelled("Spread", _spread_text(finding))
     if symptom := finding.symptom:
         place = f"{_locate(symptom.place, finding.origin)}: " if symptom.place else ""
-        yield from _labelled("Symptom", place + symptom.text)
+        when = "" if symptom.step in (None, finding.step) else f", at step {symptom.step}"
+        yield from _labelled("Symptom", place + symptom.text + when)
 
 
 def label_of(related: Related) -> str:
@@ -202,7 +211,7 @@ def label_of(related: Related) -> str:
 
 def _related_lines(related: Related, home: Place | None, label: str) -> Iterator[Line]:
     if home is not None and (related.file, related.line) == (home.file, home.line):
-        yield from _labelled(label, f"the same line: {related.text}" if related.text else "the same line")
+        yield from _labelled(label, ": ".join(filter(None, ("the origin's line", related.text))))
         return
     rows = related.source.strip().split("\n")
     source = rows[0].replace("\t", " ") + (" ..." if len(rows) > 1 else "")
@@ -212,7 +221,8 @@ def _related_lines(related: Related, home: Place | None, label: str) -> Iterator
 
 
 def _spread_text(finding: Finding) -> str:
-    if not finding.spread:
+    told = {(each.file, each.line) for each in finding.related if each.role == "read-it"}
+    if told.issuperset((hop.file, hop.line) for hop in finding.spread):
         return ""
     stops, value = [], finding.elements.value if finding.elements else None
     phase = finding.phase

@@ -172,6 +172,8 @@ class Symptom:
     kind: SymptomKind
     text: str
     place: Place | None = None
+    step: int | None = None
+    """Its step, if that is later than the origin's."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 
 from whynan.diagnosis.divergence import explain_overflow_error, reconsider
@@ -28,7 +28,11 @@ from whynan.tracing.tracer import Tracer
 class Explainer:
     """Each stage is contained by itself, so that a bug in a later one leaves what the earlier ones found."""
 
-    def __init__(self, tracer: Tracer, history: Callable[[], History], remedies: Remedies) -> None:
+    def __init__(
+        self, tracer: Tracer, history: Callable[[], History], remedies: Remedies, handled: Container[object]
+    ) -> None:
+        """`handled` has the keys of the findings that the program has dealt with."""
+        self._handled = handled
         self._tracer = tracer
         self._history = history
         self._remedies = remedies
@@ -95,7 +99,13 @@ class Explainer:
         origin = flow.origin
         # One mask can do harm in several places, and each is a fault of its own.
         key = (origin.key, flow.site.key if origin.kind is OriginKind.MASK else None, traced.is_fatal)
-        if key not in self._explained:
+        earlier = self._explained.get(key)
+        if earlier and earlier.key in self._handled and earlier.step != origin.site.step:
+            # The program handled the earlier one, so this may be the one to report. Its edit is the same.
+            fresh = self._diagnose(traced, flow)[0]
+            if fresh.key == earlier.key:
+                self._explained[key] = replace(fresh, fix=earlier.fix, capsule=earlier.capsule)
+        if earlier is None:
             finding, history = self._diagnose(traced, flow)
             with self._tracer.own_work("look for an earlier infinity"), plain_torch():
                 if behind := earlier_infinity(origin, self._tracer.surroundings()):

@@ -77,7 +77,10 @@ class TracedBlock:
         self.tracer.names.given = dict(given or {})
         self._records = history is None
         self._explainer = Explainer(
-            self.tracer, history or session.recorder.history, remedies or Remedies(options.capsule)
+            self.tracer,
+            history or session.recorder.history,
+            remedies or Remedies(options.capsule),
+            session.handling.handled,
         )
         self._on_findings = on_findings
         may_hold = options.lets_program_handle and not session.is_quiet  # A replay is to show the symptom.

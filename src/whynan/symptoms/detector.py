@@ -247,7 +247,9 @@ def _loss_symptom(thread: TracedThread, backward: Backward) -> TracedSymptom | N
         flows = flows_in(thread, root, site)
         # A root of several elements is an activation, which may hold a mask.
         if flows and (root.numel() == 1 or any(not flow.origin.is_low_priority for flow in flows)):
-            seen = policy.of_losses([root])
+            seen = policy.of_losses(
+                [root], "the loss" if backward.accumulates else "what autograd.grad was given"
+            )
             if seen is None:
                 return None
             return TracedSymptom(seen, site, to_blame(flows), roots=[root], accumulates=backward.accumulates)
@@ -333,4 +335,5 @@ def _harms_a_weight(flow: Flow) -> bool:
     """Return False for an infinity that a weight was created with, such as the log of a zero probability."""
     origin = flow.origin
     is_initial = flow.value != BadValue.NAN and origin.phase == "forward" and not origin.site.op.in_place
-    return flow.saw_arithmetic and origin.kind is not OriginKind.MASK and not is_initial
+    is_meant = origin.kind is OriginKind.MASK or origin.is_ignored or is_initial
+    return flow.saw_arithmetic and not is_meant

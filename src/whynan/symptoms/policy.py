@@ -40,9 +40,9 @@ _ABOUT_VALUES = re.compile(
 _NEVER_ABOUT_VALUES = NonFiniteError, torch.OutOfMemoryError, MemoryError, StopIteration, OSError
 
 
-def of_losses(losses: Iterable[Tensor]) -> Symptom | None:
+def of_losses(losses: Iterable[Tensor], name: str = "the loss") -> Symptom | None:
     bad = next((loss for loss in losses if not all_finite([loss])), None)
-    return None if bad is None else Symptom("loss", describe("the loss", bad))
+    return None if bad is None else Symptom("loss", describe(name, bad))
 
 
 def of_gradients(

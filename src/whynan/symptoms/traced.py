@@ -58,7 +58,10 @@ class TracedSymptom:
 
     @property
     def symptom(self) -> Symptom:
-        return replace(self.seen, place=place_of(self.site))
+        # An update has been counted by the time that its result is checked.
+        step = self.site.step - (self.updated is not None)
+        is_later = bool(self.flows) and self.flows[0].origin.site.step < step
+        return replace(self.seen, place=place_of(self.site), step=step if is_later else None)
 
 
 def to_blame(flows: Iterable[Flow]) -> list[Flow]:

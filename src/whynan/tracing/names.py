@@ -43,20 +43,30 @@ class TensorNames:
 
     def holder_of(self, tensor: Tensor, optimizer: Optimizer | None = None) -> Subject | None:
         """Return the weight, the buffer or the optimizer state whose memory a tensor is in."""
+        return (found := self.whole_of(tensor, optimizer)) and found[0]
+
+    def whole_of(self, tensor: Tensor, optimizer: Optimizer | None = None) -> tuple[Subject, Tensor] | None:
+        """Return that holder with its own tensor, of which `tensor` may be a part or a transpose."""
         key, variables = storage_id(tensor), self._variables()
         for prefix, model in self._models(variables):
-            if name := _best_name(tensor, named_weights(model)):
-                return Subject("weight", prefix + name)
-            if name := _best_name(tensor, named_buffers(model)):
-                return Subject("buffer", prefix + name, is_persistent=is_persistent(model, tensor))
+            for name, weight in named_weights(model):
+                if storage_id(weight) == key:
+                    return Subject("weight", prefix + name), weight
+            for name, buffer in named_buffers(model):
+                if storage_id(buffer) == key:
+                    return Subject(
+                        "buffer", prefix + name, is_persistent=is_persistent(model, tensor)
+                    ), buffer
         optimizers = [value for _, value in variables if issubclass(type(value), Optimizer)]
         for each in (each for each in (optimizer, *optimizers) if each and "param_groups" in vars(each)):
             for weight in parameters_of(each):
                 for state, held in {"": weight, **optimizer_state(each, weight)}.items():
                     if storage_id(held) == key and (name := self.of(weight)):
-                        return Subject("weight", name, state)
+                        return Subject("weight", name, state), held
         loose = ((name, value) for name, value in variables if issubclass(type(value), nn.Parameter))
-        return Subject("weight", name) if (name := _best_name(tensor, loose)) else None
+        return next(
+            ((Subject("weight", name), each) for name, each in loose if storage_id(each) == key), None
+        )
 
     def entry_of(self, is_wanted: Callable[[Tensor], bool]) -> str:
         """Return the expression for a wanted tensor inside a dict, as `saved["model"]["fc.bias"]`, or ""."""

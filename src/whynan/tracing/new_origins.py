@@ -55,7 +55,7 @@ def from_op(
                     continue
                 name = next(filter(None, map(thread.tracer.names.of, call.written())), "")
                 origin.subject = Subject("tensor", name) if name else None
-            origin.masks, origin.is_handled = masks, progress.is_ignoring
+            origin.masks, origin.is_ignored = masks, progress.is_ignoring
             origin.may_be_mask = call.op.name == "log" and _is_zeros_and_infinities(output)
             origin.callers = _callers(thread, call.site)
             if call.site.node is None and torch.is_grad_enabled():

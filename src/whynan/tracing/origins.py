@@ -74,9 +74,9 @@ class Origin:
     Its evidence is that function's first op.
     """
     is_handled: bool = False
-    """Whether the program expects it: a GradScaler skipped its step, `nanmean` left it out, or it was made
-    inside `whynan.ignore`. Merely showing it is then no symptom.
-    """
+    """Whether a GradScaler has skipped its step, or a reduction such as `nanmean` has left it out."""
+    is_ignored: bool = False
+    """Whether it was made inside `whynan.ignore`. It then counts only in a later loss or gradient."""
 
     @property
     def is_low_priority(self) -> bool:
@@ -140,4 +140,4 @@ class Flow(NamedTuple):
         """Whether it is a result of arithmetic, as opposed to a mask, missing data or a handled value."""
         may_be_mask = self.origin.may_be_mask and self.value == self.origin.value
         is_mask = self.origin.kind is OriginKind.MASK or may_be_mask
-        return self.saw_arithmetic and not is_mask and not self.origin.is_handled
+        return self.saw_arithmetic and not is_mask and not (self.origin.is_handled or self.origin.is_ignored)

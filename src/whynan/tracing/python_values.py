@@ -233,6 +233,8 @@ class _BackwardSearch:
         self.met_argument |= found.path[0] in _arguments(code)
         if any(value is constant for constant in _LIBRARY_CONSTANTS):
             return _CONSTANT if math.isnan(value) == self._is_nan else None
+        if self._is_nan and _has_only_constant_nans(value):
+            return Provenance(Made.IN_COLLECTION)
         changes, is_inherited = self._read(code).reaching(found.path, offset)
         answer = self._of_changes(names, changes, found.path, left)
         if answer is None and is_inherited:
@@ -324,6 +326,13 @@ def _agreed(answers: Iterable[Provenance | None]) -> Provenance | None:
 
 def _within(container: Made, answer: Provenance | None) -> Provenance | None:
     return _agreed([answer, Provenance(container)]) if answer and answer.made.is_written else answer
+
+
+def _has_only_constant_nans(value: Any) -> bool:
+    """Return whether each NaN of a list is the object `math.nan` or `np.nan`. Arithmetic makes others."""
+    items = value[: namespaces.MAX_ITEMS] if type(value) in (list, tuple) else ()
+    nans = [item for item in items if type(item) is float and math.isnan(item)]
+    return bool(nans) and all(item is math.nan or item is np.nan for item in nans)
 
 
 def _is_float_type(value: Any) -> bool:

@@ -226,12 +226,12 @@ class StepCheck(Listener):
 
     # The checks that the owner asks for, where no update has made one.
 
-    def check_gradients(self, *, is_last: bool = False) -> None:
+    def check_gradients(self) -> None:
         """Check gradients that have not come to an update, if all ranks can agree on that now."""
         symptom = self._scan(None)
         is_full = len(self.step.micro_batches) >= MAX_MICRO_BATCHES
-        if symptom and not is_full and self.dropped.may_be_dropped(symptom, is_last=is_last):
-            if self._peers.alone and not is_last:
+        if symptom and not is_full and self.dropped.may_be_dropped(symptom, is_last=False):
+            if self._peers.alone:
                 self.step.doubted = symptom  # The step stays open, in case it is only accumulating.
                 return
             self.dropped.add(symptom)

@@ -21,7 +21,8 @@ class DroppedSteps:
         """Return whether to wait and see. After the last step only earlier recoveries speak for it."""
         if symptom is None or symptom.kind != "gradient" or not self._session.options.lets_program_handle:
             return False
-        return self._in_a_row < (self._longest if is_last else MAX_UNRECOVERED)
+        longest = max(self._longest, bool(self._session.handling.handled))
+        return self._in_a_row < (longest if is_last else MAX_UNRECOVERED)
 
     def add(self, symptom: Symptom) -> None:
         self._in_a_row += 1

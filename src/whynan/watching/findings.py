@@ -35,7 +35,7 @@ def in_context(finding: Finding, failure: Failure, indices: Indices) -> Finding:
     if failure.after_an_update:
         note = "An update had already gone ahead in this step, so the replay began from the weights after it."
         finding = finding.noted(note)
-    if finding.subject is not None:
+    if finding.subject is not None and finding.origin is None:
         return _older_than_the_step(finding, finding.subject, failure)
     if not indices or finding.samples or finding.divergence or finding.origin is None:
         return finding

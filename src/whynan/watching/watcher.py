@@ -130,7 +130,7 @@ class Watcher:
     def finish(self) -> Failure | None:
         """Check what no later step will: gradients that are still accumulating, and the weights."""
         if self._check.step.has_unchecked_gradients:
-            self._check.check_gradients(is_last=True)
+            self._check.check_gradients()
         if self._check.step.failure is None:
             self._check.check_weights()
         return self._close_step()

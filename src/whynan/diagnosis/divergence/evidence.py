@@ -149,8 +149,8 @@ def _check_epsilon(run: DivergedRun, found: Reasons) -> None:
         found.eps_is_suspect = True
         found.observed.append(
             f"{optimizer.kind} should move a weight by about its rate, {figure(rate)}, and moved them by "
-            f"about {figure(step)}. In float16 the square of a small gradient underflows to 0, and the "
-            f"update is then divided by eps = {figure(optimizer.eps)} alone."
+            f"roughly {figure(_roughly(step))}. In float16 the square of a small gradient underflows to 0, "
+            f"and the update is then divided by eps = {figure(optimizer.eps)} alone."
         )
         found.cures.append("Raise eps to 1e-4, or keep the weights in float32 and use autocast.")
 
@@ -197,11 +197,20 @@ def _check_updates(run: DivergedRun, found: Reasons) -> None:
         (step, share) for step, share in shares if step >= run.growth.onset and share >= LARGE_UPDATE
     ]:
         step, share = large[0]
-        size = f"{times(share)} as large as" if share >= 1.1 else f"{share:.0%} of the size of"
+        size = (
+            f"roughly {times(_roughly(share))} as large as"
+            if share >= 1.1
+            else f"roughly {_roughly(share):.0%} of the size of"
+        )
         momentum = f" and momentum {run.optimizer.momentum:g}" if run.optimizer.momentum else ""
         rate = run.points("lr").get(step)
         setting = f" ({run.optimizer.kind}, with rate {figure(rate)}{momentum})" if rate else ""
         found.observed.append(f"The update of step {step} was {size} those weights{setting}.")
+
+
+def _roughly(estimate: float) -> float:
+    """Return one significant digit. An update is measured on a few elements of each parameter."""
+    return float(f"{estimate:.1g}") if not 1 < estimate < 2 else round(estimate, 1)
 
 
 def _check_schedule(run: DivergedRun, found: Reasons) -> None:
@@ -209,12 +218,14 @@ def _check_schedule(run: DivergedRun, found: Reasons) -> None:
     earlier = [rate for step, rate in run.points("lr").items() if step < run.growth.onset]
     rate = run.lr_at_onset()
     if earlier and rate and rate > 1.5 * min(earlier) and rate >= max(earlier[-8:]) and run.growth.layer:
-        found.observed.append(f"The learning rate had risen from {figure(min(earlier))} to {figure(rate)}.")
+        rise = f"from {figure(min(earlier))} to {figure(rate)}"
+        found.observed.append(f"The learning rate had risen {rise} when the growth began.")
         found.options.append("stop the schedule's rise sooner")
         if _is_geometric(run.points("lr")):
             found.cures.append(
-                "The rate grows by a constant factor, as in a rate finder, which is meant to diverge: run "
-                "that inside `with whynan.ignore():`. If it is a schedule, stop its rise sooner."
+                "The rate grows by a constant factor. If this is a rate finder, it is meant to diverge: "
+                "leave the bad loss out of what you compute from its results, and then run it inside "
+                "`with whynan.ignore():`. If it is a schedule, stop its rise sooner."
             )
 
 

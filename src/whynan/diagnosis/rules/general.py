@@ -93,9 +93,11 @@ def _overflow(failing: FailingOp, exact: float | None) -> Diagnosis:
     else:
         explanation = f"The result, or a value on the way to it, passed the end of {name}, {number(limit)}."
     if dtype == torch.float16:
-        advice = "Do this op in float32, scale its operands down first, or use bfloat16 for its wider range."
+        advice = "Use float32 from this op until the value is small again, or bfloat16 for its wider range."
+        if failing.call.site.library:
+            advice = "Run this model in bfloat16 or float32, or scale down what makes its operands so large."
     elif spec.grows_toward:
-        advice = "Find why the exponent is so large; bound it, or stay in log space (logsumexp, softplus)."
+        advice = "Find why the exponent is so large; bound it, or add exponents up before taking exp of them."
     else:
         advice = "Find why the operands are so extreme: unscaled data, or something that grows without bound."
     tiny_can_overflow = spec.poles or spec.family is Family.POWER

@@ -98,6 +98,8 @@ def _deciding_operand(evidence: Evidence, result: ResultElement, look_ahead: boo
     extreme = max(tensors, key=lambda operand: _pull(operand, result))
     if _pull(extreme, result) > math.log(LARGE):
         return extreme
+    if op.spec.factors:  # One of many ordinary terms explains nothing.
+        return None
     negative = [operand for operand in tensors if isinstance(operand.value, float) and operand.value < 0]
     if len(negative) == 1 and result.value.real < 0:
         return negative[0]

@@ -165,7 +165,7 @@ def _copied_from(evidence: Evidence, call: Call, index: Index) -> list[OperandEl
 def _largest_term(
     evidence: Evidence, call: Call, recorded: Call, index: Index, factors: tuple[str, str]
 ) -> list[OperandElement]:
-    """Return the two factors of the largest term in one element of a matrix product."""
+    """Return the two factors of the largest term in one element of a matrix product, or a larger bias."""
     left_name, right_name = factors
     left, right = recorded.get(left_name), recorded.get(right_name)
     row = index[: left.dim() - 1]
@@ -173,7 +173,11 @@ def _largest_term(
     terms = left[row].abs().double() * right[(*batch, slice(None), *column)].abs().double()
     if not terms.numel():
         return []
-    inner = int(terms.argmax())
+    inner, bias = int(terms.argmax()), recorded.get("self") if left_name != "self" else None
+    if bias is not None and bias.dim() <= len(index) and recorded.get("beta", 1) == 1:
+        added = element_of(evidence, call, "self", call.get("self"), broadcast_index(index, bias.shape))
+        if abs(added.value or 0) > terms.sum():
+            return [added]
     return [
         element_of(evidence, call, left_name, call.get(left_name), (*row, inner)),
         element_of(evidence, call, right_name, call.get(right_name), (*batch, inner, *column)),
@@ -229,8 +233,7 @@ def producer(evidence: Evidence, element: OperandElement) -> tuple[Call, Tensor,
     tensor = element.tensor
     if tensor is None:
         return None
-    steps = zip(element.at, tensor.stride(), strict=True)
-    offset = int(tensor.storage_offset()) + sum(at * stride for at, stride in steps)
+    offset = _offset(tensor, element.at)
     for part, output in _writes_to(evidence).get(storage_id(tensor), ()):
         if part.site.clock >= element.call.site.clock:
             continue
@@ -255,6 +258,16 @@ def _writes_to(evidence: Evidence) -> dict[int, list[tuple[Call, Tensor]]]:
                 for output in part.outputs():
                     index.setdefault(storage_id(output), []).append((part, output))
     return index
+
+
+def index_within(whole: Tensor, view: Tensor, at: Index) -> Index | None:
+    """Return the index in `whole` of an element of one of its views."""
+    return _index_at(whole, _offset(view, at)) if is_strided(whole) and whole.dtype == view.dtype else None
+
+
+def _offset(tensor: Tensor, at: Index) -> int:
+    steps = zip(at, tensor.stride(), strict=True)
+    return int(tensor.storage_offset()) + sum(position * stride for position, stride in steps)
 
 
 def _index_at(tensor: Tensor, offset: int) -> Index | None:

@@ -104,9 +104,7 @@ def _underflow(result: ResultElement) -> Mechanism | None:
                 "underflow", f"{_op(result)} underflowed to 0 in {name}{_operands_clause(result)}"
             )
     if spec.never_zero and 0 < abs(result.value) < math.sqrt(torch.finfo(result.dtype).tiny):
-        text = (
-            f"{_op(result)} all but underflowed {name}, to {number(result.value)}{_operands_clause(result)}"
-        )
+        text = f"{describe_result(result)}, so small that its square underflows {name}"
         return Mechanism("underflow", text)
     return None
 

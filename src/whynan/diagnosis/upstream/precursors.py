@@ -78,6 +78,8 @@ def find_precursors(
     is_mere_size = root and root.root.subject.kind == "batch" and at_an_edge
     if root and (is_explained or is_mere_size) and not root.root.is_outlier:
         root = None
+    if root and at_an_edge and not root.root.is_outlier:
+        root = root._replace(advice="")  # A zero, as of padding, is for the failing op to cope with.
     if root and not is_explained:
         return Precursors(_up_to_the_root(chain, root, origin), lost_precision, unwritten, root)
     if not at_an_edge:  # a huge value is explained by this step's ops, not by the last update of a weight
@@ -175,7 +177,8 @@ def _worth_showing(chain: list[_Link], origin: Site, at_an_edge: bool) -> tuple[
 
 def _plain_text(result: ResultElement, nearest: ResultElement) -> str:
     """Return what to say of an op with no mechanism: nothing, if that would only repeat the operand."""
-    return describe_result(result) if has_telling_operands(result) or result.value != nearest.value else ""
+    is_news = result.value != nearest.value and not result.call.op.spec.factors  # That is one hidden unit.
+    return describe_result(result) if is_news or has_telling_operands(result) else ""
 
 
 def _only_passes_on(result: ResultElement) -> bool:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from whynan.diagnosis.upstream.chain import LARGE
-from whynan.diagnosis.upstream.elements import OperandElement, ResultElement
+from whynan.diagnosis.upstream.elements import OperandElement, ResultElement, index_within
 from whynan.diagnosis.wording import number
 from whynan.graph.evidence import Evidence
 from whynan.reports.terminal import describe_subject
 from whynan.results.finding import Root, Samples, Subject
 from whynan.tracing.surroundings import Surroundings
-from whynan.values import covers_storage, floats
+from whynan.values import floats
 
 OUTLIER = 1e3
 """An element that is so many times its tensor's median magnitude is no ordinary part of the data."""
@@ -44,8 +44,8 @@ def find_root(
         if element.tensor is None or element.value is None:
             continue
         is_a_leaf = links == len(chain) or chain[links].call.op.schema.written or not chain[links].call.func
-        if is_a_leaf and (holder := around.names.holder_of(element.tensor)):
-            return _in_a_model(evidence, element, holder, start, links)
+        if is_a_leaf and (found := around.names.whole_of(element.tensor)):
+            return _in_a_model(element, *found, start, links)
         is_brought_in = links < len(chain) and chain[links].call.op.spec.brings_in
         if data is None and (is_brought_in or around.batches.stride_of(element.tensor)):
             data = links, element
@@ -71,8 +71,8 @@ def _in_an_embedding(
             row, table = int(indices[position]), floats(module.weight)
             if table is not None and not table.data[row].any() and (holder := around.names.holder_of(table)):
                 sentence = (
-                    f"It goes back to a vector of zeros at position {list(position)}, possibly because "
-                    f"row {row} of {describe_subject(holder)}, which that position looks up, is all zeros."
+                    f"It possibly goes back to row {row} of {describe_subject(holder)}, which position "
+                    f"{list(position)} looks up, and which is all zeros."
                 )
                 return FoundRoot(
                     Root(subject=holder, index=(row,), value="0"), sentence, _zero_row_advice(row), links
@@ -85,35 +85,26 @@ def _zero_row_advice(row: int) -> str:
 
 
 def _in_a_model(
-    evidence: Evidence, element: OperandElement, holder: Subject, start: OperandElement, links: int
+    element: OperandElement, holder: Subject, whole: Tensor, start: OperandElement, links: int
 ) -> FoundRoot | None:
-    values, value = _values(evidence, element), element.value or 0
-    is_the_operand = value == start.value
-    is_whole = (
-        element.tensor is not None and element.tensor.is_contiguous() and covers_storage(element.tensor)
-    )
-    at = f" at {list(element.at)}" if is_whole and element.at else ""
-    name = describe_subject(holder)
-    root = Root(
-        subject=holder,
-        index=element.at if is_whole else (),
-        value=number(value),
-        is_the_operand=is_the_operand,
-    )
-    if value == 0 and values is not None and not values.any():
+    """Return None for an ordinary element, since every activation goes back to some weight."""
+    assert element.tensor is not None
+    value, values, name = element.value or 0, floats(whole), describe_subject(holder)
+    if values is None or (index := index_within(values.data, element.tensor, element.at)) is None:
+        return None
+    values, at, is_the_operand = values.data, f" at {list(index)}" if index else "", value == start.value
+    root = Root(subject=holder, index=index, value=number(value), is_the_operand=is_the_operand)
+    if value == 0 and not values.any():
         return FoundRoot(root, f"It goes back to {name}, which is all zeros.", links=links)
-    if (
-        value == 0
-        and is_whole
-        and values is not None
-        and values.dim() == 2
-        and not values[element.at[0]].any()
-    ):
-        sentence = f"It goes back to row {element.at[0]} of {name}, which is all zeros."
-        return FoundRoot(root, sentence, "" if start.value == 0 else _zero_row_advice(element.at[0]), links)
+    if value == 0 and values.dim() == 2 and not values[index[0]].any():
+        sentence = f"It goes back to row {index[0]} of {name}, which is all zeros."
+        return FoundRoot(root, sentence, _zero_row_advice(index[0]), links)
     if is_the_operand:
         return FoundRoot(root, f"That value is {name}{at}.", links=links)
-    return FoundRoot(root, f"It goes back to {name}, which is {number(value)}{at}.", links=links)
+    is_extreme = abs(value) > LARGE or abs(value) > STANDS_OUT * _typical(values) or value == 0
+    if is_extreme or values.numel() < MIN_ELEMENTS:
+        return FoundRoot(root, f"It goes back to {name}, which is {number(value)}{at}.", links=links)
+    return None
 
 
 def _in_the_data(

@@ -317,9 +317,9 @@ class ThreadSteps:
             self.training.let_go_of_leaves()
 
     def on_doubt(self) -> None:
-        """The program may have noticed a bad value in a forward pass. See whether it leaves the loop."""
-        is_forward = self.watcher.is_in_micro_batch and self._check.step.reached is Reached.FORWARD
-        if is_forward and self.turn.loop is not None and (found := self._find(self.loop)):
+        """The program may have noticed a bad value before its update. See how the turn ends."""
+        is_before_update = self.watcher.is_in_micro_batch and self._check.step.reached is not Reached.UPDATE
+        if is_before_update and self.turn.loop is not None and (found := self._find(self.loop)):
             self._listen(*found)
 
     def _leave_untrained_turn(self, frame: FrameType, is_last: bool) -> None:

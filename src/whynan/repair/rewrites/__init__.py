@@ -12,6 +12,7 @@ from whynan.repair.rewrites import (
     identities,
     in_place,
     inputs,
+    limits,
     masks,
     missing_values,
     norms,
@@ -51,5 +52,6 @@ REWRITES: tuple[Rewrite, ...] = (
     norms.smooth_hypot,
     norms.larger_epsilon,
     norms.distinct_spectrum,
+    limits.quotient_at_its_limit,
     boundaries.stay_inside,
 )
