@@ -243,7 +243,7 @@ def test_a_weight_that_is_read_transposed_is_given_by_its_own_index():
 
 def test_set_up_is_not_called_a_forward_pass_and_a_later_symptom_has_its_step():
     def program():
-        data = torch.from_numpy(np.array([1.0, 1.0, np.inf], "f4"))  # origin
+        data = 1 / torch.tensor([1.0, 1.0, 0.0])  # origin
         optimizer = torch.optim.SGD([weight := leaf(1.0)], lr=0.1)
         for value in data:
             (weight * value).backward()

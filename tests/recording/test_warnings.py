@@ -82,5 +82,5 @@ def test_short_float16_headroom_is_announced_once(dtype, bias, masked, warned, c
 
     assert watched(model, torch.optim.SGD(model.parameters(), lr=0), loss_at, 3).history.steps == 3
     text = capsys.readouterr().err
-    assert text.count("headroom is short at step 0: the activation of last has reached 30,000") == warned
+    assert text.count("at step 0: the activation at or just after last has reached 30,000") == warned
     assert text.count("\n") == warned

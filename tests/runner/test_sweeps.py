@@ -34,7 +34,7 @@ def test_each_job_counts_its_own_steps(mode, write, run):
     write(SWEEP.replace("HANDLER", "raise"))
     result = run(*mode, "train.py")
     assert [(each["step"], each["earlier_steps"]) for each in result.findings] == [(8, 40)]
-    assert "Step 8," in result.stderr
+    assert "\nStep 8\n" in result.stderr
 
 
 def reports_in(result):

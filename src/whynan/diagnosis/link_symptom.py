@@ -63,7 +63,7 @@ def as_a_consequence(
         meant = (
             f"If the {infinity.value} is meant, treat that case apart before line {_line(flow.origin.site)}."
         )
-        fix = Fix(f"{meant} If it is not: {fix.text}")
+        fix = Fix(f"{meant} Otherwise {fix.text[0].lower()}{fix.text[1:]}")
     return replace(
         earlier,
         fix=fix,

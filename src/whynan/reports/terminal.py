@@ -221,8 +221,7 @@ def _related_lines(related: Related, home: Place | None, label: str) -> Iterator
 
 
 def _spread_text(finding: Finding) -> str:
-    told = {(each.file, each.line) for each in finding.related if each.role == "read-it"}
-    if told.issuperset((hop.file, hop.line) for hop in finding.spread):
+    if not finding.spread:
         return ""
     stops, value = [], finding.elements.value if finding.elements else None
     phase = finding.phase

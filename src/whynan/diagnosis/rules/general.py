@@ -97,7 +97,7 @@ def _overflow(failing: FailingOp, exact: float | None) -> Diagnosis:
         if failing.call.site.library:
             advice = "Run this model in bfloat16 or float32, or scale down what makes its operands so large."
     elif spec.grows_toward:
-        advice = "Find why the exponent is so large; bound it, or add exponents up before taking exp of them."
+        advice = "Bound the exponent, or keep it as a logarithm until it is combined with what cancels it."
     else:
         advice = "Find why the operands are so extreme: unscaled data, or something that grows without bound."
     tiny_can_overflow = spec.poles or spec.family is Family.POWER
