@@ -251,3 +251,26 @@ def test_set_up_is_not_called_a_forward_pass_and_a_later_symptom_has_its_step():
 
     report = words(diagnose(program))
     assert "forward pass" not in report and "the loss is inf, at step 2" in report
+
+
+def test_a_symptom_counts_nans_and_infinities_apart():
+    def program():
+        (leaf(0.0, 0.0, 1.0).sqrt() * torch.tensor([0.0, 1.0, 1.0])).sum().backward()  # origin
+
+    assert "is NaN in 1 and infinite in 1 of 3 elements" in words(diagnose(program))
+
+
+def test_elements_inside_the_derivative_of_a_decomposition_are_not_counted():
+    def program():
+        torch.linalg.eigh(torch.eye(3, requires_grad=True)).eigenvectors.sum().backward()  # origin
+
+    assert diagnose(program).elements is None
+
+
+def test_an_overflow_that_a_zero_multiplies_may_have_been_meant_to_be_masked():
+    def program():
+        x = leaf(1.0, 200.0)
+        terms = x.exp() - x  # origin
+        (terms * torch.tensor([1.0, 0.0])).sum().backward()
+
+    assert "is a mask, apply it before the op that overflows" in words(diagnose(program))

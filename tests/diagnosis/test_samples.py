@@ -67,3 +67,19 @@ def test_without_a_loader_the_rows_are_those_of_the_models_input():
         whynan.check(nn.Identity()(torch.tensor([[1.0], [-1.0]])).log())
 
     assert "in row 1 of the model's input" in str(failure(program).finding)
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_a_row_of_the_input_is_named_unless_it_may_be_a_time_step(batch_first):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.GRU(1, 2, batch_first=batch_first)
+
+        def forward(self, x):
+            return self.layer(x.log())[0]
+
+    x = torch.ones(4, 3, 1)
+    x[2, 1] = -1
+    samples = failure(lambda: Model()(x).sum().backward()).finding.samples
+    assert (samples and samples.rows) == ((2,) if batch_first else None)

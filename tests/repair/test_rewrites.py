@@ -360,18 +360,9 @@ CURED = {
         "nn.Parameter(0.02 * torch.randn(2, 3))",
     ),
     "a gap in the data": (
-        "table = np.sqrt(np.arange(-1, 8))\nx = torch.from_numpy(table)\n(x * leaf(1.0)).sum().backward()",
+        "table = np.sqrt(np.arange(-1, 8))\nx = torch.from_numpy(table)\n"
+        "nn.Linear(1, 1).double()(x[:, None]).sum().backward()",
         "torch.from_numpy(table).nan_to_num(",
-    ),
-    "gaps in two parts of one table": (
-        """
-        table = np.ones((8, 2))
-        table[0, 0] = table[7, 1] = np.nan
-        x, y = torch.tensor(table[:, 0]), torch.tensor(table[:, 1])
-        for rows in (slice(4), slice(4, 8)):
-            (leaf(1.0) * x[rows] - y[rows]).sum().backward()
-        """,
-        "torch.tensor(table[:, 1]).nan_to_num(",
     ),
     "a root in place": (
         "d = leaf(0.0, 1.0) * 2\nd.sqrt_()\nd.sum().backward()",
@@ -444,6 +435,12 @@ CURED = {
 }
 
 LEFT_ALONE = {
+    "a gap among the targets": (
+        "y = torch.from_numpy(np.sqrt(np.arange(-1, 8)))\n(leaf(1.0) - y).square().sum().backward()"
+    ),
+    "an infinity among the features": (
+        "x = torch.from_numpy(1 / np.arange(8))\nnn.Linear(1, 1).double()(x[:, None]).sum().backward()"
+    ),
     "log of a plainly negative number": "x = leaf(-0.5, 2.0); (x + 0.1).log().sum().backward()",
     "acos far beyond 1": "leaf(1.01, 0.2).acos().sum().backward()",
     "a small product of the wrong sign": "(leaf(-1e-9, 1.0) * 2).sqrt().sum().backward()",

@@ -195,7 +195,8 @@ def _explain_computed(finding: Finding, failing: FailingOp, around: Surroundings
         explanation=explanation,
         samples=finding.samples or (root and root.samples),
         root=root and root.root,
-        elements=elements,
+        # The formula of a decomposition fails in a tensor of its own, which the user never sees.
+        elements=None if in_formula and site.home.op.spec.spectrum else elements,
         related=related,
         float64_avoids=avoids,
         fix=Fix(advice),

@@ -73,7 +73,8 @@ def describe_failure(call: Call) -> FailedMatrix:
     if wide.dtype != matrix.dtype:
         factorize = torch.linalg.cholesky_ex if is_cholesky else torch.linalg.lu_factor_ex
         passes = not factorize(wide)[-1].any()
-        outcome = "passes" if passes else "fails too, though one computed in float64 from the start may not"
+        hedge = "" if equal else ", though one computed in float64 from the start may not"
+        outcome = "passes" if passes else f"fails too{hedge}"
         sentences.append(f"Cast to float64, this matrix {outcome}.")
     if not is_rounding(abs(smallest), matrix.real.dtype, largest):
         advice = f"Find what makes it indefinite: that is more than {dtype_name(matrix.dtype)} rounding."

@@ -36,6 +36,9 @@ def with_turning_points(finding: Finding, flow: Flow) -> Finding:
     if turn is not None:
         how = f", as {formula} has no value" if (formula := _NO_VALUE.get(turn.site.op.spec.symbol)) else ""
         found += related_at(turn.site, "read-it", f"{op_phrase(turn.site)} turns it into NaN{how}", "to-nan")
+        if finding.cause == "overflow" and turn.site.op.spec.symbol == "*" and finding.fix and found:
+            hint = f"If the 0 on line {found[-1].line} is a mask, apply it before the op that overflows."
+            finding = replace(finding, fix=replace(finding.fix, text=f"{finding.fix.text} {hint}"))
     by_line = {(each.file, each.line): each for each in found}
     for place in (finding.origin, *finding.related):
         by_line.pop((place.file, place.line) if place else ("", 0), None)

@@ -137,6 +137,8 @@ def describe(subject: str, tensor: Tensor) -> str:
     values = floats(tensor)
     assert values is not None
     count, total = int(bad_mask(values.data).count_nonzero()), values.numel()
+    if 0 < (nans := int(values.data.isnan().count_nonzero())) < count:
+        return f"{subject} is NaN in {nans:,} and infinite in {count - nans:,} of {total:,} elements"
     extent = "" if count == total else f" in {count:,} of {total:,} elements"
     return f"{subject} is {worst_value(values.data)}{extent}"
 

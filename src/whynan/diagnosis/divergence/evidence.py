@@ -66,7 +66,7 @@ def advice(run: DivergedRun, found: Reasons) -> str:
         return " ".join(found.cures)
     text = ", or ".join([*found.options, f"lower the learning rate{at(run.optimizer.created)}"])
     if rate := run.lr_at_onset():
-        text += f": it was {figure(rate)} when the growth began, so try {figure(rate / lr_divisor(run))}"
+        text += f": it was {figure(rate)} early in the growth, so try {figure(rate / lr_divisor(run))}"
     else:
         text += f", by a factor of {figure(lr_divisor(run))} to begin with"
     if run.optimizer.by_hand:
@@ -219,7 +219,7 @@ def _check_schedule(run: DivergedRun, found: Reasons) -> None:
     rate = run.lr_at_onset()
     if earlier and rate and rate > 1.5 * min(earlier) and rate >= max(earlier[-8:]) and run.growth.layer:
         rise = f"from {figure(min(earlier))} to {figure(rate)}"
-        found.observed.append(f"The learning rate had risen {rise} when the growth began.")
+        found.observed.append(f"The learning rate rose {rise} by the first steps of the growth.")
         found.options.append("stop the schedule's rise sooner")
         if _is_geometric(run.points("lr")):
             found.cures.append(

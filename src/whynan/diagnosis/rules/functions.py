@@ -161,6 +161,7 @@ def _domain_advice(failing: FailingOp, excess: float | None, wanted: str) -> str
             return f"It is only {number(excess)} outside. If that is rounding, clamp {name} into the domain."
         if avoids is False and not is_close:
             return (
-                f"Find out why {name} is not {wanted}. This is not rounding, so a clamp would hide a mistake."
+                f"Find out why {name} is not {wanted}: it is not rounding. If it is data, correct it. If it "
+                "is a model's output that nothing bounds, map it into the domain."
             )
     return f"Find out why {name} is not {wanted}. Unless it is rounding, a clamp would hide a mistake."

@@ -117,7 +117,8 @@ def _up_to_the_root(chain: list[_Link], root: FoundRoot, origin: Site) -> tuple[
         mechanism = "outlier" if root.root.is_outlier else None
         last = Related(**place.span(), role="entered", mechanism=mechanism)
     elif is_optimizer_step(made.call.site):
-        if not (root.root.is_the_operand and made.value):  # Every weight was last written there.
+        # Every weight and all of the optimizer's state were last written there.
+        if not (root.root.is_the_operand and made.value) or root.root.subject.state:
             return shown
         last = Related(**place.span(), role="made-the-operand", text="the last update left it at that value")
     else:

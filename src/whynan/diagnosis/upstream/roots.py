@@ -17,7 +17,7 @@ from whynan.results.finding import Root, Samples, Subject
 from whynan.tracing.surroundings import Surroundings
 from whynan.values import floats
 
-OUTLIER = 1e3
+OUTLIER = 100.0
 """An element that is so many times its tensor's median magnitude is no ordinary part of the data."""
 STANDS_OUT = 50.0
 MIN_ELEMENTS = 8

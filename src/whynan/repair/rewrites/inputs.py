@@ -13,6 +13,7 @@ from whynan.repair.context import AstRef, Candidate, RewriteContext
 from whynan.repair.source import SIMPLE_STATEMENTS, SourceFile
 from whynan.repair.trial_text import counted
 from whynan.repair.usage import calls_named, imported, usage
+from whynan.results.finding import BadValue
 
 ZEROED = {
     "empty": "zeros",
@@ -22,7 +23,7 @@ ZEROED = {
     "FloatTensor": "zeros",
 }
 CONVERSIONS = ("from_numpy", "tensor", "as_tensor", "Tensor", "FloatTensor")
-IMPUTED = "{x}.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)"
+IMPUTED = "{x}.nan_to_num(nan=0.0)"
 MAX_IMPUTED = 0.25
 
 
@@ -120,11 +121,15 @@ def _is_weight_matrix(ref: AstRef, call: ast.Call) -> bool:
 def impute(context: RewriteContext) -> Iterator[Candidate]:
     """Yield `nan_to_num` where data with a few missing values becomes a tensor.
 
-    Not for weights, and not if the program has a mask of its own for the missing values.
+    Only for NaN among a layer's inputs: an infinity is no mark of a gap, and no target is neutral. Not for
+    weights, and not if the program has a mask of its own for the missing values.
     """
     finding, ref = context.finding, context.origin
     use, elements = ref and ref.usage, finding.elements
     if finding.cause != "bad-input" or not (ref and use and elements) or use.name not in CONVERSIONS:
+        return
+    is_a_feature = any(site.op.spec.factors or site.op.name == "convolution" for site in context.path)
+    if elements.value != BadValue.NAN or not is_a_feature:
         return
     masked = any(calls_named(each, "isnan", "nanmean", "nansum") for each in context.files)
     is_a_weight = finding.subject is not None or (finding.symptom and finding.symptom.kind == "parameter")
@@ -137,22 +142,8 @@ def impute(context: RewriteContext) -> Iterator[Candidate]:
             return
     file, call = ref.file, ref.node
     assert isinstance(call, ast.expr)
-    changes = []
-    for each in (call, *_other_parts(file, call)):
-        text = templates.fill(IMPUTED, file, each, {"x": file.text_of(each)})
-        changes.append(file.replace_expression(each, str(text)))
+    text = templates.fill(IMPUTED, file, call, {"x": file.text_of(call)})
+    changes = [file.replace_expression(call, str(text))]
     advice = "Correct or drop these records where they are made. If they are missing values, impute them."
     caveat = f"It puts 0 for {counted(elements.count, 'value')} here: right only if 0 is neutral for them."
     yield Candidate(advice, changes, caveat=caveat)
-
-
-def _other_parts(file: SourceFile, conversion: ast.expr) -> Iterator[ast.Call]:
-    """For `torch.tensor(table[:, :4])`, yield the function's conversions of the table's other parts."""
-
-    def table(node: ast.expr) -> str | None:
-        use = usage(file, node)
-        return ast.dump(use.subject.value) if use and isinstance(use.subject, ast.Subscript) else None
-
-    for call in calls_named(file, *CONVERSIONS, within=file.scope(conversion)):
-        if call is not conversion and table(conversion) and table(call) == table(conversion):
-            yield call

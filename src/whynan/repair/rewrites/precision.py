@@ -55,7 +55,8 @@ def widen_expression(context: RewriteContext) -> Iterator[Candidate]:
     most = torch.finfo(value.dtype).max if is_cast_back else torch.finfo(wide).max ** 0.9
     if not result or largest_finite(result.value) > most:
         return
-    changes = _casts(ref, use.subject, f".{METHODS[wide]}()", ends, f".{METHODS[value.dtype]}()")
+    uncast = [end for end in ends if not _is_cast_anyway(ref.file, end)]
+    changes = _casts(ref, use.subject, f".{METHODS[wide]}()", uncast, f".{METHODS[value.dtype]}()")
     name, lines = dtype_name(wide), sorted({end.lineno for end in ends})
     caveat = (
         f"It is cast back on line {' and '.join(map(str, lines))}, after the op that brings it into range."
@@ -64,10 +65,25 @@ def widen_expression(context: RewriteContext) -> Iterator[Candidate]:
     yield Candidate(f"Compute this part in {name}, which has the range for it.", changes, result, caveat)
 
 
+def _is_cast_anyway(file: SourceFile, node: ast.AST) -> bool:
+    """Return whether the arithmetic around `node` ends in `.to(x.dtype)` or `.type_as(x)`."""
+    while isinstance(file.parents[node], ast.BinOp):
+        node = file.parents[node]
+    match file.parents[node], file.parents.get(file.parents[node]):
+        case (ast.Attribute(_, "type_as"), _) | (
+            ast.Attribute(_, "to"),
+            ast.Call(_, [ast.Attribute(_, "dtype")]),
+        ):
+            return True
+    return False
+
+
 def _may_stay_wide(context: RewriteContext) -> bool:
     """Return whether each op that the value went through accepts a wider dtype beside a narrow one."""
     ops = [site.op for site in context.path if site.node is None]
-    is_followed = context.finding.symptom is not None and context.finding.symptom.kind != "gradient"
+    # A path that ends in a gradient is whole only if no backward pass is part of it.
+    symptom = context.finding.symptom
+    is_followed = symptom is not None and (symptom.kind != "gradient" or len(ops) == len(context.path))
     return is_followed and all(
         op.pointwise or op.is_view or op.spec.reduction or op.name in ("stack", "cat") for op in ops
     )

@@ -120,11 +120,18 @@ def _enter_model(thread: TracedThread, module: nn.Module, arguments: Any) -> _Mo
         tracer.names.models[model] = None
         real = (tensor for tensor in tensors_in(arguments) if readable(tensor) is not None)
         inputs = [tensor for tensor in real if not tensor.is_nested and tensor.dim()]
-        if inputs and inputs[0].grad_fn is None:  # Otherwise it is a loss, or the second half of a model.
+        # An input that has a history is that of a loss, or of the second half of a model.
+        if inputs and inputs[0].grad_fn is None and not _may_be_time_major(module):
             tracer.batches.register(inputs[0], Batch(len(inputs[0])))
     tracer.observer.before_model()
     thread.scope = scope
     return _ModelCall(tick(), tracer.bad_results, is_first)
+
+
+def _may_be_time_major(model: nn.Module) -> bool:
+    """Return whether a layer has its batch second, so that the input's rows may be time steps."""
+    layers = (each for each in model.modules() if isinstance(each, nn.RNNBase | nn.MultiheadAttention))
+    return not all(layer.batch_first for layer in layers)
 
 
 def _leave_model(thread: TracedThread, module: nn.Module, call: _ModelCall) -> None:
