@@ -75,7 +75,7 @@ def test_the_caller_of_a_shared_helper_is_named_and_gets_the_edit():
     def program():
         prices = convert(np.ones(8))
         sales = convert(np.array([np.nan, *range(7)]))  # caller
-        whynan.check((prices * sales).sum())
+        whynan.check(prices @ sales[:, None])
 
     finding = diagnose(program)
     assert mark(finding.callers[0]) == "caller" and related(finding)["caller"].mechanism == "call"

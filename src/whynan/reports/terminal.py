@@ -103,9 +103,13 @@ def _extent(elements: Elements) -> str:
     total = math.prod(elements.shape)
     if total == 1:
         return ""
-    first, verb = ("at", "is") if elements.count == 1 else ("first at", "are")
-    bad = "" if elements.operands else f" {verb} {elements.value}"
-    return f"{elements.count:,} of {total:,} {elements.dtype} elements{bad}, {first} {list(elements.index)}"
+    if elements.operands:
+        which = ", at" if elements.count == 1 else ", first at"
+    elif elements.count == 1:
+        which = f" is {elements.value}, at"
+    else:  # The others need not have the value of the first.
+        which = f" are not finite, first {elements.value} at"
+    return f"{elements.count:,} of {total:,} {elements.dtype} elements{which} {list(elements.index)}"
 
 
 def _operand_values(elements: Elements) -> str:
