@@ -159,8 +159,8 @@ def _amplified(amplifier: Amplifier, headline: str) -> Diagnosis:
     where = f" at {os.path.basename(place.file)}:{place.line}" if place else ""
     explanation = (
         f"The gradient grew on its way here: {op_phrase(site)}{where} scales a vector of zeros, at position "
-        f"{list(amplifier.zero.at[:-1])}, and multiplied the gradient there by {number(amplifier.gain)} or "
-        f"more in each of {amplifier.repeats} calls."
+        f"{list(amplifier.zero.at[:-1])}, so it multiplies any gradient there by {number(amplifier.gain)} "
+        f"or more. It ran {amplifier.repeats} times from here to the loss."
     )
     advice = "Keep that vector from being all zeros. Clipping cannot help: it comes after the backward pass."
     return Diagnosis("overflow", headline, explanation, advice, amplifier.zero)

@@ -53,7 +53,7 @@ def as_a_consequence(
     earlier: Finding, infinity: Flow, absorber: ResultElement, later: Finding, flow: Flow
 ) -> Finding:
     """Return an infinity's finding, given the `later` one of an op that failed on what it left behind."""
-    left = f"{op_phrase(absorber.call.site)} turned the {infinity.value} into {number(absorber.value)}"
+    left = f"{op_phrase(absorber.call.site)} turned the infinity into {number(absorber.value)}"
     related = related_at(absorber.call.site, "hid-it", left)
     related += related_at(flow.origin.site, "read-it", f"because of that, {later.headline}", "consequence")
     fix = earlier.fix
@@ -88,9 +88,8 @@ def _selection_among(absorbers: list[Site]) -> Site | None:
 
 
 def _absorbed(finding: Finding, absorber: Site, value: BadValue) -> Finding:
-    text = (
-        f"{op_phrase(absorber)} turned the {value} into a finite value, but the backward pass meets it again"
-    )
+    kind = "NaN" if value == BadValue.NAN else "infinity"  # Its sign may have changed on the way.
+    text = f"{op_phrase(absorber)} made the {kind} finite, but the backward pass meets it again"
     return replace(finding, related=finding.related + related_at(absorber, "hid-it", text))
 
 

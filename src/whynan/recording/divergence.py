@@ -250,6 +250,6 @@ def _warning(growth: Growth, layer: str, step: int, left: int, never_reset: bool
         when += ", sooner if it speeds up"
     text = (
         f"training is diverging at step {step}: {growth.series.name} has gone {describe_climb(growth)}, and "
-        f"the weights of {spoken(layer)} grew first. At this rate it overflows in about {when}. {advice}"
+        f"the weights of {spoken(layer)} grew first. On this course it overflows in about {when}. {advice}"
     )
     return Alert(kind="divergence", step=step, text=text, steps_left=left)
