@@ -219,7 +219,7 @@ def _check_schedule(run: DivergedRun, found: Reasons) -> None:
     rate = run.lr_at_onset()
     if earlier and rate and rate > 1.5 * min(earlier) and rate >= max(earlier[-8:]) and run.growth.layer:
         rise = f"from {figure(min(earlier))} to {figure(rate)}"
-        found.observed.append(f"The learning rate rose {rise} by the first steps of the growth.")
+        found.observed.append(f"The learning rate had risen {rise} by the first steps of the growth.")
         found.options.append("stop the schedule's rise sooner")
         if _is_geometric(run.points("lr")):
             found.cures.append(
