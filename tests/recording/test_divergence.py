@@ -96,7 +96,7 @@ def test_the_onset_is_where_the_schedule_rose(start, lr):
     finding = only_finding(regression(lr=lambda step: 0.001 if step < start else lr, steps=1500))
     assert abs(finding.divergence.onset - start) <= 2
     assert f"had risen from 0.001 to {lr}" in " ".join(finding.divergence.evidence)
-    assert f"it was {lr} when the growth began" in finding.fix.text
+    assert f"it was {lr} early in the growth" in finding.fix.text
 
 
 @pytest.mark.parametrize("name", ["body", "last"])

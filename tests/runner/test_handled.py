@@ -120,3 +120,26 @@ def test_a_value_that_does_harm_after_one_that_was_handled_has_its_own_step(writ
     write(SCALER.format(test=f"step < 5 and {BY_TENSOR}", overflows="step in (2, 9)"))
     result = run("train.py")
     assert (result.returncode, result.findings[0]["step"]) == (3, 8)
+
+
+@MODES
+@pytest.mark.parametrize(
+    ("after", "status"),
+    [
+        ("print(all(map(math.isfinite, errors)), [math.isnan(each) for each in errors])", 3),
+        ("print(min(each for each in errors if math.isfinite(each)))", 0),
+    ],
+    ids=["reported", "left out"],
+)
+def test_a_test_after_the_loop_handles_a_value_only_if_it_decides_something(write, run, mode, after, status):
+    write(f"""{START}
+errors = []
+for step in range(12):
+    optimizer.zero_grad()
+    model(torch.ones(2)).square().sum().backward()
+    optimizer.step()
+    with torch.no_grad():
+        errors.append((model(torch.ones(2)).abs() / (step != 6)).item())
+{after}
+""")
+    assert run(*mode, "train.py").returncode == status

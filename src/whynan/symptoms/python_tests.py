@@ -35,10 +35,11 @@ def fate_of(place: Place) -> Fate:
     """Return what becomes of the expression at `place`."""
     nodes = _nodes_around(place)
     carries = _carriers(nodes, place)
-    return Fate(
-        is_tested=any(carries(subject) for node in nodes for subject in _tested_by(node)),
-        steers=any(carries(part) for node in nodes for part in _deciding_parts(node)),
-    )
+    steers = any(carries(part) for node in nodes for part in _deciding_parts(node))
+    # A test after the loop that decides nothing only reports on the run, so it handles nothing.
+    loop = None if steers else _outermost_loop(nodes, place.line)
+    in_reach = ast.walk(loop) if loop else nodes
+    return Fate(any(carries(subject) for node in in_reach for subject in _tested_by(node)), steers)
 
 
 def reaches(read: Place, raised: Place) -> bool:
@@ -111,11 +112,15 @@ def _has_a_test_around(stack: tuple[tuple[str, int], ...]) -> bool:
     for depth, (file, line) in enumerate(stack):
         own = list(_own_nodes(_scope_at(_tree(file), line)))
         outside.update(own)
-        if loop := next((n for n in own if isinstance(n, _LOOPS) and n.lineno <= line <= _end(n)), None):
+        if loop := _outermost_loop(own, line):
             outside.difference_update(ast.walk(loop))
             nodes = (node for file in {file for file, _ in stack[depth:]} for node in ast.walk(_tree(file)))
             return any(_called(node) in _TESTS and node not in outside for node in nodes)
     return False
+
+
+def _outermost_loop(nodes: list[ast.AST], line: int) -> ast.AST | None:
+    return next((n for n in nodes if isinstance(n, _LOOPS) and n.lineno <= line <= _end(n)), None)
 
 
 def _tree(file: str) -> ast.Module:
