@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from whynan import faults
+from whynan.batched_read import read_norms
 from whynan.results.finding import BadValue
 from whynan.torch_internals.tensors import readable
 
@@ -28,22 +29,37 @@ def floats(tensor: Any) -> Tensor | None:
 
 
 def all_finite(tensors: Iterable[Any]) -> bool:
-    """One reduction per tensor, no temporary of its size, and one sync per accelerator."""
-    largest: dict[torch.device, list[Tensor]] = {}
+    """Scan tensors with no temporary of their size. Those on accelerators take one sync between them."""
+    remote = []
     for tensor in map(floats, tensors):
         if tensor is None or not tensor.numel():
             continue
-        if not tensor.is_cpu:
-            if not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
-                magnitude = torch.linalg.vector_norm(_real(tensor.data), math.inf)
-                largest.setdefault(tensor.device, []).append(magnitude)
-            continue
-        # A sum is the fastest scan here, but finite values can overflow it.
-        values = tensor.data
-        total = values.sum().item()
-        if total - total != 0 and not all(map(math.isfinite, _real(values).aminmax())):
-            return False
-    return not largest or all(math.isfinite(torch.stack(found).max().item()) for found in largest.values())
+        if tensor.is_cpu:
+            # A sum is the fastest scan here, but finite values can overflow it.
+            total = (values := tensor.data).sum().item()
+            if total - total != 0 and _has_a_bad_extreme(values):
+                return False
+        elif not is_capturing(tensor.device):
+            remote.append(_real(tensor.data))
+    if not remote:
+        return True
+    # A 2-norm is a sum too. A maximum alone would not do, since Metal's can ignore a NaN.
+    sizes = read_norms(remote)
+    if any(map(math.isnan, sizes)):
+        return False
+    return not any(
+        math.isinf(size) and _has_a_bad_extreme(each) for size, each in zip(sizes, remote, strict=True)
+    )
+
+
+def _has_a_bad_extreme(tensor: Tensor) -> bool:
+    return not all(map(math.isfinite, _real(tensor).aminmax()))
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Return whether a CUDA graph, or the like, is being captured. No value can be read meanwhile."""
+    ask = getattr(torch.get_device_module(device.type), "is_current_stream_capturing", None)
+    return ask is not None and bool(ask())
 
 
 def _real(tensor: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from whynan.events.listener import Backward, hearing, progress
 from whynan.torch_internals.autograd import current_node
 from whynan.torch_internals.compiling import never_compiled
 from whynan.torch_internals.dispatch import is_exporting
+from whynan.torch_internals.engine import EngineCall
 from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Shared
 
@@ -43,7 +44,11 @@ def _wrap_engine(run: Function) -> Function:
             try:
                 for listener in hearing("before_backward"):
                     listener.before_backward(backward)
-                result = run(roots, *args, **kwargs)
+                result = None
+                for listener in hearing("stand_in_for_backward") if len(args) > 3 else ():
+                    result = listener.stand_in_for_backward(backward, EngineCall(run, roots, *args[:5]))
+                if result is None:
+                    result = run(roots, *args, **kwargs)
                 _end(backward, None)
             except BaseException as error:
                 _end(backward, error)

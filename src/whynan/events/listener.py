@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from whynan.torch_internals.compiling import never_compiled
 from whynan.torch_internals.dispatch import is_exporting
+from whynan.torch_internals.engine import EngineCall, Gradients
 from whynan.torch_internals.patching import Function
 from whynan.torch_internals.samplers import Indices
 
@@ -93,6 +94,10 @@ class Listener:
     def optimizer_created(self, optimizer: Optimizer) -> None: ...
 
     def before_backward(self, backward: Backward) -> None: ...
+
+    def stand_in_for_backward(self, backward: Backward, call: EngineCall) -> Gradients | None:
+        """Do the pass in another way and return what the engine would, or return None to leave it."""
+        return None
 
     def backward_ended(self, backward: Backward, error: BaseException | None) -> None:
         """The engine has returned or raised. Clean up here. If that is interrupted, it is called again."""

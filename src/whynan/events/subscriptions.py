@@ -13,7 +13,7 @@ from whynan.events import backward, compiled, loaders, modules, numbers, scalers
 from whynan.events.listener import Listener, hearing, subscribers
 from whynan.torch_internals.patching import Shared, lock
 
-_BACKWARD_EVENTS = ("before_backward", "backward_ended", "after_backward")
+_BACKWARD_EVENTS = ("before_backward", "stand_in_for_backward", "backward_ended", "after_backward")
 _UPDATE_EVENTS = ("before_update", "allows", "after_update")
 _HOOKS: dict[str, tuple[Shared, ...]] = {
     **dict.fromkeys(_BACKWARD_EVENTS + _UPDATE_EVENTS, (backward.HOOK, scalers.HOOK)),

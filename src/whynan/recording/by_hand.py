@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from whynan.batched_read import BatchedRead
 from whynan.events.listener import Backward, Update
-from whynan.recording.batched_read import BatchedRead
 from whynan.recording.recorder import Recorder
 from whynan.torch_internals.autograd import leaves_behind
 from whynan.values import floats

@@ -7,8 +7,8 @@ from types import CodeType, FrameType
 import torch
 from torch import Tensor
 
+from whynan.batched_read import BatchedRead
 from whynan.frames import place_at
-from whynan.recording.batched_read import BatchedRead
 from whynan.results.history import MAX_POINTS, InnerLoop, Series
 from whynan.torch_internals.dispatch import untraced
 

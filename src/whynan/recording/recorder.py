@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from whynan import faults
+from whynan.batched_read import BatchedRead, rescale_inf_norms
 from whynan.events.listener import Backward, StepCounter, Update
 from whynan.frames import UserCode, place_at
 from whynan.models import ModelFinder, parameters_of, steps_made
 from whynan.recording.activations import Activations, sample_activations
-from whynan.recording.batched_read import BatchedRead, rescale_inf_norms
 from whynan.recording.headroom import headroom
 from whynan.recording.inner_loops import InnerLoops
 from whynan.recording.jobs import Jobs

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from whynan.batched_read import BatchedRead, rescale_inf_norms
 from whynan.recording.activations import Activations
-from whynan.recording.batched_read import BatchedRead, rescale_inf_norms
 from whynan.recording.divergence import Forecaster
 from whynan.recording.headroom import HALF_MAX
 from whynan.recording.log import Key, Log, Row

@@ -66,10 +66,8 @@ class Patch(enum.Enum):
         "Know which module is running. A module hook would turn off the transformer's fast path. `whynan run --watch` uses it too")
     CUSTOM_NODE = ("torch.autograd.function:BackwardCFunction", "__init__", When.TRACING,
         "Tie a custom Function's node to its line")
-    SGD = ("torch.optim.sgd:", "sgd", When.TRACING,
-        "Run an update untraced where its operands prove that it stays finite")
-    ADAM = ("torch.optim.adam:", "adam", When.TRACING,
-        "The same, for Adam and AdamW")
+    RETAIN_GRAD = ("torch:Tensor", "retain_grad", When.TRACING,
+        "Learn that a backward pass must not be run twice")
     TOLIST = ("torch:Tensor", "tolist", When.TRACING,
         "See a bad value leave for Python, which dispatches no op")
     NUMPY = ("torch:Tensor", "numpy", When.TRACING,

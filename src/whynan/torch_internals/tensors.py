@@ -98,5 +98,7 @@ def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Return the 2-norm of each of several tensors with one device and dtype."""
     # A float16 norm overflows on ordinary values, and a bfloat16 one has two digits.
     wider = torch.float32 if tensors[0].dtype in (torch.float16, torch.bfloat16) else None
+    if len(tensors) == 1:  # On CUDA a foreach norm is two kernels.
+        return [torch.linalg.vector_norm(tensors[0], dtype=wider)]
     result: Sequence[Tensor] = torch._foreach_norm(list(tensors), 2, dtype=wider)
     return result

@@ -28,8 +28,9 @@ from whynan.torch_internals.dispatch import (
     recover_mode,
     restore_lazy_keys,
 )
+from whynan.torch_internals.engine import saves_through_hooks
 from whynan.torch_internals.redispatch import numbers_as_tensors
-from whynan.tracing import float8, propagation, special_ops
+from whynan.tracing import float8, propagation, special_ops, unscanned_updates
 from whynan.tracing.thread import TracedThread
 from whynan.tracing.tracer import Tracer, tick
 from whynan.values import CHECKED, FLOAT8, all_finite
@@ -57,6 +58,7 @@ class TracingMode(TracedThread):
             if mode_count() and (is_exporting() or (has_wrapper(types) and has_other_modes())):
                 return func(*args, **kwargs)
             if types and has_wrapper(types):
+                self.tracer.witnesses.note()
                 return NotImplemented
             op = _known_op(id(func)) or op_for(func)
             if op.may_redispatch:
@@ -70,12 +72,18 @@ class TracingMode(TracedThread):
                 frame = _frame(1)
             except faults.ours(ValueError):  # A device's backward thread has no Python frames.
                 frame = None
+            if self.unscanned is not None:
+                if frame is not None and frame.f_globals.get("__package__") == "torch.optim":
+                    return special_ops.run_unseen(op, args, kwargs)
+                unscanned_updates.end(self)
             if frame is None or frame.f_code is ENGINE_CODE:
                 if op.is_plain and not makes_nodes and self.backward is not None:
                     return self._run_backward_op(op, args, kwargs)
                 site = self.formula_site(op, current_node(), tick())
             else:
                 site = self.site(op, frame)
+                if makes_nodes and saves_through_hooks():
+                    self.tracer.witnesses.note()
             if op.is_plain:
                 return self._run_plain_op(site, args, kwargs, makes_nodes)
             if op.only_views and not self._labelled:

@@ -11,6 +11,7 @@ from whynan import faults
 from whynan.graph.calls import Call, leaves, size_of, written_tensors
 from whynan.graph.evidence import Write
 from whynan.graph.sites import Site
+from whynan.ops.traits import Op
 from whynan.results.finding import BadValue, Phase
 from whynan.torch_internals.dispatch import restore_version_counting
 from whynan.torch_internals.redispatch import decompose
@@ -33,8 +34,7 @@ def run(thread: TracedThread, site: Site, args: tuple[Any, ...], kwargs: dict[st
             copies = _before_writing(thread, site, args, kwargs)
         except faults.ours(Exception) as error:
             tracer.note_fault(f"follow {op.name}", error)
-        if op.per_tensor and not op.name.startswith(("_fused", "_amp")):
-            restore_version_counting()
+        _count_versions(op)
     sent = collectives.before(thread, Call(site, args, kwargs, None)) if op.schema.is_collective else []
     try:
         result = op.run(*args, **kwargs)
@@ -62,6 +62,17 @@ def run(thread: TracedThread, site: Site, args: tuple[Any, ...], kwargs: dict[st
     except faults.ours(Exception) as error:
         tracer.note_fault(f"follow {op.name}", error)
     return result
+
+
+def run_unseen(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an op as plain torch would, and record nothing."""
+    _count_versions(op)
+    return op.run(*args, **kwargs)
+
+
+def _count_versions(op: Op) -> None:
+    if op.per_tensor and op.schema.written and not op.name.startswith(("_fused", "_amp")):
+        restore_version_counting()
 
 
 def _before_writing(

@@ -35,6 +35,7 @@ class Tape:
         self._backward_ops: deque[tuple[DeferredCall, int]] = deque()
         self._backward_size = 0
         self.size = 0
+        self._largest = 0
         self.lookups: deque[tuple[Site, Tensor]] = deque(maxlen=MAX_LOOKUPS)
         """The sites and the indices of embeddings that have left the tape. A deep model begins with them."""
 
@@ -67,8 +68,15 @@ class Tape:
     def add(self, call: Call) -> None:
         self.calls.append(call)
         self.size += call.size
+        if call.size > self._largest:
+            self._largest = call.size
         if self.size > self.budget:
             self.trim(self.budget)
+
+    def take_largest(self) -> int:
+        """Return the size of the largest call since this was last asked."""
+        largest, self._largest = self._largest, 0
+        return largest
 
     def charge(self, size: int) -> None:
         """Charge the newest call for something else that the tape keeps alive."""

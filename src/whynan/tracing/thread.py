@@ -8,6 +8,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from whynan.events.listener import Backward, Update
 from whynan.graph.scopes import Scope
@@ -46,6 +47,8 @@ class TracedThread(Mode):
         """The optimizer update that began last, until it ends. It stays set if that raises."""
         self.update_origins: dict[object, Origin] = {}
         """The origins that this update has made, by their keys."""
+        self.unscanned: tuple[Site, Optimizer] | None = None
+        """An update whose ops are let through, and whose results have yet to be scanned."""
 
     def site(self, op: Op, frame: FrameType | None) -> Site:
         """Return the site of something that `frame` is doing now."""

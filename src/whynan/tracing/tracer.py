@@ -23,6 +23,8 @@ from whynan.tracing.round_trips import RoundTrips
 from whynan.tracing.samples import DeliveredBatches
 from whynan.tracing.surroundings import Surroundings
 from whynan.tracing.tape import Tape
+from whynan.tracing.witnesses import Witnesses
+from whynan.weak_maps import WeakMap
 
 MAX_BAD_READS = 6
 
@@ -64,6 +66,7 @@ class Tracer:
         self.user_code = UserCode(capture.user_code)
 
         self.labels: LabelStore = outer.labels if outer else LabelStore()
+        self.witnesses: Witnesses = outer.witnesses if outer else Witnesses(tick)
         self.tape = Tape(capture.budget // 2)
         self.evidence = EvidenceStore(self.tape, self.labels, capture.budget // 2)
         self.batches = DeliveredBatches()
@@ -75,7 +78,11 @@ class Tracer:
         """The latest calls that raised or read bad values, in case an exception needs explaining."""
         self.bad_results = 0
         """Counts results that may be harmful, so that checks can be skipped while it stands still."""
+        self.moderate: WeakMap[object, bool] = WeakMap()
+        """For each optimizer, whether its weights were far from overflowing after its last update."""
         self.ran_compiled_code = False
+        self.is_short_of_memory = False
+        """Whether a device has run out of memory in the trial of a backward pass."""
         self.is_closed = False
         self._failed_tasks: set[str] = set()
 

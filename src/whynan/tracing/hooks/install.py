@@ -21,7 +21,6 @@ from whynan.tracing.hooks import (
     exports,
     external_tensors,
     host_reads,
-    optimizer_fast_path,
     threads,
     training,
 )
@@ -38,7 +37,7 @@ def _install() -> None:
     with contextlib.ExitStack() as undo:
         patches = Patches()
         undo.callback(patches.undo)
-        for part in (exports, optimizer_fast_path, threads, training):
+        for part in (exports, threads, training):
             part.install(patches)
         for listener in (training.TrainingTracking(), LoaderTracking(), _WorkerTracing()):
             undo.enter_context(subscribed(listener))

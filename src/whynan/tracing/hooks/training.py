@@ -17,9 +17,11 @@ from whynan.graph.sites import place_of
 from whynan.models import named_weights
 from whynan.ops.traits import pseudo_op
 from whynan.torch_internals.compiling import never_compiled
+from whynan.torch_internals.engine import EngineCall, Gradients
 from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Patches
 from whynan.torch_internals.tensors import readable
+from whynan.tracing import unscanned_updates, untraced_backward
 from whynan.tracing.nodes import SITE, TracedBackward
 from whynan.tracing.samples import Batch
 from whynan.tracing.thread import TracedThread, traced_thread, while_tracing
@@ -49,6 +51,10 @@ class TrainingTracking(Listener):
             )
             thread.backward = traced
 
+    def stand_in_for_backward(self, backward: Backward, call: EngineCall) -> Gradients | None:
+        thread = traced_thread()
+        return untraced_backward.run(thread.tracer, backward, call) if thread else None
+
     def backward_ended(self, backward: Backward, error: BaseException | None) -> None:
         if (thread := traced_thread()) and (ended := thread.passes.get(backward)):
             thread.backward = ended.outer
@@ -57,6 +63,7 @@ class TrainingTracking(Listener):
             thread.nodes.tag_newest()
             for hook in ended.hooks:
                 hook.remove()
+            thread.tracer.witnesses.latest()  # A hook that this pass registered is older than the next graph.
 
     def before_update(self, update: Update) -> None:
         if thread := traced_thread():
@@ -64,8 +71,14 @@ class TrainingTracking(Listener):
                 thread.tracer.evidence.end_step()
             thread.update = update
 
+    def allows(self, update: Update) -> bool:
+        if (thread := traced_thread()) and thread.update is update:
+            unscanned_updates.begin(thread, update.optimizer)
+        return True
+
     def after_update(self, update: Update) -> None:
         if thread := traced_thread():
+            unscanned_updates.end(thread)
             thread.update = None
             thread.update_origins.clear()
 
@@ -157,6 +170,13 @@ def _note_unwritten_weight(tracer: Tracer, model: nn.Module) -> None:
 
 def install(patches: Patches) -> None:
     patches.wrap(Patch.CUSTOM_NODE, _tag_custom_node)
+    patches.wrap(Patch.RETAIN_GRAD, _note_retained)
+
+
+@while_tracing
+def _note_retained(thread: TracedThread, retain_grad: Function, tensor: Any) -> Any:
+    thread.tracer.witnesses.note()
+    return retain_grad(tensor)
 
 
 @while_tracing
@@ -166,3 +186,4 @@ def _tag_custom_node(thread: TracedThread, initialize: Function, node: Any) -> N
     thread.nodes.tag_newest()
     name = type(node).__name__.removesuffix("Backward")
     setattr(node, SITE, thread.site(pseudo_op(name), sys._getframe()))
+    thread.tracer.witnesses.note()

@@ -53,6 +53,16 @@ class BatchedRead:
                 results[index] = float(value)
 
 
+def read_norms(tensors: Sequence[Tensor]) -> list[float]:
+    """Return the 2-norm of each tensor. It is infinite if the squares overflow."""
+    if len(tensors) == 1:
+        return [norms(tensors)[0].item()]
+    read = BatchedRead()
+    sizes = read.norms(tensors)
+    read.complete()
+    return sizes
+
+
 def rescale_inf_norms(found: list[float], tensors: Sequence[Tensor]) -> None:
     """Recompute, in place, each norm in `found` that is infinite only because its squares overflowed.
 

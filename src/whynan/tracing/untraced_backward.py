@@ -1,0 +1,133 @@
+"""Running a backward pass untraced, where nothing could tell that it may have to be run twice.
+
+The gradients are computed with the graph kept and no `.grad` written, so that this trial leaves no mark.
+If they are finite, the graph is freed and they are accumulated. If not, they are thrown away, and the
+program's own pass runs under the tracer as if there had been no trial.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from whynan import faults
+from whynan.events.listener import Backward
+from whynan.torch_internals.autograd import next_node_number, node_number, nodes_behind, saved_tensors
+from whynan.torch_internals.engine import (
+    ACCUMULATOR,
+    EngineCall,
+    Gradients,
+    are_built_in,
+    has_gradient_hooks,
+    is_observed,
+)
+from whynan.torch_internals.tensors import is_plain, readable
+from whynan.tracing.nodes import SITE
+from whynan.tracing.tracer import Tracer
+from whynan.values import all_finite, is_capturing, storage_id
+
+TEMPORARIES = 3
+"""A node's two gradients and its workspace are each taken to be as large as the largest result."""
+
+
+def run(tracer: Tracer, backward: Backward, call: EngineCall) -> Gradients | None:
+    """Do the pass and return what the engine would, or return None if it has to be traced."""
+    finish: Callable[[], Gradients] | None = None
+    with tracer.own_work("try a backward pass untraced"):
+        if (leaves := _leaves_if_unseen(tracer, backward, call)) is not None:
+            finish = _try(tracer, backward, call, call.inputs or leaves)
+    return finish() if finish else None  # The sum with an older gradient can overflow, so this is traced.
+
+
+def _try(
+    tracer: Tracer, backward: Backward, call: EngineCall, inputs: Sequence[Tensor]
+) -> Callable[[], Gradients] | None:
+    try:
+        found = [call.gradients(inputs)]
+        if not all_finite(found[0]):
+            return None
+    except faults.ours(Exception) as error:  # If it is the program's own, the traced pass raises it again.
+        tracer.is_short_of_memory |= isinstance(error, torch.OutOfMemoryError)
+        return None
+    accumulate = call.accumulation(inputs, found) if backward.accumulates else None
+    if not call.keeps_graph:
+        with faults.suppress(Exception):  # A derivative refuses undefined gradients. The rest stays saved.
+            call.free_graph(inputs)
+    return accumulate or found.pop
+
+
+def _leaves_if_unseen(tracer: Tracer, backward: Backward, call: EngineCall) -> list[Tensor] | None:
+    """Return the leaves of the graph, or None if a trial could be seen or could take too much memory."""
+    quiet_since, largest = tracer.witnesses.latest(), tracer.tape.take_largest()
+    is_distributed = dist.is_available() and dist.is_initialized()  # DDP's hooks are in C++, and unseen.
+    if (
+        backward.is_nested
+        or call.creates_graph
+        or is_distributed
+        or is_observed()
+        or tracer.is_short_of_memory
+    ):
+        return None
+    if not all(map(_is_ordinary, [*call.roots, *call.seeds, *call.inputs])):
+        return None
+    if backward.accumulates and not _are_distinct_leaves(call.inputs):
+        tracer.witnesses.note()  # The engine makes each input retain its gradient.
+        return None
+    nodes = list(nodes_behind(call.roots))
+    leaves = [node.variable for node in nodes if type(node) is ACCUMULATOR]
+    derivatives = [node for node in nodes if type(node) is not ACCUMULATOR]
+    is_unseen = (
+        all(root.grad_fn is not None for root in call.roots)
+        and are_built_in(nodes)
+        and all(_is_ordinary(leaf) and leaf.requires_grad and not has_gradient_hooks(leaf) for leaf in leaves)
+        and _were_made_after(quiet_since, derivatives)
+        and not any(is_capturing(root.device) for root in call.roots)
+    )
+    return leaves if is_unseen and _fits(tracer, call, derivatives, leaves, largest) else None
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    return is_plain(tensor) and readable(tensor) is tensor
+
+
+def _are_distinct_leaves(inputs: Sequence[Tensor]) -> bool:
+    return len({id(each) for each in inputs if each.is_leaf}) == len(inputs)
+
+
+def _were_made_after(clock: int, nodes: Sequence[Any]) -> bool:
+    """Return whether all nodes are younger than `clock`. One with no site must be younger than one with."""
+    sites = [node.metadata.get(SITE) for node in nodes]
+    numbers = list(map(node_number, nodes))
+    oldest = sites[numbers.index(min(numbers))]
+    is_this_threads = max(numbers) < next_node_number()
+    return is_this_threads and oldest is not None and min(site.clock for site in sites if site) > clock
+
+
+def _fits(
+    tracer: Tracer, call: EngineCall, nodes: Sequence[Any], leaves: Sequence[Tensor], largest: int
+) -> bool:
+    """Return whether a trial adds at most half the evidence budget and a quarter of the pass's own memory.
+
+    A plain pass frees what was saved while it makes the gradients, and a trial holds both at once. It also
+    holds a new gradient beside any old one.
+    """
+    weights = sum(leaf.nbytes for leaf in leaves)
+    doubled = sum(leaf.nbytes for leaf in leaves if leaf.grad is not None)
+    made = 0 if call.keeps_graph else weights - doubled + TEMPORARIES * largest
+    room = tracer.capture.budget // 2 + weights // 4 - doubled
+    if made <= room + weights // 4:
+        return True
+    saved = _saved_bytes(nodes, leaves)  # This is slow, so small models are spared it.
+    return min(made, saved) <= room + max(weights, saved) // 4
+
+
+def _saved_bytes(nodes: Sequence[Any], leaves: Sequence[Tensor]) -> int:
+    tensors = [
+        values for node in nodes for _, each in saved_tensors(node) if (values := readable(each)) is not None
+    ]
+    sizes = {storage_id(each): each.untyped_storage().nbytes() for each in tensors}
+    return sum(sizes[key] for key in sizes.keys() - set(map(storage_id, leaves)))
