@@ -248,7 +248,7 @@ class OpSpec:
     cannot_go_bad: bool = False
     """In place, it makes no bad value from finite operands."""
     keeps_finite: bool = False
-    """Its result need not be scanned if its operands are known to be finite."""
+    """Its result need not be scanned if its operands are real, and known to be finite."""
     self_contained: bool = False
     """It runs one kernel, which makes no lazily conjugated, negated or zero tensor of its own."""
     returns_workspace: bool = False

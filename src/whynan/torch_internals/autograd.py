@@ -46,16 +46,18 @@ def break_recursion(node: Any, number: int) -> None:
         node.metadata["whynan_next"] = node.next_functions
 
 
-def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
-    """Yield every node of the graph behind tensors or gradient edges."""
+def nodes_behind(roots: Iterable[Any]) -> dict[Any, int]:
+    """Return every node of the graph behind tensors or gradient edges, each with its number."""
     waiting: list[Any] = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-    seen: set[Any] = {None}
+    found: dict[Any, int] = {None: 0}
     while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            break_recursion(node, len(seen))
-            yield node
-            waiting += [following for following, _ in node.next_functions]
+        if (node := waiting.pop()) not in found:
+            found[node] = number = node._sequence_nr()
+            break_recursion(node, number)
+            for following, _ in node.next_functions:
+                waiting.append(following)
+    del found[None]
+    return found
 
 
 def leaves_behind(roots: Iterable[Any]) -> list[Tensor]:

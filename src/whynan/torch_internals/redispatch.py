@@ -21,6 +21,7 @@ from whynan.torch_internals.schemas import COLLECTIVES
 _FAST_BINDINGS = (
     "add.Tensor",
     "sub.Tensor",
+    "rsub.Scalar",
     "mul.Tensor",
     "mm",
     "addmm",

@@ -6,7 +6,7 @@ import enum
 import functools
 import operator
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -70,6 +70,17 @@ class LabelStore:
             if isinstance(argument, Tensor) and self.label_of(argument):
                 return True
         return False
+
+    def vouches_for(self, arguments: Sequence[object]) -> bool:
+        """Return whether an op's only argument is a real tensor that is known to be finite without a scan.
+
+        One that has a node is the result of an op, and has no label only if that was finite.
+        """
+        if len(arguments) != 1 or not isinstance(tensor := arguments[0], Tensor):
+            return False
+        return not (
+            tensor.is_leaf or tensor.is_complex() or (self.by_storage.entries and self.label_of(tensor))
+        )
 
     def shares(self, tensor: Tensor, values: Tensor) -> list[Share]:
         """Return the bad elements of `values` by flow.

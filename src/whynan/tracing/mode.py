@@ -113,7 +113,7 @@ class TracingMode(TracedThread):
     def _run_backward_op(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a plain op of one of autograd's formulas.
 
-        Most ops of a training step come here. While all is finite, neither a `Site` nor a `Call` is built:
+        Most ops of a traced pass come here. While all is finite, neither a `Site` nor a `Call` is built:
         the tape gets their parts, and builds them only if someone asks.
         """
         result, tracer = op.run(*args, **kwargs), self.tracer
@@ -121,7 +121,7 @@ class TracingMode(TracedThread):
             if not (self._labelled and tracer.labels.any_labelled(args)):
                 if type(result) is Tensor and result.is_cpu:
                     # The operands are known to be finite, so some results need no scan.
-                    total = 0.0 if op.keeps_finite else _sum(result).item()
+                    total = 0.0 if op.keeps_finite and not result.is_complex() else _sum(result).item()
                     kept, size, finite = result.data, result.nbytes, total - total == 0
                 else:
                     kept, size, finite = _scan(op, result)
@@ -141,7 +141,9 @@ class TracingMode(TracedThread):
         """Scan a plain op's result, pass labels on if anything is bad, and put the call on the tape."""
         tracer = self.tracer
         try:
-            if type(result) is Tensor and result.is_cpu and result.dtype in CHECKED:
+            if site.op.keeps_finite and tracer.labels.vouches_for(args):
+                kept, size, finite = result.data, size_of([result]), True
+            elif type(result) is Tensor and result.is_cpu and result.dtype in CHECKED:
                 try:
                     kept, size, total = result.data, result.nbytes, _sum(result).item()
                     finite = total - total == 0 or all_finite([kept])

@@ -99,7 +99,7 @@ class NodeSites:
             if node is None:
                 self._remember(number, site)
             else:
-                break_recursion(node, number)
+                break_recursion(node, node_number(node))
                 metadata: Any = node.metadata
                 if metadata.setdefault(SITE, site) is site and self.newest_origins:
                     metadata[ORIGINS] = self.newest_origins

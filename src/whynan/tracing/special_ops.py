@@ -122,7 +122,7 @@ def _record(thread: TracedThread, live: Call, copies: dict[int, Tensor]) -> None
         # The target may be a huge buffer, and only the values put into it are new.
         finite = all_finite(call.inputs()[1:]) and not new_origins.has_bad_number(call)
     else:
-        finite = all_finite(outputs)
+        finite = (op.keeps_finite and tracer.labels.vouches_for(live.args)) or all_finite(outputs)
     if not finite:
         propagation.follow(thread, call, finite, live.args)
         written = map(base_of, live.written())

@@ -7,7 +7,7 @@ program's own pass runs under the tracer as if there had been no trial.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from whynan import faults
 from whynan.events.listener import Backward
-from whynan.torch_internals.autograd import next_node_number, node_number, nodes_behind, saved_tensors
+from whynan.torch_internals.autograd import next_node_number, nodes_behind, saved_tensors
 from whynan.torch_internals.engine import (
     ACCUMULATOR,
     EngineCall,
@@ -77,17 +77,19 @@ def _leaves_if_unseen(tracer: Tracer, backward: Backward, call: EngineCall) -> l
     if backward.accumulates and not _are_distinct_leaves(call.inputs):
         tracer.witnesses.note()  # The engine makes each input retain its gradient.
         return None
-    nodes = list(nodes_behind(call.roots))
-    leaves = [node.variable for node in nodes if type(node) is ACCUMULATOR]
-    derivatives = [node for node in nodes if type(node) is not ACCUMULATOR]
+    nodes = nodes_behind(call.roots)
+    accumulators = [node for node in nodes if type(node) is ACCUMULATOR]
+    leaves = [node.variable for node in accumulators]
+    for node in accumulators:
+        del nodes[node]
     is_unseen = (
         all(root.grad_fn is not None for root in call.roots)
         and are_built_in(nodes)
         and all(_is_ordinary(leaf) and leaf.requires_grad and not has_gradient_hooks(leaf) for leaf in leaves)
-        and _were_made_after(quiet_since, derivatives)
+        and _were_made_after(quiet_since, nodes)
         and not any(is_capturing(root.device) for root in call.roots)
     )
-    return leaves if is_unseen and _fits(tracer, call, derivatives, leaves, largest) else None
+    return leaves if is_unseen and _fits(tracer, call, nodes, leaves, largest) else None
 
 
 def _is_ordinary(tensor: Any) -> bool:
@@ -98,17 +100,18 @@ def _are_distinct_leaves(inputs: Sequence[Tensor]) -> bool:
     return len({id(each) for each in inputs if each.is_leaf}) == len(inputs)
 
 
-def _were_made_after(clock: int, nodes: Sequence[Any]) -> bool:
+def _were_made_after(clock: int, numbers: dict[Any, int]) -> bool:
     """Return whether all nodes are younger than `clock`. One with no site must be younger than one with."""
-    sites = [node.metadata.get(SITE) for node in nodes]
-    numbers = list(map(node_number, nodes))
-    oldest = sites[numbers.index(min(numbers))]
-    is_this_threads = max(numbers) < next_node_number()
-    return is_this_threads and oldest is not None and min(site.clock for site in sites if site) > clock
+    if (
+        SITE not in min(numbers, key=numbers.__getitem__).metadata
+        or max(numbers.values()) >= next_node_number()
+    ):
+        return False
+    return not [node for node in numbers if (site := node.metadata.get(SITE)) and site.clock <= clock]
 
 
 def _fits(
-    tracer: Tracer, call: EngineCall, nodes: Sequence[Any], leaves: Sequence[Tensor], largest: int
+    tracer: Tracer, call: EngineCall, nodes: Iterable[Any], leaves: Sequence[Tensor], largest: int
 ) -> bool:
     """Return whether a trial adds at most half the evidence budget and a quarter of the pass's own memory.
 
@@ -125,7 +128,7 @@ def _fits(
     return min(made, saved) <= room + max(weights, saved) // 4
 
 
-def _saved_bytes(nodes: Sequence[Any], leaves: Sequence[Tensor]) -> int:
+def _saved_bytes(nodes: Iterable[Any], leaves: Sequence[Tensor]) -> int:
     tensors = [
         values for node in nodes for _, each in saved_tensors(node) if (values := readable(each)) is not None
     ]

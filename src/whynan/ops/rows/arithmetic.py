@@ -39,7 +39,11 @@ ROWS = [
         self_contained=True,
     ),
     replace(
-        _SUBTRACTION, name="rsub", shown_as="sub", roles={"other": Role.LEFT_SIDE, "self": Role.RIGHT_SIDE}
+        _SUBTRACTION,
+        name="rsub",
+        shown_as="sub",
+        roles={"other": Role.LEFT_SIDE, "self": Role.RIGHT_SIDE},
+        self_contained=True,
     ),
     OpSpec(
         "mul",
