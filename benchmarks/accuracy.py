@@ -14,11 +14,23 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import devices
 import torch
 from debuggers import DEBUGGERS, SCRIPT, Answer, plain
 from labels import Case, read_cases
 
-COLUMNS = ("right line", "wrong line", "no line", "whole diagnosis", "edits", "cured", "left alone")
+TIMEOUT = 120
+"""Seconds for one script."""
+COLUMNS = (
+    "right line",
+    "wrong line",
+    "no line",
+    "whole diagnosis",
+    "edits",
+    "cured",
+    "left alone",
+    "left out",
+)
 
 
 class Outcome(NamedTuple):
@@ -31,26 +43,29 @@ class Outcome(NamedTuple):
         return self.output.endswith("finite: True\n")
 
 
-def run(source: str, debugger: Callable[[], Answer]) -> Outcome:
+def run(source: str, debugger: Callable[[], Answer], device: str) -> Outcome:
     """Run a script in an empty folder, in a fork of this process, which spares importing torch again."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / SCRIPT).write_text(source, encoding="utf-8")
-        child = context.Process(target=_child, args=(folder, debugger, sender))
+        child = context.Process(target=_child, args=(folder, debugger, device, sender))
         child.start()
         sender.close()
         try:
-            answer = receiver.recv()
+            if not receiver.poll(TIMEOUT):
+                child.kill()
+            answer = receiver.recv() if receiver.poll(1) else None
         except EOFError:
             answer = None
         child.join()
         return Outcome(answer, (folder / "1").read_text(), (folder / "2").read_text())
 
 
-def _child(folder: Path, debugger: Callable[[], Answer], sender: Connection) -> None:
+def _child(folder: Path, debugger: Callable[[], Answer], device: str, sender: Connection) -> None:
     os.chdir(folder)
+    devices.move_scripts_to(device)
     for stream in (1, 2):
         os.dup2(os.open(str(stream), os.O_WRONLY | os.O_CREAT), stream)
     sender.send(debugger())
@@ -84,10 +99,10 @@ def edited(source: str, edits: list[dict[str, Any]]) -> str:
     return "\n".join([*lines, ""])
 
 
-def grade(case: Case, outcome: Outcome, tally: Counter[str]) -> list[str]:
+def grade(case: Case, outcome: Outcome, tally: Counter[str], device: str) -> list[str]:
     """Count one answer, and return what is wrong with it."""
     if not case.expected:
-        is_left_alone = outcome.answer is None and outcome.output == run(case.source, plain).output
+        is_left_alone = outcome.answer is None and outcome.output == run(case.source, plain, device).output
         tally["left alone"] += is_left_alone
         return [] if is_left_alone else ["it was not left alone"]
     finding = outcome.answer or {}
@@ -95,20 +110,24 @@ def grade(case: Case, outcome: Outcome, tally: Counter[str]) -> list[str]:
     tally["no line" if line is None else "right line" if line in case.origins else "wrong line"] += 1
     tally["whole diagnosis"] += not wrong
     if edits := (finding.get("fix") or {}).get("edits"):
-        is_cured = run(edited(case.source, edits), plain).is_finite
+        is_cured = run(edited(case.source, edits), plain, device).is_finite
         tally.update(edits=1, cured=is_cured)
         wrong += [] if is_cured else ["its edit is no cure"]
     return wrong
 
 
-def faulty_label(case: Case) -> bool:
+def faulty_label(case: Case, device: str) -> bool:
     """A case must fail as written unless it is healthy, and come out finite with its marked fix."""
-    return run(case.source, plain).is_finite == bool(case.expected) or not run(case.mended, plain).is_finite
+    fails = not run(case.source, plain, device).is_finite
+    return fails != bool(case.expected) or not run(case.mended, plain, device).is_finite
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("paths", nargs="*", type=Path, default=[Path(__file__).with_name("cases")])
+    parser.add_argument(
+        "--device", type=devices.load, default="cpu", help="where the scripts make their tensors"
+    )
     parser.add_argument("--only-whynan", action="store_true")
     parser.add_argument("--check-labels", action="store_true", help="test the cases, and no debugger")
     parser.add_argument("--verbose", action="store_true", help="show whynan's reports")
@@ -120,7 +139,7 @@ def main() -> int:
     failing = sum(bool(case.expected) for case in cases)
     print(f"torch {torch.__version__}: {failing} failing and {len(cases) - failing} healthy scripts")
     if options.check_labels:
-        faulty = [case.name for case in cases if faulty_label(case)]
+        faulty = [case.name for case in cases if faulty_label(case, options.device)]
         print("labels that do not hold:", ", ".join(faulty) or "none")
         return bool(faulty)
 
@@ -128,8 +147,13 @@ def main() -> int:
     graded: dict[str, list[str]] = {}
     for name in ["whynan"] if options.only_whynan else DEBUGGERS:
         for case in cases:
-            outcome = run(case.source, DEBUGGERS[name])
-            wrong = grade(case, outcome, tallies[name])
+            outcome, tally = run(case.source, DEBUGGERS[name], options.device), Counter[str]()
+            wrong = grade(case, outcome, tally, options.device)
+            if wrong and options.device != "cpu" and faulty_label(case, options.device):
+                print(f"{case.name}: left out, as it runs otherwise on {options.device}", flush=True)
+                tallies[name]["left out"] += 1
+                continue
+            tallies[name] += tally
             if name != "whynan":
                 continue
             graded[case.name] = wrong

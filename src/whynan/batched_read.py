@@ -5,12 +5,34 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from whynan.torch_internals.tensors import norms
+
+
+def for_each_kind(
+    work: Callable[[list[Tensor]], Sequence[Tensor]], tensors: Sequence[Tensor]
+) -> list[Tensor]:
+    """Return a result for each tensor, from one call of `work` for each device and dtype.
+
+    A foreach op is one launch only for tensors that agree in both.
+    """
+    kinds, results = defaultdict(list), list(tensors)
+    for index, tensor in enumerate(tensors):
+        kinds[tensor.device, tensor.dtype].append(index)
+    for indices in kinds.values():
+        for index, result in zip(indices, work([tensors[index] for index in indices]), strict=True):
+            results[index] = result
+    return results
+
+
+def copied_together(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """Return flat copies of tensors with one device and dtype, made in one launch."""
+    flat = [tensor.reshape(-1) for tensor in tensors]
+    return torch.cat(flat).split_with_sizes([len(each) for each in flat])
 
 
 class BatchedRead:
@@ -32,13 +54,8 @@ class BatchedRead:
 
     def norms(self, tensors: Sequence[Tensor]) -> list[float]:
         results = [0.0] * len(tensors)
-        kinds = defaultdict(list)
-        for index, tensor in enumerate(tensors):
-            kinds[tensor.device, tensor.dtype].append(index)
-        for (device, _), indices in kinds.items():
-            if device.type != "meta":
-                sizes = norms([tensors[index] for index in indices])
-                self._waiting[device] += zip(sizes, itertools.repeat(results), indices)
+        for index, size in enumerate(for_each_kind(norms, tensors)):
+            self._waiting[size.device].append((size, results, index))
         return results
 
     def complete(self) -> None:

@@ -85,7 +85,8 @@ class UserCode:
         package = module.partition(".")[0]
         if any(module == name or module.startswith(name + ".") for name in self.packages):
             return USER
-        if package == "whynan":
+        # Under `torch.set_default_device` each call passes through that module, which does no arithmetic.
+        if package == "whynan" or module == "torch.utils._device":
             return OURS
         if package in ("torch", "functorch") or file.startswith(("<frozen", "<eval_with_key")):
             return HIDDEN

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +13,8 @@ from torch import Tensor
 from whynan import faults
 from whynan.batched_read import read_norms
 from whynan.results.finding import BadValue
-from whynan.torch_internals.tensors import readable
+from whynan.torch_internals.devices import is_capturing
+from whynan.torch_internals.tensors import is_dense, readable
 
 CHECKED = frozenset(
     {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
@@ -39,7 +41,7 @@ def all_finite(tensors: Iterable[Any]) -> bool:
             total = (values := tensor.data).sum().item()
             if total - total != 0 and _has_a_bad_extreme(values):
                 return False
-        elif not is_capturing(tensor.device):
+        elif not is_capturing():
             remote.append(_real(tensor.data))
     if not remote:
         return True
@@ -54,12 +56,6 @@ def all_finite(tensors: Iterable[Any]) -> bool:
 
 def _has_a_bad_extreme(tensor: Tensor) -> bool:
     return not all(map(math.isfinite, _real(tensor).aminmax()))
-
-
-def is_capturing(device: torch.device) -> bool:
-    """Return whether a CUDA graph, or the like, is being captured. No value can be read meanwhile."""
-    ask = getattr(torch.get_device_module(device.type), "is_current_stream_capturing", None)
-    return ask is not None and bool(ask())
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -109,6 +105,19 @@ def worst_value(tensor: Tensor) -> BadValue:
 
 def covers_storage(tensor: Tensor) -> bool:
     return tensor.nbytes >= tensor.untyped_storage().nbytes() and 0 not in tensor.stride()
+
+
+def spread_sample(tensor: Tensor, count: int) -> Tensor:
+    """Return at most `count` elements from all over a tensor. For a dense one it is a view, with no launch.
+
+    The stride shares no factor with the size, so that it does not line up with the rows.
+    """
+    size = tensor.numel()
+    stride = (
+        next(each for each in itertools.count(-(-size // count)) if math.gcd(each, size) == 1) if size else 1
+    )
+    flat = tensor if is_dense(tensor) else tensor.contiguous()
+    return flat.as_strided((-(-size // stride),), (stride,))
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -19,7 +19,7 @@ _GROUPS = {
         _to_copy copy angle atan2 complex polar floor_divide glu hardswish hardtanh leaky_relu
         log_sigmoid_forward masked_fill _prelu_kernel softplus xlogy special_entr special_xlog1py
         special_ndtri special_log_ndtr tril triu softplus_backward leaky_relu_backward elu_backward
-        hardtanh_backward mish_backward
+        hardtanh_backward mish_backward native_dropout_backward
     """,
     "pointwise, over lists": """
         _foreach_add _foreach_mul _foreach_div _foreach_sqrt _foreach_addcmul _foreach_addcdiv _foreach_norm

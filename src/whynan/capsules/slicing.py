@@ -14,16 +14,17 @@ from whynan import faults
 from whynan.capsules import arguments, replay
 from whynan.capsules.format import MAX_ORDER, MAX_TENSOR_BYTES, Derivative, SavedArgument, SavedCall, Slice
 from whynan.capsules.tensors import portable
-from whynan.graph.calls import is_float
+from whynan.graph.calls import Call, is_float
 from whynan.graph.evidence import Evidence
 from whynan.graph.graph import Graph
 from whynan.graph.nodes import GraphNode
 from whynan.graph.origin_graph import OriginGraph
+from whynan.graph.portable import portable_call
 from whynan.ops.traits import op_for
 from whynan.results.codec import FormatError
 from whynan.results.finding import Finding
 from whynan.torch_internals.clean_thread import run_in_clean_thread
-from whynan.torch_internals.operators import Operator, find_aten, out_of_place
+from whynan.torch_internals.operators import Operator, find_aten, out_of_place, result_count
 
 NOT_KEPT = "the operands of the failing op were not kept"
 MAX_ROWS = 16
@@ -116,7 +117,7 @@ def _plans(finding: Finding, evidence: Evidence) -> Iterator[_SlicePlan]:
             yield plan
     # The recorded call may be only the first kernel of what the user called, as slogdet is of logdet.
     called = find_aten(f"{finding.origin.op}.default") if finding.origin else None
-    if last and called and called is not _operator(last) and not origin.order:
+    if last and called and called is not _operator(last.call) and not origin.order:
         call = last.call._replace(site=last.site._replace(op=op_for(called)))
         yield plain(Graph([GraphNode(call, last.outputs[:1])]))
     if origin.failing and origin.failing is not last:
@@ -136,9 +137,9 @@ def _differentiated(plan: _SlicePlan, gradient: Tensor | None, order: int) -> It
             yield dataclasses.replace(plan, output=output, variable=operand, gradient=incoming, order=order)
 
 
-def _operator(node: GraphNode) -> Operator | None:
+def _operator(call: Call) -> Operator | None:
     """Return the op to save for a call. A capsule may not write, so that is the out-of-place form."""
-    return out_of_place(node.call.func) if node.call.written() else node.call.func
+    return out_of_place(call.func) if call.written() else call.func
 
 
 class _SliceWriter:
@@ -173,15 +174,17 @@ class _SliceWriter:
         return piece, self._saved
 
     def _add(self, node: GraphNode) -> None:
-        if (operator := _operator(node)) is None:
+        call = portable_call(node.call)
+        if (operator := _operator(call)) is None:
             raise FormatError(f"{node.name} writes to its arguments and has no form that does not")
         source = " ".join(node.place.source.split()) if node.place else ""
 
         def encode(value: Any) -> SavedArgument:
             return arguments.encode_argument(value, lambda tensor: self._operand(node, tensor, source))
 
-        args, kwargs = tuple(map(encode, node.call.args)), {k: encode(v) for k, v in node.call.kwargs.items()}
-        outputs = self._outputs[node] = tuple(self._fresh(node.call.op.name.strip("_")) for _ in node.outputs)
+        args, kwargs = tuple(map(encode, call.args)), {k: encode(v) for k, v in call.kwargs.items()}
+        count = len(node.outputs) if call is node.call else result_count(operator)
+        outputs = self._outputs[node] = tuple(self._fresh(call.op.name.strip("_")) for _ in range(count))
         self._ops.append(
             SavedCall(name=operator.__name__, args=args, kwargs=kwargs, outputs=outputs, source=source)
         )

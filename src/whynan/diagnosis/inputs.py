@@ -105,4 +105,23 @@ def explain_untraced(finding: Finding, origin: Origin) -> Finding:
             "or was written behind torch's back: through NumPy, by assigning to .data, or by a custom kernel."
         )
         related = related_at(origin.site, "read-it", "the first op to read it") if origin.site.op.func else ()
+        if origin.allocated_at is not None:
+            return _explain_unseen_fill(replace(finding, related=related), origin, origin.allocated_at)
     return replace(finding, origin=None, headline=headline, explanation=explanation, related=related)
+
+
+def _explain_unseen_fill(finding: Finding, origin: Origin, allocation: Site) -> Finding:
+    """Explain a value that was written into fresh memory by no op."""
+    related = related_at(allocation, "entered", "the memory that it filled", "allocation") + finding.related
+    explanation = (
+        "The memory has changed since it was allocated, and no op wrote to it. So a custom kernel did, such "
+        "as one in Triton, or NumPy. whynan cannot see what that read, and blames no line."
+    )
+    advice = "Pass the kernel's operands to whynan.check. If they are finite, the kernel made the value."
+    if origin.possibly_from is not None:
+        text = "the latest bad value that it could have read began here"
+        related = related_at(origin.possibly_from, "made-the-operand", text, "possibly") + related
+    headline = f"code outside torch wrote {origin.value} into a tensor"
+    return replace(
+        finding, origin=None, headline=headline, explanation=explanation, related=related, fix=Fix(advice)
+    )

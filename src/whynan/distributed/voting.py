@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from whynan.distributed.stopping import STRAGGLER_TIMEOUT
 from whynan.distributed.store import JobStore, Unreachable, job_store, wait_until
+from whynan.torch_internals.devices import made_current
 from whynan.torch_internals.dispatch import untraced
 
 ROLL_CALL_TIMEOUT = 60.0
@@ -36,10 +37,11 @@ def on_any_rank(holds: bool, device: torch.device) -> bool:
         return bool(flag)
 
 
-def combined(own: Any, combine: Callable[[list[Any]], Any]) -> Any:
+def combined(own: Any, combine: Callable[[list[Any]], Any], device: torch.device) -> Any:
     """Gather every rank's `own` on rank 0, apply `combine` there, and return the result on every rank."""
     every = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
-    with untraced():
+    # NCCL sends objects from the current device, which is the first unless the program has set its own.
+    with untraced(), made_current(device):
         dist.gather_object(own, every, dst=0)
         outcome = [combine(every) if every else None]
         dist.broadcast_object_list(outcome, src=0)

@@ -13,6 +13,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from whynan.torch_internals.compiling import never_compiled
+from whynan.torch_internals.devices import is_capturing
 from whynan.torch_internals.dispatch import is_exporting
 from whynan.torch_internals.engine import EngineCall, Gradients
 from whynan.torch_internals.patching import Function
@@ -148,6 +149,9 @@ class Listener:
     def before_compiled_call(self) -> None:
         """A function that `torch.compile` has made is about to run."""
 
+    def capturing(self) -> None:
+        """A CUDA graph is being captured. This comes in place of each event, since no value can be read."""
+
     def optimizer_loaded(self, optimizer: Optimizer) -> None:
         """`load_state_dict` has returned."""
 
@@ -168,10 +172,18 @@ subscribers: dict[str, tuple[Listener, ...]] = defaultdict(tuple)
 """The listeners that override each event, by its name."""
 
 
+def captures_a_graph() -> bool:
+    """Return whether this thread is capturing a CUDA graph. If it is, the listeners are told."""
+    if is_so := is_capturing():
+        for listener in subscribers["capturing"]:
+            listener.capturing()
+    return is_so
+
+
 @never_compiled
 def hearing(event: str) -> list[Listener]:
-    """Return the listeners to tell of an event on this thread. A step that is being exported is none."""
-    if is_exporting():
+    """Return the listeners to tell of an event on this thread. An exported or captured step has none."""
+    if is_exporting() or captures_a_graph():
         return []
     listeners = [listener for listener in subscribers[event] if listener.hears_this_thread()]
     return [each for each in listeners if each.hears_ignored_code] if progress.is_ignoring else listeners

@@ -17,6 +17,7 @@ _BACKWARD_EVENTS = ("before_backward", "stand_in_for_backward", "backward_ended"
 _UPDATE_EVENTS = ("before_update", "allows", "after_update")
 _HOOKS: dict[str, tuple[Shared, ...]] = {
     **dict.fromkeys(_BACKWARD_EVENTS + _UPDATE_EVENTS, (backward.HOOK, scalers.HOOK)),
+    "capturing": (),
     "scaler_updated": (scalers.HOOK,),
     "optimizer_created": (updates.CREATION_HOOK,),
     "optimizer_loaded": (updates.LOAD_HOOK,),

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from whynan.graph.sites import Site
 from whynan.ops.traits import Op
+from whynan.torch_internals.devices import has_float64
 from whynan.torch_internals.dispatch import without_warnings
 from whynan.values import floats
 
+WIDEST = (torch.float64, torch.complex128)
 Substitute = Callable[[str, Any], Any]
 """Takes the name of an argument and one tensor or number in it. Returns what to use in its place."""
 
@@ -116,7 +119,9 @@ class Call(NamedTuple):
     def repeatable(self) -> bool:
         """Whether it is safe to run again: an aten op that draws no random numbers."""
         schema = self.op.schema
-        return schema.namespace == "aten" and (not schema.is_random or self.get("dropout_p") == 0)
+        if schema.namespace != "aten" or not schema.is_random:
+            return schema.namespace == "aten"
+        return self.get("dropout_p", self.get("dropout")) == 0 or self.get("train") is False
 
     def substituted(self, substitute: Substitute) -> Call:
         """Return this call, without its result, with `substitute` applied to each tensor and number."""
@@ -139,10 +144,23 @@ class Call(NamedTuple):
 
         return self.substituted(safely)
 
+    def on_host(self) -> Call:
+        """Return this call with its tensors, and any that it makes, on the CPU."""
+        moved = self.substituted(lambda _, value: value.cpu() if isinstance(value, Tensor) else value)
+        return moved._replace(kwargs=moved.kwargs | {"device": "cpu"}) if "device" in moved.kwargs else moved
+
     def executed(self) -> Call:
-        """Run the op on these very arguments, and return this call with the new result."""
-        result = without_warnings(lambda: self.func(*self.args, **self.kwargs))  # the program saw them once
-        return self._replace(result=result)
+        """Run the op on these very arguments, and return this call with the new result.
+
+        If one of them had to be widened on the CPU, the others are brought there too.
+        """
+        inputs = self.inputs()
+        is_split = any(each.is_cpu and each.dtype in WIDEST for each in inputs) and not all(
+            each.is_cpu or has_float64(each.device) for each in inputs
+        )
+        call = self.on_host() if is_split else self
+        result = without_warnings(lambda: call.func(*call.args, **call.kwargs))  # the program saw them once
+        return call._replace(result=result)
 
     def run(self) -> list[Tensor]:
         """Run the op on these very arguments, and return its outputs."""

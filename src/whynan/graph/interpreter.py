@@ -118,7 +118,7 @@ class _Storage:
         if self._flat is None:
             self._flat, self._dtype = _whole_storage(recorded), recorded.dtype.to_real()
         # Always a new copy: autograd may have saved views of the old one.
-        flat = self._flat.to(result.dtype.to_real(), copy=True)
+        flat = self._flat.to(result.device).to(result.dtype.to_real(), copy=True)
         for recorded, result in self._pending:
             _view_like(recorded, flat).copy_(result)
         self._flat, self._pending = flat, []

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from whynan.graph.calls import Call, is_float
 from whynan.graph.nodes import GraphNode
+from whynan.graph.portable import portable_call
 from whynan.torch_internals.clean_thread import derivatives
+from whynan.torch_internals.devices import has_float64
 from whynan.values import CHECKED
 
 
@@ -21,13 +23,21 @@ def widest(dtype: torch.dtype) -> torch.dtype:
 
 
 def widened_value(value: Any) -> Any:
-    """Return a floating-point tensor in the `widest` dtype, and any other value as it is."""
-    return value.to(widest(value.dtype)) if is_float(value) else value
+    """Return a floating-point tensor in the `widest` dtype, and any other value as it is.
+
+    Where its device has no float64, as on MPS, it is widened on the CPU.
+    """
+    if not is_float(value):
+        return value
+    return (value if has_float64(value.device) else value.cpu()).to(widest(value.dtype))
 
 
 def widened(call: Call) -> Call:
-    """Return `call` with the `widest` dtype for its floating-point operands and its `dtype` arguments."""
-    wide = call.substituted(lambda _, value: widened_value(value))
+    """Return `call` with the `widest` dtype for its floating-point operands and its `dtype` arguments.
+
+    It runs on the CPU, since an accelerator or its kernel may have no float64.
+    """
+    wide = portable_call(call).on_host().substituted(lambda _, value: widened_value(value))
 
     def retyped(value: Any) -> Any:
         return widest(value) if isinstance(value, torch.dtype) and value in CHECKED else value
@@ -41,7 +51,8 @@ def in_float64(node: GraphNode) -> GraphNode | None:
     """Return the node `widened`. Masks and indices are left as recorded, so that every shape stays."""
     if node.lost or not any(output.dtype in CHECKED for output in node.outputs):
         return None
-    return replace(node, call=widened(node.call), edges={})
+    wide = widened(node.call)  # Another kernel may have another workspace after its first result.
+    return replace(node, call=wide, edges={}, outputs=node.outputs[: None if wide.op is node.call.op else 1])
 
 
 class Differentiation:

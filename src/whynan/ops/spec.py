@@ -254,6 +254,9 @@ class OpSpec:
     returns_workspace: bool = False
     """Its outputs after the first are for the backward pass, and Inf and garbage are normal in them."""
 
+    asserts_values: bool = False
+    """It refuses a NaN, or a value out of range. On CUDA it does so by an assert that stops the device."""
+
     # How a bad value can steer the program through it.
     to_python: bool = False
     compares: bool = False

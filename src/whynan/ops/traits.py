@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from whynan.ops.spec import Family
 from whynan.ops.table import spec_for, unknown_op
 from whynan.torch_internals.redispatch import direct_call
 from whynan.torch_internals.schemas import Schema, schema_of
@@ -42,6 +43,8 @@ class Op:
             or (self.per_tensor and name not in ("norm", "max", "powsum", "mm"))
             or ((self.in_place or bool(schema.outs)) and _is_tagged_pointwise(name))
         )
+        self.may_assert = spec.asserts_values or spec.selects or spec.family is Family.CLASS_LOSS
+        """Whether a CUDA kernel may stop the device for its values or for its indices."""
         self.first_result_only = spec.returns_workspace
         ignores_self = spec.ignores_self or (self.in_place and spec.ignores_self_in_place)
         self.unread = frozenset([*schema.outs, *_WORKSPACE_ARGUMENTS, *(["self"] if ignores_self else [])])

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan.batched_read import for_each_kind
 from whynan.torch_internals.autograd import CAN_READ_SAVED, output_dtype, saved_tensors
-from whynan.torch_internals.tensors import is_plain
+from whynan.torch_internals.tensors import is_plain, peaks
 from whynan.values import floats
 
 MAX_NODES_BETWEEN_LAYERS = 300
@@ -52,7 +53,6 @@ def sample_activations(roots: Sequence[Tensor], wanted: set[int]) -> Activations
         return found
     queue: deque[Any] = deque(root.grad_fn for root in roots if root.grad_fn is not None)
     downstream: dict[Any, Tensor | None] = dict.fromkeys(queue)
-    peaks: dict[int, Tensor] = {}
     seen: set[int] = set()
     nodes_left = MAX_NODES_BETWEEN_LAYERS
     while queue and not (wanted and seen >= wanted):
@@ -77,16 +77,13 @@ def sample_activations(roots: Sequence[Tensor], wanted: set[int]) -> Activations
         nodes_left = MAX_NODES_BETWEEN_LAYERS
         layer = parameters[0]
         if activation is not None:
-            if id(activation) not in peaks:
-                peaks[id(activation)] = _peak(activation)
-                downstream[id(activation)] = activation  # keeps the id from being reused
-            found.outputs[layer] = peaks[id(activation)]
+            found.outputs[layer] = activation
             if output_dtype(node) is torch.float16:
                 found.half.add(layer)
         for name in _INPUTS:
             if name in saved and not saved[name].requires_grad:
-                found.inputs[layer] = _peak(saved[name])
-    return found
+                found.inputs[layer] = saved[name]
+    return Activations(_peaks_of(found.outputs), _peaks_of(found.inputs), found.half)
 
 
 def _parameter_behind(node: Any) -> int | None:
@@ -101,6 +98,7 @@ def _is_measurable(tensor: Tensor) -> bool:
     return is_plain(tensor) and floats(tensor) is tensor and tensor.numel() > 0 and not tensor.is_complex()
 
 
-def _peak(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    return torch.maximum(tensor.amax(), -tensor.amin())  # no temporary, and far faster than the inf-norm
+def _peaks_of(by_layer: dict[int, Tensor]) -> dict[int, Tensor]:
+    distinct = {id(tensor): tensor.detach() for tensor in by_layer.values()}
+    found = dict(zip(distinct, for_each_kind(peaks, list(distinct.values())), strict=True))
+    return {layer: found[id(tensor)] for layer, tensor in by_layer.items()}

@@ -30,6 +30,7 @@ from whynan.reports.text import say
 from whynan.results.finding import Place
 from whynan.results.history import Alert, History
 from whynan.torch_internals.autograd import is_transformed, leaves_behind
+from whynan.torch_internals.devices import is_device_assert
 from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.tensors import readable
 from whynan.weak_maps import WeakMap
@@ -315,6 +316,8 @@ class Recorder:
 
     def _give_up(self, error: Exception) -> None:
         self._is_recording, self._open.pending = False, {}
+        if is_device_assert(error):  # The owner's next read fails too, and it says so.
+            return
         fault = faults.describe(error)
         say(f"the history ends at step {self.steps.finished}, after a fault in whynan's recorder ({fault})")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 import weakref
 from collections import Counter, defaultdict, deque
@@ -15,21 +14,21 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from whynan.batched_read import BatchedRead, rescale_inf_norms
+from whynan.batched_read import BatchedRead, copied_together, for_each_kind, rescale_inf_norms
 from whynan.recording.activations import Activations
 from whynan.recording.divergence import Forecaster
 from whynan.recording.headroom import HALF_MAX
 from whynan.recording.log import Key, Log, Row
 from whynan.results.history import MAX_LAYERS, OptimizerRecord, Quantity, Series
-from whynan.torch_internals.tensors import norms
-from whynan.values import floats
+from whynan.torch_internals.tensors import differences, minimums, norms
+from whynan.values import floats, spread_sample
 
 EVERY = 16
 """The loss, learning rate and gradients are recorded at every step, and the rest once in this many."""
 BURST_STEPS = 8
 """This many steps in a row are sampled at the start, and after the loss or the gradient jumps."""
 PROBE_ELEMENTS = 128
-"""The size of a probe: the elements of a parameter that are copied to estimate the norm of its update."""
+"""A probe has at most so many elements of a parameter. It is copied to estimate the norm of an update."""
 RESET_WINDOW = 8
 """How many recent checks decide whether zero_grad is missing, or is called only once for each epoch."""
 
@@ -89,8 +88,10 @@ class Track:
         last = next(reversed(self._layer_order), "")
         self.layers = {key: name if name in self._layer_order else last for key, name in names.items()}
         self._shapes = {id(p): p.shape for p in parameters}
-        sizes = {key: weight.numel() for key, weight in _values_by_id(parameters).items()}
-        self._probe_scales = {key: math.sqrt(max(size / PROBE_ELEMENTS, 1)) for key, size in sizes.items()}
+        self._probe_scales = {
+            key: math.sqrt(weight.numel() / max(len(spread_sample(weight.data, PROBE_ELEMENTS)), 1))
+            for key, weight in _values_by_id(parameters).items()
+        }
         dtypes = {p.dtype for p in parameters if p.is_floating_point()} or {torch.float32}
         self.limits = dict.fromkeys(get_args(Quantity), min(torch.finfo(dtype).max for dtype in dtypes))
 
@@ -112,12 +113,13 @@ class Track:
         first pass, and without zero_grad it never is. Values decide, since `.data.zero_()` leaves no other
         trace.
         """
-        before, self._leftovers = self._leftovers, {}
-        for parameter in parameters:
-            key = id(parameter)
-            if (before is None or key in before) and (gradient := floats(parameter.grad)) is not None:
-                size = norms([gradient])[0]
-                self._leftovers[key] = size if before is None else torch.minimum(size, before[key])
+        before = self._leftovers
+        checked = (each for each in parameters if before is None or id(each) in before)
+        gradients = {id(each): values for each in checked if (values := floats(each.grad)) is not None}
+        sizes: Sequence[Tensor] = for_each_kind(norms, list(gradients.values()))
+        if before is not None:
+            sizes = minimums(sizes, [before[key] for key in gradients])
+        self._leftovers = dict(zip(gradients, sizes, strict=True))
 
     def forget(self) -> None:
         """Drop what `look_for_leftovers` has measured in this step."""
@@ -146,11 +148,11 @@ class Track:
         return sample
 
     def _changes(self, probes: dict[int, Tensor]) -> dict[int, Tensor]:
-        return {
-            key: probes[key] - old.to(probes[key])
-            for key, old in self._probes.items()
-            if key in probes and old.shape == probes[key].shape
+        olds = {
+            key: old for key, old in self._probes.items() if key in probes and old.shape == probes[key].shape
         }
+        moved = differences([probes[key] for key in olds], [old.to(probes[key]) for key, old in olds.items()])
+        return dict(zip(olds, moved, strict=True))
 
     def measure_last_update(self, parameters: Sequence[Tensor]) -> None:
         """Measure the latest update now. The next step would, but a run that has failed has none."""
@@ -243,14 +245,5 @@ def _values_by_id(parameters: Sequence[Tensor]) -> dict[int, Tensor]:
 
 
 def probe(weights: dict[int, Tensor]) -> dict[int, Tensor]:
-    return {key: t.take(_probe_indices(t.numel(), t.device)) for key, t in weights.items() if t.numel()}
-
-
-@functools.lru_cache(maxsize=256)
-def _probe_indices(size: int, device: torch.device) -> Tensor:
-    """Return indices spread evenly over a tensor. Golden-ratio strides never line up with its rows."""
-    golden = (math.sqrt(5) - 1) / 2
-    picks = (
-        range(size) if size <= PROBE_ELEMENTS else [int(n * golden % 1 * size) for n in range(PROBE_ELEMENTS)]
-    )
-    return torch.tensor(picks, device=device)
+    samples = {key: spread_sample(each.data, PROBE_ELEMENTS) for key, each in weights.items() if each.numel()}
+    return dict(zip(samples, for_each_kind(copied_together, list(samples.values())), strict=True))

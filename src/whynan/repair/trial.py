@@ -136,6 +136,6 @@ def _moved_elements(old: Tensor, new: Tensor, healthy: Tensor, tolerance: float,
     if not healthy.any():
         return healthy
     common = torch.promote_types(torch.promote_types(old.dtype, new.dtype), torch.float32)
-    old, new = old.to(common), new.to(common)
-    typical = old[healthy].abs().median()
-    return healthy & ~((new - old).abs() <= tolerance * (old.abs() + typical) + floor)
+    old, new = old.to(common), new.to(old.device).to(common)  # `old` may have been widened on the CPU.
+    typical = old[healthy.to(old.device)].abs().median()
+    return healthy & ~((new - old).abs() <= tolerance * (old.abs() + typical) + floor).to(healthy.device)

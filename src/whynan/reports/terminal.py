@@ -36,7 +36,14 @@ ROLES = {
     "read-it": "Read by",
     "never-reset": "Summed at",
 }
-_MECHANISMS = {"call": "Called by", "first-harm": "First harm", "to-nan": "NaN at", "consequence": "Led to"}
+_MECHANISMS = {
+    "call": "Called by",
+    "first-harm": "First harm",
+    "to-nan": "NaN at",
+    "consequence": "Led to",
+    "possibly": "Possibly",
+    "allocation": "Allocated",
+}
 
 
 def render(*findings: Finding) -> str:

@@ -166,6 +166,9 @@ class Session:
             self.unchecked[part] = sentence
             say_once(f"not checked: {sentence}")
 
+    def leave_graph_unchecked(self) -> None:
+        self.leave_unchecked("graph", "The work that was captured in a CUDA graph, and each replay of it.")
+
     def _warn(self, alert: Alert) -> None:
         if not self.is_quiet:
             say_once(alert.text, alert.kind)

@@ -10,6 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from whynan.events.listener import Listener
 from whynan.events.subscriptions import subscribed
 from whynan.graph.calls import Call
 from whynan.recording.traced import TracedRecording
@@ -31,6 +32,14 @@ from whynan.tracing.thread import traced_thread
 from whynan.tracing.tracer import Capture, Tracer
 
 OnFindings = Callable[[list[Finding], TracedSymptom], None]
+
+
+class _CaptureNotice(Listener):
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def capturing(self) -> None:
+        self._session.leave_graph_unchecked()
 
 
 class TracedBlock:
@@ -96,6 +105,7 @@ class TracedBlock:
             if self._records:  # It comes first, so that a finding's history includes the failing step.
                 stack.enter_context(subscribed(TracedRecording(self.session.recorder, self.tracer)))
             stack.enter_context(subscribed(self.detector))
+            stack.enter_context(subscribed(_CaptureNotice(self.session)))
             if self._holding:
                 stack.enter_context(subscribed(self._holding))
             stack.enter_context(trace_this_thread(self.tracer))

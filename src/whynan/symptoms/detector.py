@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from whynan.events.ignoring import was_ignored
 from whynan.events.listener import Backward, Listener, Update, progress
 from whynan.graph.sites import Site
+from whynan.graph.transforms import widened
 from whynan.models import parameters_of
 from whynan.ops.traits import pseudo_op
 from whynan.results.finding import BadValue, Symptom, SymptomKind
@@ -26,7 +27,7 @@ from whynan.tracing.nodes import TracedBackward
 from whynan.tracing.observer import Observer, Use, UseKind
 from whynan.tracing.origins import Flow, Origin, OriginKind
 from whynan.tracing.thread import TracedThread, traced_thread
-from whynan.values import all_finite, floats
+from whynan.values import all_finite
 
 _USES: dict[UseKind, tuple[SymptomKind, str]] = {
     UseKind.TO_PYTHON: ("escape", "{value} was handed to Python"),
@@ -301,13 +302,7 @@ def _no_scale_cures(origin: Origin) -> bool:
     call = evidence.as_recorded(evidence.call)
     if call is None or not call.repeatable:
         return False
-
-    def widen(_: str, value: Any) -> Any:
-        if floats(value) is None:
-            return value
-        return value.to("cpu", torch.promote_types(value.dtype, torch.float64))
-
-    return not all_finite(call.rerun(widen))
+    return not all_finite(widened(call).rerun(lambda _, value: value))
 
 
 def _state_symptom(

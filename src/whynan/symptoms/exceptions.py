@@ -6,13 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from whynan import faults
 from whynan.graph.calls import Call, is_float
 from whynan.graph.evidence import Write
-from whynan.graph.interpreter import RERUN_ERRORS
 from whynan.graph.sites import Site, place_of
 from whynan.symptoms import policy
 from whynan.symptoms.factorizations import failed_matrices
@@ -22,6 +19,7 @@ from whynan.torch_internals import autograd
 from whynan.torch_internals.tensors import readable
 from whynan.tracing.labels import Derived, LabelStore
 from whynan.tracing.new_origins import flows_in
+from whynan.tracing.refusals import passes_when_healed
 from whynan.tracing.tape import Tape
 from whynan.tracing.thread import TracedThread
 from whynan.tracing.tracer import tick
@@ -39,7 +37,7 @@ def symptom_behind(thread: TracedThread, error: BaseException) -> TracedSymptom 
             raising.is_at(call.site)
             and call.op.func
             and tape.find(call.site) is None
-            and _refused_them(thread, call)
+            and passes_when_healed(thread.tracer.labels, call)
         ):
             return _symptom(thread, error, call)
     deciding = [each for each in _deciding_calls(tape, now, recent) if raising.depends_on(each.site)]
@@ -61,25 +59,6 @@ def _symptom(thread: TracedThread, error: BaseException, call: Call) -> TracedSy
     flows = [flow for label in labels if label.derived_by is Derived.CAST for flow in label.flows]
     flows += [flow for tensor in call.inputs() for flow in flows_in(thread, tensor, call.site)]
     return TracedSymptom(policy.of_exception(error), call.site, to_blame(flows)) if flows else None
-
-
-def _refused_them(thread: TracedThread, call: Call) -> bool:
-    """Return whether an op that raised runs well on the CPU once its bad elements are made ordinary."""
-
-    def healed(_: str, value: Any) -> Any:
-        if not isinstance(value, Tensor) or (values := readable(value)) is None:
-            return value
-        label = thread.tracer.labels.label_of(values)
-        if label and label.derived_by is Derived.CAST:
-            return torch.zeros_like(values, device="cpu")
-        return values.cpu().nan_to_num(0.5, 0.5, 0.5) if is_float(values) else values.cpu()
-
-    try:
-        with torch.random.fork_rng(devices=[]):
-            call._replace(kwargs={k: v for k, v in call.kwargs.items() if k != "generator"}).rerun(healed)
-    except faults.ours(*RERUN_ERRORS):
-        return False
-    return True
 
 
 def _deciding_calls(tape: Tape, now: int, bad_reads: list[Call]) -> list[Call]:

@@ -27,6 +27,7 @@ from whynan.errors import NonFiniteError
 from whynan.events.ignoring import was_ignored
 from whynan.results.finding import BadValue, Symptom
 from whynan.torch_internals.autograd import OVERWRITE_MESSAGE
+from whynan.torch_internals.devices import is_device_assert
 from whynan.values import all_finite, bad_mask, floats, worst_value
 
 StateKind = Literal["parameter", "buffer"]
@@ -114,7 +115,7 @@ def may_be_provoked(error: BaseException | None) -> bool:
     """Return whether an exception is of a type that bad values can provoke."""
     if not isinstance(error, Exception) or isinstance(error, _NEVER_ABOUT_VALUES):
         return False
-    return not (faults.is_from_signal(error) or was_ignored(error))
+    return not (faults.is_from_signal(error) or was_ignored(error) or is_device_assert(error))
 
 
 def is_about_values(error: BaseException | None) -> bool:

@@ -25,6 +25,10 @@ def writes(operator: Operator) -> bool:
     return bool(operator._schema.is_mutable)
 
 
+def result_count(operator: Operator) -> int:
+    return len(operator._schema.returns)
+
+
 def out_of_place(operator: Operator) -> Operator | None:
     """Return the out-of-place form of `operator`, if it has one: div.Tensor for div_.Tensor."""
     if operator.__name__ == "native_batch_norm.default":  # it writes statistics without declaring so

@@ -15,6 +15,7 @@ import torch
 from torch._C import DispatchKey
 from torch.utils._pytree import tree_leaves
 
+from whynan.torch_internals.devices import waiting_for_the_host
 from whynan.torch_internals.dispatch import Mode, has_other_modes
 from whynan.torch_internals.schemas import COLLECTIVES
 
@@ -30,6 +31,8 @@ _FAST_BINDINGS = (
     "sigmoid",
     "sum.dim_IntList",
 )
+_COPIES = {"_to_copy": 0, "copy_": 1}
+"""The ops that may return before their result has reached the host, each with the position of its source."""
 _CALL_AUTOCAST_OPS = {
     "affine_grid_generator": "aten::affine_grid_generator",
     "_trilinear": "aten::bilinear",
@@ -52,6 +55,8 @@ def direct_call(func: Any) -> Any:
     namespace, _, name = func.name().partition("::")
     if namespace == "aten" and name in _FAST_BINDINGS:
         return getattr(torch, name.partition(".")[0])
+    if namespace == "aten" and name in _COPIES:
+        return waiting_for_the_host(func._op, _COPIES[name])
     is_custom, call = namespace not in ("aten", "profiler", *COLLECTIVES), func._op
     if is_custom and _lacks_autograd_kernel(func.name()):
         call = functools.partial(_with_autograd, call)

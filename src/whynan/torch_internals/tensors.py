@@ -71,6 +71,13 @@ def is_mapped(values: Tensor) -> bool:
     return True
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Return whether a tensor's elements fill a stretch of memory, in any order."""
+    if tensor.is_contiguous():
+        return True
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+
+
 def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN and tensor.layout == torch.strided
 
@@ -92,6 +99,24 @@ def version(tensor: Tensor) -> int | None:
 
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
+
+
+def peaks(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return the largest magnitude in each of several tensors with one device and dtype."""
+    if tensors[0].is_cpu:  # This needs no temporary, and is far faster there than the inf-norm.
+        return [torch.maximum(tensor.amax(), -tensor.amin()) for tensor in tensors]
+    result: Sequence[Tensor] = torch._foreach_norm(list(tensors), torch.inf)
+    return result
+
+
+def differences(new: Sequence[Tensor], old: Sequence[Tensor]) -> Sequence[Tensor]:
+    result: Sequence[Tensor] = torch._foreach_sub(list(new), list(old)) if new else []
+    return result
+
+
+def minimums(first: Sequence[Tensor], second: Sequence[Tensor]) -> Sequence[Tensor]:
+    result: Sequence[Tensor] = torch._foreach_minimum(list(first), list(second)) if first else []
+    return result
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

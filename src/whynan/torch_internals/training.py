@@ -42,11 +42,6 @@ def autocast_dtypes() -> list[tuple[str, torch.dtype]]:
     ]
 
 
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Run `copy_` on each pair, in one kernel where the device has one."""
-    torch._foreach_copy_(targets, sources)
-
-
 def save_scaler(scaler: GradScaler) -> Callable[[], None]:
     """Return a function that puts the scaler back as it is now, even from the middle of a step."""
     saved = copy.deepcopy((scaler._scale, scaler._growth_tracker, scaler._per_optimizer_states))

@@ -16,7 +16,8 @@ from whynan import faults
 from whynan.graph.evidence import Write, Writes
 from whynan.graph.sites import Site
 from whynan.torch_internals.tensors import readable
-from whynan.tracing.origins import Flow, OriginKind
+from whynan.tracing import unwritten
+from whynan.tracing.origins import Flow, Origin, OriginKind
 from whynan.values import all_finite, bad_mask, covers_storage, floats
 from whynan.weak_maps import WeakMap
 
@@ -150,18 +151,23 @@ class LabelStore:
     def forget(self, tensor: Tensor) -> None:
         self.by_storage.discard(tensor.untyped_storage())
 
-    def never_written(self, tensor: Tensor) -> Site | None:
-        """Return where a tensor was allocated, if no op has filled it.
-
-        One that was allocated inside a module gets None, since a custom kernel may have filled it unseen.
-        """
+    def allocation_of(self, tensor: Tensor) -> Origin | None:
+        """Return the origin of fresh memory that no op has written since."""
         label = self.label_of(tensor)
         if label is None or label.flows[0].origin.kind is not OriginKind.UNWRITTEN or label.flows[0].previous:
             return None
-        site = label.flows[0].site
-        if not site.op.name.startswith(("empty", "new_empty")):  # a resized tensor keeps its old part
+        is_whole = label.flows[0].site.op.spec.allocates  # A resized tensor keeps its old part.
+        return label.flows[0].origin if is_whole and tensor.untyped_storage() not in self.writes else None
+
+    def never_written(self, tensor: Tensor) -> Site | None:
+        """Return where a tensor was allocated, if nothing has filled it.
+
+        One that was allocated inside a module gets None, since a custom kernel may have written what it held.
+        """
+        origin = self.allocation_of(tensor)
+        if origin is None or origin.site.scope or origin.site.node or unwritten.has_changed(origin, tensor):
             return None
-        return None if site.scope or site.node or tensor.untyped_storage() in self.writes else site
+        return origin.site
 
     def note_write(self, tensor: Tensor, write: Write) -> bool:
         """Remember a write, and return whether it is the first one seen on this storage."""

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from whynan import faults
+from whynan.events.listener import captures_a_graph
 from whynan.graph.calls import Call, detached, returned_tensors, size_of
 from whynan.graph.sites import Site
 from whynan.ops.traits import BY_ID, Op, op_for
@@ -30,13 +31,15 @@ from whynan.torch_internals.dispatch import (
 )
 from whynan.torch_internals.engine import saves_through_hooks
 from whynan.torch_internals.redispatch import numbers_as_tensors
-from whynan.tracing import float8, propagation, special_ops, unscanned_updates
+from whynan.tracing import float8, propagation, refusals, special_ops, unscanned_updates
 from whynan.tracing.thread import TracedThread
 from whynan.tracing.tracer import Tracer, tick
 from whynan.values import CHECKED, FLOAT8, all_finite
 
 # These are looked up once, since the handler runs for every op.
 _DETACH = torch.ops.aten.detach.default
+_DROPOUT = torch.ops.aten.native_dropout.default
+_TIMES_MASK = torch.ops.aten.native_dropout_backward.default
 _NO_KEYWORDS: dict[str, Any] = {}
 _known_op = BY_ID.get
 _make = tuple.__new__
@@ -84,6 +87,13 @@ class TracingMode(TracedThread):
                 site = self.site(op, frame)
                 if makes_nodes and saves_through_hooks():
                     self.tracer.witnesses.note()
+            if args and not getattr(args[0], "is_cpu", True):
+                if captures_a_graph():
+                    return special_ops.run_unseen(op, args, kwargs)
+                if op.may_assert and (self._labelled or op.spec.asserts_values):
+                    refusals.raise_in_place_of_an_assert(self.tracer, Call(site, args, kwargs, None))
+                if func is _DROPOUT:
+                    return self._run_dropout(site, args, makes_nodes)
             if op.is_plain:
                 return self._run_plain_op(site, args, kwargs, makes_nodes)
             if op.only_views and not self._labelled:
@@ -109,6 +119,17 @@ class TracingMode(TracedThread):
             self.nodes.note(result, site)
         self._record(site, args, kwargs, result)
         return result
+
+    def _run_dropout(self, site: Site, args: tuple[Any, ...], makes_nodes: bool) -> Any:
+        """Run an accelerator's dropout, and record it as a product with its mask, which can be run again."""
+        values, chance, is_training = args
+        result, mask = results = site.op.run(*args)
+        site = site._replace(op=op_for(_TIMES_MASK))
+        if makes_nodes:
+            self.nodes.note(results, site)
+        scale = 1.0 if is_training is False else 0.0 if chance == 1 else 1 / (1 - chance)
+        self._record(site, (values, mask, scale), _NO_KEYWORDS, result)
+        return results
 
     def _run_backward_op(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a plain op of one of autograd's formulas.

@@ -16,6 +16,7 @@ from whynan.graph.evidence import Evidence
 from whynan.graph.sites import Site
 from whynan.results.finding import BadValue, Subject
 from whynan.torch_internals.autograd import current_node
+from whynan.tracing import unwritten
 from whynan.tracing.elements import BadElements
 from whynan.tracing.labels import LabelStore, Share, uncovered
 from whynan.tracing.nodes import ORIGINS
@@ -183,11 +184,34 @@ def from_untraced_write(
     return flow
 
 
+def relabel_if_filled_unseen(thread: TracedThread, tensor: Tensor, site: Site) -> None:
+    """Stop taking a tensor that `site` reads for fresh memory, if a kernel has filled it without an op."""
+    tracer, values = thread.tracer, floats(tensor)
+    if values is None or (allocation := tracer.labels.allocation_of(values)) is None:
+        return
+    if not unwritten.has_changed(allocation, values):
+        return
+    tracer.labels.forget(values)
+    if all_finite([values]):
+        return
+    flow = from_untraced_write(thread, Call(site, (), {}, None), values, values, bad_mask(values))
+    if flow.origin.kind is OriginKind.UNSEEN:
+        alive = (each for _, label in tracer.labels.by_storage.items() for each in label.flows)
+        sources = [each for each in alive if each.is_computed and each.site.step == site.step]
+        latest = max(sources, key=lambda each: each.site.clock, default=None)
+        flow.origin.allocated_at = allocation.site
+        flow.origin.possibly_from = latest and (
+            latest.origin.possibly_from if latest.origin.allocated_at else latest.origin.site
+        )
+    tracer.labels.label_all(values, [flow])
+
+
 def flows_in(thread: TracedThread, tensor: Tensor, site: Site) -> list[Flow]:
     """Scan a tensor and return its flows, starting one at `site` for any bad values that have no label."""
     if (values := floats(tensor)) is None or all_finite([values]):
         return []
     values, labels = values.data, thread.tracer.labels
+    relabel_if_filled_unseen(thread, values, site)
     shares = labels.shares(values, values)
     if (unknown := uncovered(bad_mask(values), shares)) is not None:
         shares.append(

@@ -6,6 +6,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from torch import Tensor
+
 from whynan.frames import Position
 from whynan.graph.evidence import Evidence
 from whynan.graph.sites import Site
@@ -67,7 +69,14 @@ class Origin:
     It is blamed like any other origin if it does harm, but merely showing its infinities is no symptom.
     """
     possibly_from: Site | None = None
-    """For a value from outside, where one like it had left torch, if nothing else connects the two."""
+    """For a value from outside, where one like it had left torch, if nothing else connects the two.
+
+    For one that a kernel wrote unseen, where the latest bad value that the kernel could have read was made.
+    """
+    allocated_at: Site | None = None
+    """For a value that a kernel wrote unseen, where its memory was allocated."""
+    checksum: Tensor | None = None
+    """For UNWRITTEN memory, what it held when it was allocated."""
     is_defined_nan: bool = False
     """Whether a torch function wrote a NaN constant as its answer.
 

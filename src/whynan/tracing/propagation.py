@@ -28,6 +28,8 @@ _MISSING_DATA = (OriginKind.OUTSIDE, OriginKind.MISSING)
 def follow(thread: TracedThread, call: Call, finite: bool, live_args: tuple[Any, ...]) -> None:
     """Update the labels after a call. `finite` says that none of its outputs is newly bad."""
     labels = thread.tracer.labels
+    for tensor in () if finite else call.inputs():
+        new_origins.relabel_if_filled_unseen(thread, tensor, call.site)
     labelled = [(tensor, label) for tensor in call.inputs() if (label := labels.label_of(tensor))]
     if labelled:
         control_flow.follow(thread.tracer, call, labelled)

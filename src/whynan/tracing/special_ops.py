@@ -13,10 +13,11 @@ from whynan.graph.evidence import Write
 from whynan.graph.sites import Site
 from whynan.ops.traits import Op
 from whynan.results.finding import BadValue, Phase
+from whynan.torch_internals.devices import is_capturing
 from whynan.torch_internals.dispatch import restore_version_counting
 from whynan.torch_internals.redispatch import decompose
 from whynan.torch_internals.tensors import base_of, readable, version
-from whynan.tracing import collectives, new_origins, propagation
+from whynan.tracing import collectives, new_origins, propagation, unwritten
 from whynan.tracing.origins import Flow, Origin, OriginKind
 from whynan.tracing.thread import TracedThread
 from whynan.values import all_finite, covers_storage, floats
@@ -94,8 +95,10 @@ def _before_writing(
         values = readable(target)
         if values is None:
             continue
-        is_first = labels.note_write(values, Write(site, version(target)))
         is_read = reads or (bool(op.schema.outs) and any(target is arg for arg in args))
+        if is_read and labels.by_storage:
+            new_origins.relabel_if_filled_unseen(thread, values, site)
+        is_first = labels.note_write(values, Write(site, version(target)))
         if is_read and values.nbytes <= room and floats(target) is not None:
             # A tensor that was written under the tracer before has been scanned.
             at_risk = not op.spec.cannot_go_bad and (is_first or not is_routine)
@@ -146,6 +149,6 @@ def _allocated(thread: TracedThread, site: Site, result: Any) -> None:
     values = floats(result)
     if values is not None and values.numel():
         phase: Phase = "data" if thread.is_loading else "forward" if site.node is None else "backward"
-        thread.tracer.labels.label_all(
-            values, [Flow.start(Origin(OriginKind.UNWRITTEN, site, BadValue.NAN, phase))]
-        )
+        origin = Origin(OriginKind.UNWRITTEN, site, BadValue.NAN, phase)
+        origin.checksum = None if is_capturing() else unwritten.checksum_if_exposed(site, values)
+        thread.tracer.labels.label_all(values, [Flow.start(origin)])

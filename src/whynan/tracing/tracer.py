@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import os
+import sys
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,6 +14,7 @@ from whynan import faults
 from whynan.events.listener import StepCounter
 from whynan.frames import UserCode
 from whynan.graph.calls import Call
+from whynan.torch_internals.devices import is_device_assert
 from whynan.torch_internals.dispatch import untraced
 from whynan.tracing.called_models import CalledModels
 from whynan.tracing.evidence_store import EvidenceStore
@@ -112,10 +115,27 @@ class Tracer:
         return _OwnWork(self, task)
 
     def note_fault(self, task: str, error: Exception) -> None:
+        if is_device_assert(error):
+            self._note_device_assert()
+            return
         detail = faults.describe(error)
         if task not in self._failed_tasks:
             self._failed_tasks.add(task)
             self.on_note(f"could not {task} ({detail}); the run goes on, but a finding may be missed")
+
+    def _note_device_assert(self) -> None:
+        if not self.is_closed:
+            frame = self.user_code.innermost(sys._getframe())
+            at = (
+                f" at or before {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+                if frame
+                else ""
+            )
+            self.on_note(
+                f"a kernel's assert has stopped the device{at}, so nothing more is checked. No NaN or Inf "
+                "was seen to lead to it. An index that is out of range, such as a label, has this effect"
+            )
+            self.close()
 
     def note_bad_read(self, call: Call) -> None:
         self.bad_reads.append(call._replace(result=None).aliased())

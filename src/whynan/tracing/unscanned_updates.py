@@ -22,7 +22,7 @@ from whynan.ops.traits import pseudo_op
 from whynan.torch_internals.tensors import is_plain, readable, version
 from whynan.tracing import propagation
 from whynan.tracing.thread import TracedThread
-from whynan.values import all_finite, is_capturing
+from whynan.values import all_finite
 
 LARGEST_NORM = 1e12
 LARGEST_SETTING = 10.0
@@ -98,6 +98,4 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 def _are_moderate(tensors: Sequence[Tensor]) -> bool:
-    if any(map(is_capturing, {tensor.device for tensor in tensors})):
-        return False
     return all(size < LARGEST_NORM for size in read_norms([tensor.data for tensor in tensors]))

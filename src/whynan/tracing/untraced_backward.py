@@ -28,7 +28,7 @@ from whynan.torch_internals.engine import (
 from whynan.torch_internals.tensors import is_plain, readable
 from whynan.tracing.nodes import SITE
 from whynan.tracing.tracer import Tracer
-from whynan.values import all_finite, is_capturing, storage_id
+from whynan.values import all_finite, storage_id
 
 TEMPORARIES = 3
 """A node's two gradients and its workspace are each taken to be as large as the largest result."""
@@ -87,7 +87,6 @@ def _leaves_if_unseen(tracer: Tracer, backward: Backward, call: EngineCall) -> l
         and are_built_in(nodes)
         and all(_is_ordinary(leaf) and leaf.requires_grad and not has_gradient_hooks(leaf) for leaf in leaves)
         and _were_made_after(quiet_since, nodes)
-        and not any(is_capturing(root.device) for root in call.roots)
     )
     return leaves if is_unseen and _fits(tracer, call, nodes, leaves, largest) else None
 

@@ -84,9 +84,12 @@ def describe_bad_inputs(micro_batches: Sequence[MicroBatch]) -> Iterator[str]:
         yield f"{each.subject.name} already held {worst_value(values.data)}{where}."
 
 
-def keep(batch: Any) -> Any:
-    """Return a copy of the containers, tensors and arrays in `batch`. All else is shared with it."""
-    copier = _Copier()
+def keep(batch: Any, shares: Callable[[Tensor], bool] | None = None) -> Any:
+    """Return a copy of the containers, tensors and arrays in `batch`.
+
+    All else is shared with it, and so is each tensor for which `shares` is true.
+    """
+    copier = _Copier(shares)
     if isinstance(batch, Arguments):  # one by one, so that the limits do not count this wrapping
         kwargs = {name: copier.copy(value, 0) for name, value in batch.kwargs.items()}
         return Arguments(tuple([copier.copy(value, 0) for value in batch.args]), kwargs, batch.names)
@@ -137,7 +140,8 @@ def _is_small_data(value: Any) -> bool:
 class _Copier:
     """Copies a batch in one pass. An object is copied only if it leads to a tensor or an array."""
 
-    def __init__(self) -> None:
+    def __init__(self, shares: Callable[[Tensor], bool] | None) -> None:
+        self._shares = shares
         self._bytes_left = MAX_BYTES
         self._copies: dict[int, tuple[Any, bool]] = {}
         """By `id`, each value's copy, and whether it is or holds an array."""
@@ -156,7 +160,9 @@ class _Copier:
 
     def _make(self, value: Any, depth: int) -> Any:
         if type(value) is Tensor or (isinstance(value, Tensor) and not isinstance(value, nn.Parameter)):
-            if not self._afford(value.numel() * value.element_size()):
+            if not self._afford(value.numel() * value.element_size()) or (
+                self._shares and self._shares(value)
+            ):
                 return value
             return value.detach().clone().requires_grad_() if value.requires_grad else value.clone()
         if isinstance(value, np.ndarray):

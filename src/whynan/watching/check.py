@@ -18,11 +18,14 @@ from whynan.reports.text import say
 from whynan.results.finding import Symptom
 from whynan.session.options import Options
 from whynan.symptoms import policy
+from whynan.torch_internals.devices import is_capturing, is_device_assert
 from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.samplers import Indices
 from whynan.values import all_finite
 from whynan.watching import batch_copies
+from whynan.watching.device_asserts import note_device_assert
 from whynan.watching.dropped_steps import DroppedSteps
+from whynan.watching.large_batches import LOST_BATCH
 from whynan.watching.run import WatchedRun
 from whynan.watching.snapshot import BufferCopies, RandomState, Rollback
 from whynan.watching.step import MAX_MICRO_BATCHES, Failure, MicroBatch, Reached, Step
@@ -40,17 +43,20 @@ def _own_work(
 ) -> Callable[Concatenate[StepCheck, _P], _T | None]:
     """Hide a method's ops from any tracer.
 
-    After a bug in one such method, they all do nothing and give None. So they do inside `whynan.ignore`.
+    After a bug in one such method, they all do nothing and give None. So they do inside `whynan.ignore`, and
+    while a CUDA graph is captured.
     """
 
     @functools.wraps(method)
     def contained(self: StepCheck, /, *args: _P.args, **kwargs: _P.kwargs) -> _T | None:
-        if self.is_disabled or progress.is_ignoring:
+        if self.is_disabled or progress.is_ignoring or is_capturing():
             return None
         try:
             with untraced(), self._session.recorder.lock:
                 return method(self, *args, **kwargs)
         except faults.ours(Exception) as error:
+            if self.stops_at(error):
+                return None
             self.is_disabled = True
             step = self._session.steps.finished
             say(f"stopped watching at step {step}, after a fault of its own ({faults.describe(error)})")
@@ -99,6 +105,14 @@ class StepCheck(Listener):
         self._rollback = None  # An update that raised has left its own.
         self._take_snapshot(batch, indices, turn)
 
+    def stops_at(self, error: BaseException | None) -> bool:
+        """Return whether an error says that the device has stopped. If so, say why and check no more."""
+        if has_stopped := is_device_assert(error):
+            self.is_disabled = True
+            with untraced():
+                note_device_assert(self._session, self.step.micro_batches)
+        return has_stopped
+
     @_own_work
     def _take_snapshot(self, batch: Any, indices: Indices, turn: object) -> None:
         step, training = self.step, self._training
@@ -111,10 +125,11 @@ class StepCheck(Listener):
         self._run.buffers.begin(training)
         if not step.micro_batches:
             self._peers.begin_step(training)
+            self._run.large_batches.begin_step()
             step.number = self._session.steps.finished
             self.buffers_before.save(training.modules)
         step.micro_batches.append(
-            MicroBatch(batch_copies.keep(batch), RandomState(training.accelerators), indices, turn)
+            MicroBatch(self._run.large_batches.keep(batch), RandomState(training.accelerators), indices, turn)
         )
 
     @_own_work
@@ -130,6 +145,9 @@ class StepCheck(Listener):
                 self.buffers_before.save(self._training.modules)
 
     # The events.
+
+    def capturing(self) -> None:
+        self._session.leave_graph_unchecked()
 
     @_own_work
     def before_backward(self, backward: Backward) -> None:
@@ -337,7 +355,10 @@ class StepCheck(Listener):
             self._roll_back()  # What a vetoed update has written already does not count as lost.
         failure = step.failure = self._failure(symptom, optimizer)
         failure.has_lost_weights = peers.any(failure.has_lost_weights)
-        failure.no_replay_reason, failure.is_solitary = peers.obstacle, peers.obstacle is not None
+        if peers.any(failure.no_replay_reason is not None):
+            failure.no_replay_reason = LOST_BATCH
+        failure.no_replay_reason = peers.obstacle or failure.no_replay_reason
+        failure.is_solitary = peers.obstacle is not None
         if peers.any(self.is_disabled):  # That rank has kept no batch.
             failure.no_replay_reason = "whynan had stopped watching on one of the ranks"
         if not is_certain and not failure.has_lost_weights:
@@ -365,6 +386,7 @@ class StepCheck(Listener):
             scaler=step.scaler,
             bad_weights=bad_weights,
             has_lost_weights=bool(bad_weights),
+            no_replay_reason=LOST_BATCH if self._run.large_batches.is_lost() else None,
         )
 
     @_own_work

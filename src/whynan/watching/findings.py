@@ -7,6 +7,8 @@ import math
 import os
 from collections.abc import Sequence
 
+from torch import nn
+
 from whynan.diagnosis.divergence import reconsider
 from whynan.diagnosis.explain_origin import elements_of
 from whynan.diagnosis.optimizer import division_evidence, explain_update, first_bad_tensor, local_state
@@ -39,11 +41,13 @@ def in_context(finding: Finding, failure: Failure, indices: Indices) -> Finding:
         return _older_than_the_step(finding, finding.subject, failure)
     if not indices or finding.samples or finding.divergence or finding.origin is None:
         return finding
+    return finding.noted(describe_batch(indices))
+
+
+def describe_batch(indices: Sequence[object]) -> str:
     listed = ", ".join(map(str, indices[:MAX_INDICES]))
     more = f" and {len(indices) - MAX_INDICES:,} more" if len(indices) > MAX_INDICES else ""
-    return finding.noted(
-        f"The batch was made of dataset {'index' if len(indices) == 1 else 'indices'} {listed}{more}."
-    )
+    return f"The batch was made of dataset {'index' if len(indices) == 1 else 'indices'} {listed}{more}."
 
 
 def _older_than_the_step(finding: Finding, subject: Subject, failure: Failure) -> Finding:
@@ -106,13 +110,15 @@ def how_to_trace(options: Options, step: int) -> str:
     return f"run `whynan run --watch --trace-from {step} {options.program}`"
 
 
-def not_reproduced(failure: Failure, history: History) -> Finding:
+def not_reproduced(failure: Failure, training: Training, history: History) -> Finding:
     suspects = [
         "state outside the snapshot (a step counter, a carried tensor, a torch.Generator, gradients kept "
         "from earlier steps)",
         "a nondeterministic kernel",
         "faulty hardware",
     ]
+    if any(map(_has_cudnn_dropout, training.modules)):
+        suspects.insert(0, "the dropout inside a recurrent layer, whose masks cuDNN cannot draw again")
     if failure.after_an_update:
         suspects.insert(0, "an update that had already gone ahead in this step")
     finding = Finding(
@@ -128,6 +134,15 @@ def not_reproduced(failure: Failure, history: History) -> Finding:
         ),
     )
     return reconsider(finding, history)
+
+
+def _has_cudnn_dropout(module: nn.Module) -> bool:
+    is_dropping = (
+        isinstance(module, nn.RNNBase) and module.training and module.dropout and module.num_layers > 1
+    )
+    return bool(is_dropping) and not all(
+        weight.device.type in ("cpu", "mps") for weight in module.parameters()
+    )
 
 
 def only_compiled(failure: Failure) -> Finding:

@@ -97,7 +97,7 @@ class Peers:
 
     def choose(self, findings: list[Finding]) -> list[Finding]:
         """Return the findings that all report, given this process's own. At least one process has some."""
-        return unpack(voting.combined(pack(findings), _merged)) if self._has_voted else findings
+        return unpack(voting.combined(pack(findings), _merged, self._device)) if self._has_voted else findings
 
     def _obstacle_to_voting(self, topology: Topology, optimizer: Optimizer) -> str | None:
         if (obstacle := topology.obstacle()) is None:
@@ -115,7 +115,9 @@ class Peers:
         self._has_voted = True
         if not self.any(symptom is not None):
             return None
-        reporter, kind, text = voting.combined(symptom and (symptom.kind, symptom.text), _most_informative)
+        reporter, kind, text = voting.combined(
+            symptom and (symptom.kind, symptom.text), _most_informative, self._device
+        )
         self.reports = reporter == dist.get_rank()
         return Symptom(kind, text)
 

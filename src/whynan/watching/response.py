@@ -101,7 +101,7 @@ class Responder:
             elif replay is not None and replay.ran_compiled_code:
                 found = [findings.only_compiled(failure)]
             else:
-                found = [findings.not_reproduced(failure, history)]
+                found = [findings.not_reproduced(failure, self._training, history)]
         found = [findings.with_command(each, self._options) for each in found]
         return self._saver.add([findings.after(self._session.findings, each) for each in found], failure)
 

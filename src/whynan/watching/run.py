@@ -11,10 +11,13 @@ from torch.optim import Optimizer
 from whynan.session.options import Options
 from whynan.session.session import Results, Session
 from whynan.watching.buffers import BufferCheck
+from whynan.watching.large_batches import LargeBatches
 from whynan.watching.peers import Peers
 from whynan.watching.spike_check import SpikeCheck
 from whynan.watching.training import Training
 from whynan.watching.weights import WeightCheck
+
+MAX_IDLE = 100
 
 
 class State(enum.Enum):
@@ -44,6 +47,7 @@ class WatchedRun:
         self.peers = Peers(session.job_stop)
         self.weights = WeightCheck()
         self.buffers = BufferCheck()
+        self.large_batches = LargeBatches()
         self.spikes = SpikeCheck(session)
         self.state = State.IDLE
         """That of the watcher which acted last."""
@@ -52,8 +56,19 @@ class WatchedRun:
         self.skipped_in_a_row = 0
         self.micro_batches_per_step = (1, 1)
         """In the last two steps, since an epoch's last step is often a short one."""
+        self._idle = 0
         for callback in on_new_run:
             callback(self)
+
+    def note_micro_batch(self, *, has_trained: bool) -> None:
+        """Say so if a watched loop seems to train in a way that cannot be seen."""
+        self._idle = 0 if has_trained else self._idle + 1
+        if self._idle == MAX_IDLE and not self.session.options.from_command_line:
+            self.session.leave_unchecked(
+                "idle",
+                f"{MAX_IDLE} batches in a row, which came to no backward pass and no update that whynan "
+                "could see. The replay of a CUDA graph shows neither.",
+            )
 
     @classmethod
     def of(cls, training: Training, options: Options) -> WatchedRun:

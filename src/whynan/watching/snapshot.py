@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from whynan.batched_read import copied_together, for_each_kind
 from whynan.models import parameters_of
-from whynan.torch_internals.training import copy_each, own_buffers
+from whynan.torch_internals.training import own_buffers
 
 MAX_WEIGHTS_TO_COPY = 1 << 20
 _Slot = tuple[dict[str, Tensor | None], str, Tensor | None]
@@ -73,7 +74,7 @@ class RandomState(TorchRandomState):
 
 
 class BufferCopies:
-    """A copy of the modules' buffers, in memory that is reused from step to step.
+    """A copy of the modules' buffers, which takes one launch for each dtype.
 
     Every buffer is copied every time: version counters miss batch norm and writes through `.data`.
     """
@@ -81,21 +82,26 @@ class BufferCopies:
     def __init__(self) -> None:
         self._slots: list[_Slot] = []
         self._tensors: list[Tensor] = []
+        self._shapes: list[torch.Size] = []
         self._copies: list[Tensor] = []
 
     def save(self, modules: Sequence[nn.Module]) -> None:
         tables = map(own_buffers, modules)
         self._slots = [(table, name, tensor) for table in tables for name, tensor in table.items()]
         self._tensors = [tensor for _, _, tensor in self._slots if tensor is not None and _is_dense(tensor)]
-        if len(self._tensors) != len(self._copies) or not all(map(_alike, self._tensors, self._copies)):
-            self._copies = [tensor.detach().clone() for tensor in self._tensors]
-        elif self._tensors:
-            with torch.no_grad():
-                copy_each(self._copies, self._tensors)
+        self._copies = []  # The old ones are freed first.
+        self._shapes = [tensor.shape for tensor in self._tensors]
+        with torch.no_grad():
+            self._copies = for_each_kind(_copied, self._tensors)
+
+    def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each buffer that was saved, with its copy."""
+        for tensor, copy, shape in zip(self._tensors, self._copies, self._shapes, strict=True):
+            yield tensor, copy if copy.shape == shape else copy.view(shape)
 
     def as_saved(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return the named buffers, each with the value that it had when they were saved."""
-        copies = dict(zip(map(id, self._tensors), self._copies, strict=True))
+        copies = {id(tensor): copy for tensor, copy in self._pairs()}
         saved = {id(table.get(name)): copies.get(id(tensor)) for table, name, tensor in self._slots}
         return {name: copy for name, now in named.items() if (copy := saved.get(id(now))) is not None}
 
@@ -103,17 +109,20 @@ class BufferCopies:
         """Return the copy of one buffer, or None if the module had none of that name then."""
         own = own_buffers(module)
         original = next((tensor for table, key, tensor in self._slots if table is own and key == name), None)
-        pairs = zip(self._tensors, self._copies, strict=True)
-        return next((copy for tensor, copy in pairs if tensor is original), None)
+        return next((copy for tensor, copy in self._pairs() if tensor is original), None)
 
     def restore(self) -> None:
         for table, name, tensor in self._slots:
             table[name] = tensor
-        for tensor, saved in zip(self._tensors, self._copies, strict=True):
+        for tensor, saved in self._pairs():
             if not _alike(tensor, saved):
                 tensor.data = saved.clone()
             elif not torch.equal(tensor, saved):  # a constant buffer may be a view that cannot be written
                 tensor.data.copy_(saved)
+
+
+def _copied(tensors: list[Tensor]) -> Sequence[Tensor]:
+    return [each.clone() for each in tensors] if tensors[0].is_cpu else copied_together(tensors)
 
 
 def _is_dense(tensor: Tensor) -> bool:

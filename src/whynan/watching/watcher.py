@@ -17,6 +17,7 @@ from whynan.symptoms.detector import SymptomDetector, active_detector
 from whynan.torch_internals.compiling import inside_compiled_call, never_compiled
 from whynan.torch_internals.samplers import Indices
 from whynan.watching.check import StepCheck
+from whynan.watching.large_batches import LOST_BATCH
 from whynan.watching.replay import Replay
 from whynan.watching.response import Responder
 from whynan.watching.run import State, WatchedRun
@@ -112,6 +113,7 @@ class Watcher:
         self._set(State.IDLE)
         step, run = self._check.step, self.run
         is_full = len(step.micro_batches) >= MAX_MICRO_BATCHES
+        run.note_micro_batch(has_trained=self.has_trained)
         if step.has_unchecked_gradients or step.reached is Reached.UPDATE:
             self._since_update += 1
         if step.reached is Reached.UPDATE:
@@ -144,6 +146,8 @@ class Watcher:
         step = self._check.step
         self._check.step = following = Step(reached=step.reached, scaler=step.scaler)
         if step.failure is not None:
+            if self.run.peers.alone and self.run.large_batches.is_lost():  # It may write after its update.
+                step.failure.no_replay_reason = LOST_BATCH
             step.failure.no_replay_reason = step.failure.no_replay_reason or self.no_replay_reason
             self.session.recorder.forget()
             return step.failure
@@ -254,6 +258,7 @@ class Watcher:
 
     def abandon(self, error: BaseException | None, *, may_raise: bool) -> None:
         """End a micro-batch that was left by `break` or an exception, and say what was seen of it."""
+        self._check.stops_at(error)
         failure = self._interrupt(error if policy.may_be_provoked(error) else None)
         if isinstance(error, NonFiniteError):  # A surrounding trace, or whynan.check, has said it all.
             self.session.add(error.findings)

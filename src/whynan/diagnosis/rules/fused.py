@@ -76,8 +76,8 @@ def weight_norm(failing: FailingOp) -> Diagnosis | None:
 
 def normalization(failing: FailingOp) -> Diagnosis | None:
     """Batch, layer, group or RMS normalization whose variance is negative, 0 without an eps, or too large."""
-    eps = failing.call.get("eps") if failing.spec.family is Family.NORMALIZATION else None
-    if eps is None:
+    eps = failing.call.get("eps", failing.call.get("epsilon"))
+    if eps is None or failing.spec.family is not Family.NORMALIZATION:
         return None
     uses_running_variance = failing.call.get("running_var") is not None and not failing.call.get("training")
     variance = failing.tensor("running_var") if uses_running_variance else None

@@ -150,10 +150,10 @@ def _copied_from(evidence: Evidence, call: Call, index: Index) -> list[OperandEl
             return evidence.intact(call, value)
         starts.append((count, name, value))
         count += value.numel()
-        return torch.arange(starts[-1][0], count, dtype=torch.float64, device=value.device).view(value.shape)
+        return torch.arange(starts[-1][0], count, dtype=torch.float64, device="cpu").view(value.shape)
 
     try:
-        position = int(call.rerun(numbered)[0][index])
+        position = int(call.substituted(numbered).on_host().rerun(lambda _, value: value)[0][index])
     except faults.ours(RuntimeError, TypeError):
         return []
     for start, name, tensor in reversed(starts):
@@ -170,7 +170,7 @@ def _largest_term(
     left, right = recorded.get(left_name), recorded.get(right_name)
     row = index[: left.dim() - 1]
     batch, column = (index[:-2], index[-1:]) if right.dim() > 1 else ((), ())
-    terms = left[row].abs().double() * right[(*batch, slice(None), *column)].abs().double()
+    terms = left[row].abs().cpu().double() * right[(*batch, slice(None), *column)].abs().cpu().double()
     if not terms.numel():
         return []
     inner, bias = int(terms.argmax()), recorded.get("self") if left_name != "self" else None

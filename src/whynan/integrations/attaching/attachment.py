@@ -116,6 +116,9 @@ class Attachment(Listener):
         if isinstance(error, Exception):
             hide_own_frames(error)
 
+    def capturing(self) -> None:
+        self._session.leave_graph_unchecked()
+
     def _sum_up(self) -> None:
         session, stretch = self._session, self._stretch
         if self._trace_from is not None and not (session.findings or self._others_train()):

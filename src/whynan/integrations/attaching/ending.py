@@ -20,6 +20,7 @@ from whynan.integrations.attaching.ways import Scene
 from whynan.session.remedies import Remedies
 from whynan.session.session import Session
 from whynan.symptoms import policy
+from whynan.torch_internals.devices import is_device_assert
 from whynan.torch_internals.dispatch import untraced
 from whynan.watching.findings import how_to_trace
 
@@ -32,6 +33,9 @@ def end_steps(program: WatchedProgram, steps: ThreadSteps, error: BaseException 
     watcher, session, read = steps.watcher, program.session, steps.held_read
     steps.stop()
     if isinstance(error, NonFiniteError):
+        return
+    if is_device_assert(error):
+        watcher.abandon(error, may_raise=False)
         return
     if isinstance(error, OverflowError):
         _explain_overflow(session, error)

@@ -154,7 +154,6 @@ ROWS = [
         returns_workspace=True,
         saturates_at_zero=True,
     ),
-    OpSpec("native_dropout", shown_as="dropout", pointwise=True, total=True),
     OpSpec("_prelu_kernel", shown_as="prelu", pointwise=True),
     *rows_like(OpSpec("", pointwise=True), "complex polar hardswish gelu elu silu mish"),
 ]

@@ -28,7 +28,9 @@ ROWS = [
         "zeros_like ones_like rand_like randn_like randint_like new_zeros new_ones "
         "uniform random cauchy exponential geometric log_normal",
     ),
-    *rows_like(OpSpec("", ignores_self_in_place=True), "normal bernoulli"),
+    OpSpec("normal", ignores_self_in_place=True),
+    OpSpec("bernoulli", ignores_self_in_place=True, asserts_values=True),
+    *rows_like(OpSpec("", asserts_values=True), "multinomial poisson"),
     replace(_FILL, name="zero", discards=True),
     replace(_FILL, name="fill", moves=True, discards=True),
     *rows_like(replace(_FILL, moves=True), "full_like new_full"),

@@ -66,13 +66,15 @@ def _limit_of(context: RewriteContext, operand: CriticalOperand) -> float | None
     if not readers or not all(node.call.op.pointwise for node in graph.nodes):
         return None
 
+    is_zero = zeros.cpu() == 0
+
     def near(nudge: float) -> Tensor:
         def nudged(node: GraphNode) -> GraphNode | None:
-            moved = zeros.double().masked_fill(zeros == 0, nudge)
+            moved = zeros.cpu().double().masked_fill(is_zero, nudge)
             return in_float64(node.substituted(lambda _, x: moved if is_the_denominator(node, x) else x))
 
         result = graph.rerun(nudged).results[last][0]
-        return result[(zeros == 0).expand_as(result)]
+        return result[is_zero.expand_as(result)]
 
     far, close = map(near, NUDGES)
     is_settled = close.numel() and torch.allclose(far, close, rtol=1e-3) and (close == close[0]).all()

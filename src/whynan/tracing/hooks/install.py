@@ -18,6 +18,7 @@ from whynan.torch_internals.patching import Function, Patches, Shared
 from whynan.torch_internals.samplers import Indices, run_worker_loop
 from whynan.tracing.hooks import (
     anomaly,
+    ctc,
     exports,
     external_tensors,
     host_reads,
@@ -37,7 +38,7 @@ def _install() -> None:
     with contextlib.ExitStack() as undo:
         patches = Patches()
         undo.callback(patches.undo)
-        for part in (exports, threads, training):
+        for part in (ctc, exports, threads, training):
             part.install(patches)
         for listener in (training.TrainingTracking(), LoaderTracking(), _WorkerTracing()):
             undo.enter_context(subscribed(listener))

@@ -1,0 +1,35 @@
+"""What a watcher can still say once a kernel's assert has stopped the device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from whynan import faults
+from whynan.session.session import Session
+from whynan.watching.batch_copies import describe_bad_inputs
+from whynan.watching.findings import describe_batch, how_to_trace
+from whynan.watching.step import MicroBatch
+
+
+def note_device_assert(session: Session, micro_batches: Sequence[MicroBatch] = ()) -> None:
+    """Say once in which step it happened, what is known of its batch, and how to find the line."""
+    if "assert" in session.unchecked:
+        return
+    step, options, clues = session.steps.finished, session.options, list[str]()
+    session.unchecked["assert"] = (
+        f"Step {step}, in which a kernel's assert was found to have stopped the device."
+    )
+    with faults.suppress(RuntimeError):  # A batch that is on the device cannot be read.
+        clues += describe_bad_inputs(micro_batches)
+    if micro_batches and (indices := micro_batches[-1].indices):
+        clues.append(describe_batch(indices))
+    # A kernel that ran after the last check belongs to the step before.
+    action = how_to_trace(options, max(session.steps.in_all_jobs - 1, 0))
+    sentences = [
+        f"a kernel's assert had stopped the device by step {step}, so nothing can be replayed or skipped.",
+        "Such an assert comes from an index that is out of range, or from a NaN that reaches "
+        "binary_cross_entropy, multinomial or bernoulli.",
+        *clues,
+        f"To find the line, {action if options.program else 'run the script under `whynan run`'}.",
+    ]
+    session.note(" ".join(sentences))
