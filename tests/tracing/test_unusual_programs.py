@@ -327,3 +327,13 @@ def test_a_storage_with_a_size_but_no_memory_is_not_read():
             print(borrow(torch.ones(2)).shape)
     """
     assert in_new_process(program) == "torch.Size([2])"
+
+
+def test_a_built_in_hook_is_blamed_where_it_was_registered():
+    def program():
+        y = leaf(1.0, 2.0) * 2
+        y.register_hook(torch.log)  # origin
+        (-y).sum().backward()
+
+    finding = diagnose(program)
+    assert (finding.cause, finding.phase) == ("domain", "backward")

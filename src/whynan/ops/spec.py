@@ -231,6 +231,8 @@ class OpSpec:
     """It selects, and in place it writes only part of `self`."""
     slices: bool = False
     casts: bool = False
+    transfers: bool = False
+    """It can copy a whole tensor to another kind of memory."""
     discards: bool = False
     """Without selecting or slicing, it can drop a bad element."""
     allocates: bool = False

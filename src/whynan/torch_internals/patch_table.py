@@ -68,6 +68,8 @@ class Patch(enum.Enum):
         "Tie a custom Function's node to its line")
     RETAIN_GRAD = ("torch:Tensor", "retain_grad", When.TRACING,
         "Learn that a backward pass must not be run twice")
+    TENSOR_HOOK = ("torch:Tensor", "register_hook", When.TRACING,
+        "Tie a hook that has no Python frame, such as `torch.log`, to the line that registers it")
     CTC_LOSS = ("torch:", "ctc_loss", When.TRACING,
         "Pass lengths that are on the host as lists, as torch does itself when there is no dispatch mode")
     TOLIST = ("torch:Tensor", "tolist", When.TRACING,

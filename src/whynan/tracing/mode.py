@@ -175,6 +175,8 @@ class TracingMode(TracedThread):
                 finite = finite and getattr(result, "dtype", None) not in FLOAT8  # It is looked at below.
                 if site.op.spec.to_python and not tracer.labels.any_labelled(args):
                     tracer.observer.on_sound_read(site)
+            if site.op.spec.transfers and (site.op.moves or "device" in kwargs):
+                tracer.batches.pass_on(args[0], result)
             operands = tuple([arg.data if isinstance(arg, Tensor) else arg for arg in args])
             tape = tracer.tape
             call = _make(Call, (site, operands, kwargs, kept, None, size + tape.overhead))

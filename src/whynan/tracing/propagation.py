@@ -121,9 +121,9 @@ def _pass_straight_through(thread: TracedThread, call: Call, labelled: list[tupl
     (operand, label), result = labelled[0], call.result
     if label.derived_by or len(label.flows) > 1 or not (_is_real_dense(result) and _is_real_dense(operand)):
         return False
-    if (value := worst_value(result)) == BadValue.NAN or not torch.equal(bad_mask(result), bad_mask(operand)):
+    if (value := worst_value(result)) == BadValue.NAN or new_origins.has_bad_number(call):
         return False
-    if new_origins.has_bad_number(call):
+    if not torch.equal(bad_mask(result), bad_mask(operand).to(result.device)):
         return False
     thread.tracer.labels.label_all(result, [_extender(thread, call)(label.flows[0], result, value)])
     return True

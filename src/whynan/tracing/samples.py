@@ -100,6 +100,15 @@ class DeliveredBatches:
         if batch.indices or known is None or not known.batch.indices:
             self._strides[tensor.untyped_storage()] = BatchStride.of(tensor, batch, 0)
 
+    def pass_on(self, source: Tensor, copy: Tensor) -> None:
+        """Note that a copy on another device, or in pinned memory, has the samples of its source.
+
+        The tape would show that too, but a DataLoader's pinning thread runs several batches ahead.
+        """
+        stride = self.stride_of(source)
+        if stride and stride.batch.indices and stride == BatchStride.of(source, stride.batch, 0):
+            self.register(copy, stride.batch)
+
     def stride_of(self, tensor: Tensor) -> BatchStride | None:
         return self._strides.get(tensor.untyped_storage()) if is_strided(tensor) else None
 

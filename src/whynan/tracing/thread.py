@@ -41,6 +41,8 @@ class TracedThread(Mode):
         self.passes: WeakMap[Backward, TracedBackward] = WeakMap()
         self.started_by: tuple[CodeType | None, int] = (None, 0)
         """The user's line that started this thread's work. It stands in where no user code is running."""
+        self.hook_site: Site | None = None
+        """Where the built-in function that is running as a hook was registered."""
         self.is_loading = False
         """Whether a DataLoader is fetching a batch."""
         self.update: Update | None = None
@@ -57,7 +59,9 @@ class TracedThread(Mode):
             return self.formula_site(op, current_node(), tick())
         code, offset, library, direct, caller = tracer.user_code.locate(frame)
         forward = self._being_differentiated(frame) if self.backward else None
-        if code is None and forward is None:
+        if code is None and self.hook_site is not None:
+            code, offset = self.hook_site.code, self.hook_site.offset
+        elif code is None and forward is None:
             first_run = self.checkpoint_site()
             code, offset = (first_run.code, first_run.offset) if first_run else self.started_by
         step = tracer.steps.finished

@@ -81,8 +81,8 @@ class Tracer:
         """The latest calls that raised or read bad values, in case an exception needs explaining."""
         self.bad_results = 0
         """Counts results that may be harmful, so that checks can be skipped while it stands still."""
-        self.moderate: WeakMap[object, bool] = WeakMap()
-        """For each optimizer, whether its weights were far from overflowing after its last update."""
+        self.moderate_at: WeakMap[object, int] = WeakMap()
+        """For each optimizer whose last update left its weights far from overflowing, the clock then."""
         self.ran_compiled_code = False
         self.is_short_of_memory = False
         """Whether a device has run out of memory in the trial of a backward pass."""

@@ -6,6 +6,7 @@ therefore left unscanned only if its settings, gradients and weights are too mod
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +22,9 @@ from whynan.models import parameters_of
 from whynan.ops.traits import pseudo_op
 from whynan.torch_internals.tensors import is_plain, readable, version
 from whynan.tracing import propagation
+from whynan.tracing.labels import LabelStore
 from whynan.tracing.thread import TracedThread
+from whynan.tracing.tracer import tick
 from whynan.values import all_finite
 
 LARGEST_NORM = 1e12
@@ -35,16 +38,19 @@ _WIDE_RANGE = (torch.bfloat16, torch.float32, torch.float64)
 def begin(thread: TracedThread, optimizer: Optimizer) -> None:
     """Let the ops of an update through, if it cannot fail. Call it when the gradients are complete."""
     tracer = thread.tracer
-    if not (tracer.moderate.get(optimizer) and all(map(_has_ordinary_settings, optimizer.param_groups))):
+    last_update = tracer.moderate_at.get(optimizer)
+    if last_update is None or not all(map(_has_ordinary_settings, optimizer.param_groups)):
         return
     with tracer.own_work("look at an optimizer step"):
         weights = _trained(optimizer)
         gradients = [weight.grad for weight in weights if weight.grad is not None]
-        written, labels = [*weights, *_state_of(optimizer, weights)], tracer.labels
+        labels, state = tracer.labels, _state_of(optimizer, weights)
+        written = [*weights, *state]
         if (
             all(map(_is_ordinary, [*weights, *gradients]))
-            # What an earlier update did not write, such as a state that was loaded, may hold anything.
-            and all(is_plain(tensor) and tensor.untyped_storage() in labels.writes for tensor in written)
+            and all(_last_write(labels, weight) < math.inf for weight in weights)
+            # A state that was loaded or edited since may hold anything.
+            and all(_last_write(labels, each) < last_update for each in state)
             and not labels.any_labelled([*written, *gradients])
             and _are_moderate(gradients)
         ):
@@ -63,13 +69,21 @@ def end(thread: TracedThread) -> None:
     tracer = thread.tracer
     with tracer.own_work("check an optimizer's results"):
         weights = _trained(optimizer)
-        tracer.moderate[optimizer] = all(map(_is_ordinary, weights)) and _are_moderate(weights)
+        tracer.moderate_at.discard(optimizer)
+        if is_moderate := all(map(_is_ordinary, weights)) and _are_moderate(weights):
+            tracer.moderate_at[optimizer] = tick()
         if unscanned:
             results = tuple(tensor.data for tensor in (*weights, *_state_of(optimizer, weights)))
             call = Call(unscanned[0], (), {}, results, None, tracer.tape.overhead)
-            if not tracer.moderate[optimizer] and not all_finite(results):
+            if not is_moderate and not all_finite(results):
                 propagation.follow(thread, call, False, ())
             tracer.tape.add(call)
+
+
+def _last_write(labels: LabelStore, tensor: Tensor) -> float:
+    """Return the clock of a tensor's last write, or infinity if none was seen."""
+    writes = labels.writes.get(tensor.untyped_storage()) if is_plain(tensor) else None
+    return writes[-1].site.clock if writes else math.inf
 
 
 def _trained(optimizer: Optimizer) -> list[Tensor]:

@@ -64,6 +64,13 @@ def by_experiment(failing: FailingOp) -> Diagnosis | None:
 
 def unexplained(failing: FailingOp) -> Diagnosis:
     """Return what can be said when no rule answers."""
+    if failing.call.func is None and failing.spec.family is Family.OPTIMIZER_STEP:
+        return Diagnosis(
+            None,
+            f"a weight was {failing.value} after the optimizer step",
+            "The gradients and the settings were ordinary, so whynan looked only at the result of the step.",
+            "Look for code that changes the weights or the optimizer's state between steps.",
+        )
     if failing.recorded is None:
         explanation = f"whynan cannot say why. {OPERANDS_LOST}"
     elif (largest := _largest_operand(failing)) is None:

@@ -35,7 +35,16 @@ ROWS = [
     replace(_FILL, name="fill", moves=True, discards=True),
     *rows_like(replace(_FILL, moves=True), "full_like new_full"),
     replace(_MOVE, name="scalar_tensor", total=True),
-    replace(_CAST, name="_to_copy", shown_as="cast", noun="a cast", rescales=True, combines_tests=True),
+    replace(
+        _CAST,
+        name="_to_copy",
+        shown_as="cast",
+        noun="a cast",
+        rescales=True,
+        combines_tests=True,
+        transfers=True,
+    ),
+    replace(_MOVE, name="_pin_memory", transfers=True),
     replace(_CAST, name="copy", noun="an assignment", ignores_self=True, discards=True),
     *rows_like(OpSpec("", shown_as="cast", noun="a cast"), "to half float double bfloat16 type type_as"),
     replace(_SCATTER, name="index_put", kernels=("_index_put_impl",), noun="an indexed assignment"),
@@ -52,7 +61,7 @@ ROWS = [
         _MOVE,
         "full flip roll repeat rot90 diag_embed block_diag im2col pixel_shuffle pixel_unshuffle "
         "constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d "
-        "replication_pad1d replication_pad2d replication_pad3d diagonal_backward _pin_memory",
+        "replication_pad1d replication_pad2d replication_pad3d diagonal_backward",
     ),
     OpSpec("slice", noun="a slice", slices=True),
     OpSpec("select", noun="indexing", slices=True),

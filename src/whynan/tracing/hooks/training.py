@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import os
 import sys
 import weakref
@@ -28,6 +30,7 @@ from whynan.tracing.thread import TracedThread, traced_thread, while_tracing
 from whynan.tracing.tracer import Tracer, tick
 
 _BACKWARD = pseudo_op("backward")
+_HOOK = pseudo_op("hook")
 _make = tuple.__new__
 
 
@@ -171,6 +174,26 @@ def _note_unwritten_weight(tracer: Tracer, model: nn.Module) -> None:
 def install(patches: Patches) -> None:
     patches.wrap(Patch.CUSTOM_NODE, _tag_custom_node)
     patches.wrap(Patch.RETAIN_GRAD, _note_retained)
+    patches.wrap(Patch.TENSOR_HOOK, _locate_hook)
+
+
+@while_tracing
+def _locate_hook(thread: TracedThread, register_hook: Function, tensor: Any, hook: Function) -> Any:
+    """Give a built-in hook a line. Its ops would otherwise pass for those of the next derivative."""
+    if not inspect.isbuiltin(hook.func if isinstance(hook, functools.partial) else hook):
+        return register_hook(tensor, hook)
+    site = thread.site(_HOOK, sys._getframe())
+
+    def located(gradient: Any) -> Any:
+        if (running := traced_thread()) is None:
+            return hook(gradient)
+        try:
+            running.hook_site = site
+            return hook(gradient)
+        finally:
+            running.hook_site = None
+
+    return register_hook(tensor, located)
 
 
 @while_tracing
