@@ -135,7 +135,8 @@ def main() -> int:
     options = parser.parse_args()
     cases = read_cases(options.paths)
     torch.set_num_threads(1)
-    torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much more of torch
+    if options.device in ("cpu", "sim"):  # It might start a real device, which a fork then could not use.
+        torch.optim.SGD([torch.zeros(1)])  # The first optimizer imports much more of torch.
     failing = sum(bool(case.expected) for case in cases)
     print(f"torch {torch.__version__}: {failing} failing and {len(cases) - failing} healthy scripts")
     if options.check_labels:

@@ -12,6 +12,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterable
 
+import devices
 import torch
 from timing import ratios, timed
 from torch import Tensor, nn
@@ -63,7 +64,7 @@ def main() -> None:
     )
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--length", type=int, default=64, help="tokens in a sequence")
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", type=devices.load, default="cpu")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "Anomaly Detection has been enabled")
     torch.set_num_threads(1)

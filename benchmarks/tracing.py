@@ -8,6 +8,7 @@ import functools
 import warnings
 from collections.abc import Callable
 
+import devices
 import torch
 from timing import ratios, timed
 from workloads import WORKLOADS, Workload
@@ -39,7 +40,7 @@ def on_device(workload: Workload, device: str) -> Callable[[], object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=[make.__name__ for make in WORKLOADS])
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", type=devices.load, default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     torch.set_num_threads(1)

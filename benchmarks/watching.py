@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+import devices
 import torch
 from timing import now, timed
 from torch import Tensor, nn
@@ -108,7 +109,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="|".join(parts), default=parts)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--steps", type=int, default=100_000, help="of the long run")
-    parser.add_argument("--device", default="cpu", help="for the timings")
+    parser.add_argument("--device", type=devices.load, default="cpu", help="for the timings")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"the parts are {', '.join(parts)}, not {unknown.pop()}")

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from traced_runs import diagnose
+from traced_runs import assert_unchanged, diagnose
 
 import whynan
 from whynan import cli
@@ -69,3 +69,13 @@ def test_a_recurrent_layer_that_overflows(device):
 
     finding = diagnose(program)
     assert (finding.cause, finding.float64_avoids) == ("overflow", True)
+
+
+@pytest.mark.parametrize("kernel", ["efficient", "cudnn"])
+def test_a_pass_through_attention_leaves_the_device_alive(device, kernel):
+    def program():
+        x = torch.randn(1, 2, 16, 16).to(device, torch.bfloat16).requires_grad_()
+        getattr(aten, f"_scaled_dot_product_{kernel}_attention")(x * 1, x, x, None, True)[0].sum().backward()
+        return x.grad.isfinite().all().item()
+
+    assert_unchanged(program)

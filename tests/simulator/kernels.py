@@ -3,6 +3,8 @@
 import torch
 from torch.nn import functional as F
 
+from simulator import backend
+
 aten = torch.ops.aten
 KERNELS = []
 _library = torch.library.Library("aten", "IMPL")
@@ -126,3 +128,22 @@ def _scaled_dot_product_efficient_attention_backward(
     backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
     operands = gradient, query, key, value, output, log_sums[..., : query.shape[-2]].contiguous()
     return *backward(*operands, 0.0, is_causal, attn_mask=bias, scale=scale), None
+
+
+@kernel
+def _scaled_dot_product_cudnn_attention(query, key, value, bias, wants_log_sums, *settings, scale=None):
+    output, log_sums = aten._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, attn_mask=bias, scale=scale
+    )
+    unused = [query.new_zeros((), dtype=torch.long) for _ in range(4)]
+    return output, log_sums, *unused[:2], query.shape[-2], key.shape[-2], *unused[2:], query.new_empty(0)
+
+
+@kernel
+def _scaled_dot_product_cudnn_attention_backward(
+    gradient, query, key, value, output, log_sums, *settings, scale=None
+):
+    if gradient is None:  # Unlike the other kernels, cuDNN's does not check for this.
+        backend.library.set_switch(b"dead", True)
+    backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return backward(gradient, query, key, value, output, log_sums, 0.0, False, scale=scale)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,15 @@ from whynan.torch_internals.patching import Function
 Gradients = tuple[Tensor | None, ...]
 _NODE_TYPES = vars(torch._C._functions)
 ACCUMULATOR = _NODE_TYPES["AccumulateGrad"]
-_BUILT_IN = frozenset(each for each in _NODE_TYPES.values() if isinstance(each, type))
+_MAY_READ_AN_UNDEFINED_GRADIENT = re.compile(
+    r"^(?!ScaledDotProduct(Flash|Efficient)).*Attention|Mps|MiopenRnn|Overrideable|CudnnConvolution"
+)
+"""These derivatives hand their gradient to a device's library without checking that there is one."""
+_REPEATABLE = frozenset(
+    kind
+    for name, kind in _NODE_TYPES.items()
+    if isinstance(kind, type) and not _MAY_READ_AN_UNDEFINED_GRADIENT.search(name)
+)
 _top_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
@@ -88,9 +97,9 @@ def _source(tensors: Sequence[Tensor], gradients: list[Gradients]) -> Tensor:
     return source
 
 
-def are_built_in(nodes: Iterable[Any]) -> bool:
-    """Return False if one of the nodes runs the code of a custom Function, in Python or in C++."""
-    return _BUILT_IN.issuperset(map(type, nodes))
+def can_run_twice(nodes: Iterable[Any]) -> bool:
+    """Return whether all nodes are torch's own, and so no custom Function's, and are safe in `free_graph`."""
+    return _REPEATABLE.issuperset(map(type, nodes))
 
 
 def hooks_registered() -> int:

@@ -21,7 +21,7 @@ from whynan.torch_internals.engine import (
     ACCUMULATOR,
     EngineCall,
     Gradients,
-    are_built_in,
+    can_run_twice,
     has_gradient_hooks,
     is_observed,
 )
@@ -84,7 +84,7 @@ def _leaves_if_unseen(tracer: Tracer, backward: Backward, call: EngineCall) -> l
         del nodes[node]
     is_unseen = (
         all(root.grad_fn is not None for root in call.roots)
-        and are_built_in(nodes)
+        and can_run_twice(nodes)
         and all(_is_ordinary(leaf) and leaf.requires_grad and not has_gradient_hooks(leaf) for leaf in leaves)
         and _were_made_after(quiet_since, nodes)
     )
