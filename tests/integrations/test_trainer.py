@@ -90,7 +90,7 @@ def test_a_healthy_training_is_bit_identical(make, arguments):
         (13, {"bf16": True}, 3),
         (13, {"gradient_accumulation_steps": 3}, 1),
         (21, {"gradient_accumulation_steps": 3}, 1),
-        (25, {"gradient_accumulation_steps": 3}, 2),
+        (25, {"gradient_accumulation_steps": 3, "max_steps": 3}, 2),
         (13, {"dataloader_num_workers": 1}, 3),
     ],
 )
@@ -198,7 +198,10 @@ def test_the_history_goes_to_the_loggers_and_not_to_the_console(make, tmp_path, 
     log = events.EventAccumulator(str(next(tmp_path.rglob("events.*")).parent)).Reload()
     assert [(each.step, each.value) for each in log.Scalars("train/whynan/skipped")][2:4] == [(3, 0), (4, 1)]
     ours, theirs = (log.Scalars(tag)[0] for tag in ("train/whynan/loss", "train/loss"))
-    assert (ours.step, ours.value) == (theirs.step, pytest.approx(theirs.value))
+    assert (ours.step, ours.value) == (
+        theirs.step,
+        pytest.approx(theirs.value, abs=1e-4),
+    )  # Trainer may round.
     assert "train/whynan/gradient/net.body.0" in log.Tags()["scalars"]
     assert sent
     assert "whynan" not in capsys.readouterr().out

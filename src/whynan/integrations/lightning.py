@@ -26,7 +26,7 @@ _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
 def _package() -> Any:
-    """Return the Lightning in use. The two are copies of each other, and accept each other's callbacks."""
+    """Return the Lightning that is imported, or else one that is installed. The two are copies."""
     imported = [name for name in _PACKAGES if name in sys.modules]
     installed = [name for name in _PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
     if not installed:

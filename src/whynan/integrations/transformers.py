@@ -8,6 +8,7 @@ import functools
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any, cast
 
 import torch
@@ -57,7 +58,8 @@ class WatchCallback(Callback, TrainerCallback):
             (trainer, "training_step", methods.train),
             (optimizer, "step", methods.update),
         ):
-            self._until_detached(shadowed(owner, name, methods.around(getattr(owner, name), replacement)))
+            method = MethodType(methods.around(getattr(owner, name), replacement), owner)
+            self._until_detached(shadowed(owner, name, method))
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._watcher is not None:
@@ -125,10 +127,13 @@ class _TrainerMethods:
         """Whether an exception has ended the current step, and it is being skipped."""
 
     def around(self, original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
-        """Return a method that calls `replacement`, except in a replay, and detaches if that raises."""
+        """Return a method that calls `replacement`, except in a replay, and detaches if that raises.
+
+        It must be bound to its object: after an interrupt, a new scheduler finds it and takes it apart.
+        """
 
         @functools.wraps(original)  # a scheduler looks for its own mark on `optimizer.step`
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(owner: object, /, *args: Any, **kwargs: Any) -> Any:
             if self._watcher.state is State.REPLAYING:
                 return original(*args, **kwargs)
             try:

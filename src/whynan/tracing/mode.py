@@ -203,6 +203,7 @@ def trace_this_thread(tracer: Tracer) -> Iterator[TracedThread]:
         outer.nodes.tag_newest()
         outer.remove()
         mode.scope, mode.backward = outer.scope, outer.backward
+    tracer.witnesses.latest()  # The tracer's own hooks are older than any graph that it sees.
     mode.push()
     try:
         yield mode
