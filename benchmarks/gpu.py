@@ -95,7 +95,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=WORKLOADS)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
     if missing := [name for name in NEEDS if not importlib.util.find_spec(name)]:
         parser.error(f"install these first: {' '.join(missing)}")

@@ -22,6 +22,7 @@ MAX_ANCESTORS = 96
 MAX_DEPTH = 16
 MAX_LOOKUPS = 4
 ALWAYS_KEPT_DEPTH = 4
+LARGE_BYTES = 1 << 20
 DeferredCall = tuple[Any, ...]
 """A function that makes a call, and its arguments."""
 
@@ -35,7 +36,9 @@ class Tape:
         self._backward_ops: deque[tuple[DeferredCall, int]] = deque()
         self._backward_size = 0
         self.size = 0
-        self._largest = 0
+        self._small = self.overhead + LARGE_BYTES
+        self._largest = self._latest_large = self._spent = 0
+        """`_spent` is the clock of the latest large call that came before the end of a backward pass."""
         self.lookups: deque[tuple[Site, Tensor]] = deque(maxlen=MAX_LOOKUPS)
         """The sites and the indices of embeddings that have left the tape. A deep model begins with them."""
 
@@ -64,17 +67,25 @@ class Tape:
     def end_pass(self) -> None:
         self.size -= self._backward_size
         self._backward_ops, self._backward_size = deque(), 0
+        self._spent = self._latest_large
+
+    def release_spent(self) -> None:
+        """Let go of the large results of finished passes, so that a new forward pass reuses their memory."""
+        if self._spent:
+            spent = itertools.takewhile(lambda call: call.site.clock <= self._spent, tuple(self.calls))
+            self.trim(self.size - sum(call.size for call in spent))
+            self._spent = 0
 
     def add(self, call: Call) -> None:
         self.calls.append(call)
         self.size += call.size
-        if call.size > self._largest:
-            self._largest = call.size
+        if call.size > self._small:
+            self._largest, self._latest_large = max(self._largest, call.size), call.site.clock
         if self.size > self.budget:
             self.trim(self.budget)
 
     def take_largest(self) -> int:
-        """Return the size of the largest call since this was last asked."""
+        """Return the size of the largest call since this was last asked, or 0 if none was large."""
         largest, self._largest = self._largest, 0
         return largest
 

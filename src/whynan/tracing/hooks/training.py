@@ -137,6 +137,8 @@ def _enter_model(thread: TracedThread, module: nn.Module, arguments: Any) -> _Mo
         real = (tensor for tensor in tensors_in(arguments) if readable(tensor) is not None)
         inputs = [tensor for tensor in real if not tensor.is_nested and tensor.dim()]
         # An input that has a history is that of a loss, or of the second half of a model.
+        if all(tensor.grad_fn is None for tensor in inputs):
+            tracer.tape.release_spent()
         if inputs and inputs[0].grad_fn is None and not _may_be_time_major(module):
             tracer.batches.register(inputs[0], Batch(len(inputs[0])))
     tracer.observer.before_model()
