@@ -17,12 +17,12 @@ from multiprocessing.connection import Connection
 import devices
 import torch
 from timing import timed
-from workloads import WORKLOADS
+from workloads import WORKLOADS, distilgpt2
 
 import whynan
 from whynan.recording.track import BURST_STEPS, EVERY
 
-MAKERS = {make.__name__: make for make in WORKLOADS}
+MAKERS = {make.__name__: make for make in (*WORKLOADS, distilgpt2)}
 WAYS: dict[str, Callable[[], contextlib.AbstractContextManager[object]]] = {
     "plain": contextlib.nullcontext,
     "detect_anomaly": torch.autograd.detect_anomaly,
@@ -65,9 +65,9 @@ def one_round(name: str, device: str) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", metavar="|".join(MAKERS), default=list(MAKERS))
+    parser.add_argument("workloads", nargs="*", metavar="|".join(MAKERS), default=list(MAKERS)[:-1])
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     print(f"torch {torch.__version__} on {options.device}; time over plain torch's: median (least to most)")
     for name in options.workloads:

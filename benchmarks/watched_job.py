@@ -19,10 +19,11 @@ import resource
 import subprocess
 import sys
 
+import devices
 import torch
 from timing import now, ratios
 from torch import nn
-from workloads import WORKLOADS, Workload
+from workloads import WORKLOADS, Workload, distilgpt2
 
 
 def mlp() -> Workload:
@@ -30,15 +31,6 @@ def mlp() -> Workload:
     model = nn.Sequential(*layers)
     batch = torch.randn(64, 64), torch.randint(10, (64,))
     return Workload(model, torch.optim.Adam(model.parameters(), lr=1e-5), batch)
-
-
-def distilgpt2() -> Workload:
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
-    model.register_forward_hook(lambda module, args, output: output.logits)
-    tokens = torch.randint(model.config.vocab_size, (2, 65))
-    return Workload(model, torch.optim.AdamW(model.parameters(), lr=5e-5), (tokens[:, :-1], tokens[:, 1:]))
 
 
 MAKERS = {make.__name__: make for make in (*WORKLOADS, mlp, distilgpt2)}
@@ -50,7 +42,7 @@ def job(name: str, way: str, device: str) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     workload, steps = MAKERS[name](), 320 if name == "mlp" else 16
-    workload.model.to(device)
+    workload.model.to(devices.load(device))
     batch = workload.batch[0].to(device), workload.batch[1].to(device)
     for _ in sys.stdin:
         batches = itertools.repeat(batch, steps)

@@ -8,6 +8,7 @@ result whose sum is not finite, goes to `values.all_finite`, which has the last 
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -162,12 +163,14 @@ class TracingMode(TracedThread):
         """Scan a plain op's result, pass labels on if anything is bad, and put the call on the tape."""
         tracer = self.tracer
         try:
-            if site.op.keeps_finite and tracer.labels.vouches_for(args):
-                kept, size, finite = result.data, size_of([result]), True
-            elif type(result) is Tensor and result.is_cpu and result.dtype in CHECKED:
+            if type(result) is Tensor and result.dtype in CHECKED:
                 try:
-                    kept, size, total = result.data, result.nbytes, _sum(result).item()
-                    finite = total - total == 0 or all_finite([kept])
+                    kept, size = result.data, result.nbytes
+                    if site.op.keeps_finite and tracer.labels.vouches_for(args):
+                        finite = True
+                    else:
+                        total = _sum(result).item() if result.is_cpu else math.nan
+                        finite = total - total == 0 or all_finite([kept])
                 except faults.ours(RuntimeError):  # It is not a dense tensor.
                     kept, size, finite = _scan(site.op, result)
             else:
@@ -203,7 +206,7 @@ def trace_this_thread(tracer: Tracer) -> Iterator[TracedThread]:
         outer.nodes.tag_newest()
         outer.remove()
         mode.scope, mode.backward = outer.scope, outer.backward
-    tracer.witnesses.latest()  # The tracer's own hooks are older than any graph that it sees.
+    tracer.witnesses.add_thread()
     mode.push()
     try:
         yield mode

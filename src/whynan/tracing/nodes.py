@@ -63,8 +63,13 @@ class NodeSites:
         self.newest: tuple[Any, Site, int] | None = None
         """The last result, its site, and the number of nodes made by then."""
         self.newest_origins: list[Origin] = []
-        self._number = -1
+        self._number, self._counted = -1, next_node_number()
         self._unreachable: dict[int, tuple[Site, ...]] = {}
+
+    def take_count(self) -> int:
+        """Return how many nodes this thread has made since this was last asked."""
+        before, self._counted = self._counted, next_node_number()
+        return self._counted - before
 
     def note(self, result: Any, site: Site) -> None:
         """Keep an op's result until it can be tagged.
@@ -99,7 +104,7 @@ class NodeSites:
             if node is None:
                 self._remember(number, site)
             else:
-                break_recursion(node, node_number(node))
+                break_recursion(node, number - 1)
                 metadata: Any = node.metadata
                 if metadata.setdefault(SITE, site) is site and self.newest_origins:
                     metadata[ORIGINS] = self.newest_origins

@@ -8,7 +8,7 @@ program's own pass runs under the tracer as if there had been no trial.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -27,19 +27,30 @@ from whynan.torch_internals.engine import (
 )
 from whynan.torch_internals.tensors import is_plain, readable
 from whynan.tracing.nodes import SITE
+from whynan.tracing.thread import TracedThread
 from whynan.tracing.tracer import Tracer
 from whynan.values import all_finite, storage_id
 
 TEMPORARIES = 3
 """A node's two gradients and its workspace are each taken to be as large as the largest result."""
+NEARLY_ALL = 0.9
+"""A pass that frees this share of the recent nodes leaves no graph, such as a GAN's, that needs the tape."""
 
 
-def run(tracer: Tracer, backward: Backward, call: EngineCall) -> Gradients | None:
+class _PassGraph(NamedTuple):
+    leaves: list[Tensor]
+    size: int
+
+
+def run(thread: TracedThread, backward: Backward, call: EngineCall) -> Gradients | None:
     """Do the pass and return what the engine would, or return None if it has to be traced."""
-    finish: Callable[[], Gradients] | None = None
+    tracer, finish, made = thread.tracer, None, thread.nodes.take_count()
     with tracer.own_work("try a backward pass untraced"):
-        if (leaves := _leaves_if_unseen(tracer, backward, call)) is not None:
-            finish = _try(tracer, backward, call, call.inputs or leaves)
+        if (graph := _graph_if_unseen(tracer, backward, call)) is not None:
+            finish = _try(tracer, backward, call, call.inputs or graph.leaves)
+            if finish and not call.keeps_graph and graph.size >= NEARLY_ALL * made:
+                tracer.tape.end_pass()
+                tracer.tape.release_spent()
     return finish() if finish else None  # The sum with an older gradient can overflow, so this is traced.
 
 
@@ -60,8 +71,8 @@ def _try(
     return accumulate or found.pop
 
 
-def _leaves_if_unseen(tracer: Tracer, backward: Backward, call: EngineCall) -> list[Tensor] | None:
-    """Return the leaves of the graph, or None if a trial could be seen or could take too much memory."""
+def _graph_if_unseen(tracer: Tracer, backward: Backward, call: EngineCall) -> _PassGraph | None:
+    """Return the pass's graph, or None if a trial could be seen or could take too much memory."""
     quiet_since, largest = tracer.witnesses.latest(), tracer.tape.take_largest()
     is_distributed = dist.is_available() and dist.is_initialized()  # DDP's hooks are in C++, and unseen.
     if (
@@ -86,9 +97,10 @@ def _leaves_if_unseen(tracer: Tracer, backward: Backward, call: EngineCall) -> l
         all(root.grad_fn is not None for root in call.roots)
         and can_run_twice(nodes)
         and all(_is_ordinary(leaf) and leaf.requires_grad and not has_gradient_hooks(leaf) for leaf in leaves)
-        and _were_made_after(quiet_since, nodes)
+        and _were_made_after(quiet_since, nodes, tracer)
     )
-    return leaves if is_unseen and _fits(tracer, call, nodes, leaves, largest) else None
+    fits = is_unseen and _fits(tracer, call, nodes, leaves, largest)
+    return _PassGraph(leaves, len(nodes)) if fits else None
 
 
 def _is_ordinary(tensor: Any) -> bool:
@@ -99,14 +111,13 @@ def _are_distinct_leaves(inputs: Sequence[Tensor]) -> bool:
     return len({id(each) for each in inputs if each.is_leaf}) == len(inputs)
 
 
-def _were_made_after(clock: int, numbers: dict[Any, int]) -> bool:
-    """Return whether all nodes are younger than `clock`. One with no site must be younger than one with."""
-    if (
-        SITE not in min(numbers, key=numbers.__getitem__).metadata
-        or max(numbers.values()) >= next_node_number()
-    ):
+def _were_made_after(clock: int, numbers: dict[Any, int], tracer: Tracer) -> bool:
+    """Return whether all nodes are younger than `clock`. Their numbers order those of one thread."""
+    oldest = min(numbers, key=numbers.__getitem__)
+    if SITE not in oldest.metadata or max(numbers.values()) >= next_node_number():
         return False
-    return not [node for node in numbers if (site := node.metadata.get(SITE)) and site.clock <= clock]
+    suspects = numbers if tracer.witnesses.threads > 1 else [oldest]
+    return all(site.clock > clock for node in suspects if (site := node.metadata.get(SITE)))
 
 
 def _fits(

@@ -56,7 +56,7 @@ class TrainingTracking(Listener):
 
     def stand_in_for_backward(self, backward: Backward, call: EngineCall) -> Gradients | None:
         thread = traced_thread()
-        return untraced_backward.run(thread.tracer, backward, call) if thread else None
+        return untraced_backward.run(thread, backward, call) if thread else None
 
     def backward_ended(self, backward: Backward, error: BaseException | None) -> None:
         if (thread := traced_thread()) and (ended := thread.passes.get(backward)):
