@@ -1,6 +1,7 @@
 """A backward pass may be tried untraced and then run again. No program can tell."""
 
 import contextlib
+import random
 import weakref
 
 import pytest
@@ -96,6 +97,12 @@ def saving_hooks(x, calls):
         return x * x
 
 
+def hook_on_a_saved_tensor(x, calls):
+    y = x * x
+    y.grad_fn._raw_saved_self.register_hooks(torch.detach, lambda saved: calls.append("unpack") or saved)
+    return y
+
+
 def retained(x, calls):
     (y := x * 2).retain_grad()
     calls.append(lambda: y.grad.tolist())
@@ -114,6 +121,7 @@ WITNESSES = [
     recomputed,
     reentrant,
     saving_hooks,
+    hook_on_a_saved_tensor,
     retained,
 ]
 
@@ -163,6 +171,28 @@ def shared_gradient():
     return a.grad, b.grad
 
 
+def gradient_and_its_view():
+    a, b, c = torch.ones(1, 4, requires_grad=True), leaf(1.0, 2.0, 3.0, 4.0), leaf(1.0, 2.0)
+    for _ in range(2):
+        (a + b.unsqueeze(0) + torch.cat([c, c * 2])).square().sum().backward()
+    return a.grad, b.grad, c.grad
+
+
+def seeded_by_a_gradient():
+    a, b = leaf(1.0, 2.0), leaf(3.0, 4.0)
+    a.exp().sum().backward()
+    (a + b * 2).backward(a.grad)
+    return a.grad, b.grad
+
+
+def retyped_meanwhile():
+    x = leaf(1.0, 2.0)
+    loss = (x * 2).sum()
+    x.data = x.data.double()
+    (loss + (x * 3).sum()).backward()
+    return x.grad
+
+
 def accumulated():
     x = leaf(1.0, 2.0)
     loss = x.exp().sum()
@@ -209,10 +239,55 @@ def frozen_meanwhile():
 
 @pytest.mark.parametrize(
     "program",
-    [shared_gradient, accumulated, chosen_inputs, several_roots, returned, layouts, frozen_meanwhile],
+    [
+        shared_gradient,
+        gradient_and_its_view,
+        seeded_by_a_gradient,
+        retyped_meanwhile,
+        accumulated,
+        chosen_inputs,
+        several_roots,
+        returned,
+        layouts,
+        frozen_meanwhile,
+    ],
 )
 def test_the_gradients_are_those_of_plain_torch(program):
     assert_unchanged(lambda: (warm_up(), program())[1])
+
+
+COMBINATIONS = [
+    lambda a, b: a + b,
+    lambda a, b: a - b.flip(0),
+    lambda a, b: a * b,
+    lambda a, b: (a.view(1, 4) + b).squeeze(0),
+    lambda a, b: (a.view(2, 2).t() + b.view(2, 2)).reshape(4),
+    lambda a, b: torch.cat([a[:2], b[2:]]),
+    lambda a, b: torch.stack([a, b]).sum(0),
+    lambda a, b: torch.cat([a, b])[2:6],
+    lambda a, b: a.clone().add_(b),
+    lambda a, b: a + b.sum(),
+]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_graphs_share_and_accumulate_gradients_as_in_plain_torch(seed):
+    def program():
+        chooser, results = random.Random(seed), []
+        for _ in range(25):
+            leaves = [
+                torch.rand(shape, requires_grad=True) for shape in chooser.choices([4, (1, 4), (2, 2)], k=4)
+            ]
+            for _ in range(2):
+                values = [each if each.dim() == 1 else each.view(4) for each in leaves]
+                while len(values) > 1:
+                    chooser.shuffle(values)
+                    values.append(chooser.choice(COMBINATIONS)(values.pop(), values.pop()))
+                values[0].sin().sum().backward()
+                results.append([each.grad.mul_(0.5).clone() for each in leaves])
+        return results
+
+    assert_unchanged(program)
 
 
 def test_an_unused_input_is_still_an_error():

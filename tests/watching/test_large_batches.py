@@ -58,3 +58,17 @@ def test_a_first_write_in_the_failing_step_is_owned_up_to():
     finding = finding_of(lambda x, number: (x.add_(0.5) if number >= 5 else x).log())
     assert (finding.origin, finding.unexplained) == (None, "not-replayed")
     assert "kept no copy" in finding.explanation
+
+
+def test_a_write_to_one_element_is_noticed_in_the_first_steps():
+    def step(x, number):
+        x.data[1, 1].log_()
+        return x
+
+    assert finding_of(step).origin.op == "log"
+
+
+def test_a_bad_value_in_a_batch_that_was_not_copied_is_hedged():
+    with pytest.raises(whynan.NonFiniteError) as caught:
+        watched(lambda x, number: x, (x.sqrt() for x in batches(bad_step=5)))
+    assert caught.value.finding.cause == "bad-input" and "kept no copy" in caught.value.finding.explanation

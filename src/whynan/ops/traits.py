@@ -25,6 +25,8 @@ class Op:
         self.name = name = schema.name.removeprefix("_foreach_").removesuffix("_")
         # Another library's operator may share a name with one of aten's and do something else.
         self.spec = spec = spec_for(name) if schema.namespace in ("aten", "prims", "") else unknown_op(name)
+        self.is_custom = schema.namespace not in ("aten", "prim", "profiler", "")
+        """Whether it is another library's, which may put hooks of its own on the graph."""
         self.in_place = schema.name.endswith("_") and bool(schema.written)
         self.per_tensor = "_foreach_" in schema.name or (name.startswith("_fused_") and self.in_place)
         """Whether it is a foreach or fused optimizer op, which works on each tensor of its lists apart."""

@@ -97,6 +97,12 @@ def _source(tensors: Sequence[Tensor], gradients: list[Gradients]) -> Tensor:
     return source
 
 
+def are_current(accumulators: Sequence[Any]) -> bool:
+    """Return False if a leaf has got another accumulator since, as it does with a new dtype or device."""
+    node: Any = _source([each.variable for each in accumulators], []).grad_fn
+    return [following for following, _ in node.next_functions if following] == list(accumulators)
+
+
 def can_run_twice(nodes: Iterable[Any]) -> bool:
     """Return whether all nodes are torch's own, and so no custom Function's, and are safe in `free_graph`."""
     return _REPEATABLE.issuperset(map(type, nodes))

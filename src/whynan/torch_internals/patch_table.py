@@ -68,6 +68,8 @@ class Patch(enum.Enum):
         "Tie a custom Function's node to its line")
     RETAIN_GRAD = ("torch:Tensor", "retain_grad", When.TRACING,
         "Learn that a backward pass must not be run twice")
+    SAVED_HOOKS = ("torch._C._autograd:SavedTensor", "register_hooks", When.TRACING,
+        "The same, for hooks on one saved tensor")
     TENSOR_HOOK = ("torch:Tensor", "register_hook", When.TRACING,
         "Tie a hook that has no Python frame, such as `torch.log`, to the line that registers it")
     CTC_LOSS = ("torch:", "ctc_loss", When.TRACING,

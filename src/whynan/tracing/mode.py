@@ -86,7 +86,7 @@ class TracingMode(TracedThread):
                 site = self.formula_site(op, current_node(), tick())
             else:
                 site = self.site(op, frame)
-                if makes_nodes and saves_through_hooks():
+                if makes_nodes and (op.is_custom or saves_through_hooks()):
                     self.tracer.witnesses.note()
             if args and not getattr(args[0], "is_cpu", True):
                 if captures_a_graph():

@@ -132,8 +132,8 @@ class Tracer:
                 else ""
             )
             self.on_note(
-                f"a kernel's assert has stopped the device{at}, so nothing more is checked. No NaN or Inf "
-                "was seen to lead to it. An index that is out of range, such as a label, has this effect"
+                f"a kernel's assert has stopped the device{at}, so nothing more is checked. An index that "
+                "is out of range has this effect: a wrong label, or an index that was computed from a NaN"
             )
             self.close()
 

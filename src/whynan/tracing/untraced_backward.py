@@ -7,6 +7,7 @@ program's own pass runs under the tracer as if there had been no trial.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,11 +22,12 @@ from whynan.torch_internals.engine import (
     ACCUMULATOR,
     EngineCall,
     Gradients,
+    are_current,
     can_run_twice,
     has_gradient_hooks,
     is_observed,
 )
-from whynan.torch_internals.tensors import is_plain, readable
+from whynan.torch_internals.tensors import is_dense, is_plain, readable
 from whynan.tracing.nodes import SITE
 from whynan.tracing.thread import TracedThread
 from whynan.tracing.tracer import Tracer
@@ -59,7 +61,8 @@ def _try(
 ) -> Callable[[], Gradients] | None:
     try:
         found = [call.gradients(inputs)]
-        if not all_finite(found[0]):
+        # Whether autograd copies such gradients, or lets leaves share one, depends on the order of the pass.
+        if not all_finite(found[0]) or (backward.accumulates and _overlap([*call.seeds, *found[0]])):
             return None
     except faults.ours(Exception) as error:  # If it is the program's own, the traced pass raises it again.
         tracer.is_short_of_memory |= isinstance(error, torch.OutOfMemoryError)
@@ -98,6 +101,8 @@ def _graph_if_unseen(tracer: Tracer, backward: Backward, call: EngineCall) -> _P
         and can_run_twice(nodes)
         and all(_is_ordinary(leaf) and leaf.requires_grad and not has_gradient_hooks(leaf) for leaf in leaves)
         and _were_made_after(quiet_since, nodes, tracer)
+        and are_current(accumulators)
+        and not _overlap([*call.seeds, *(leaf.grad for leaf in leaves)])
     )
     fits = is_unseen and _fits(tracer, call, nodes, leaves, largest)
     return _PassGraph(leaves, len(nodes)) if fits else None
@@ -105,6 +110,16 @@ def _graph_if_unseen(tracer: Tracer, backward: Backward, call: EngineCall) -> _P
 
 def _is_ordinary(tensor: Any) -> bool:
     return is_plain(tensor) and readable(tensor) is tensor
+
+
+def _overlap(tensors: Iterable[Tensor | None]) -> bool:
+    """Return whether two of the tensors share memory. Autograd always copies one that is not dense."""
+    dense = (each for each in tensors if each is not None and _is_ordinary(each) and is_dense(each))
+    starts = ((storage_id(each), int(each.storage_offset()) * each.itemsize, each.nbytes) for each in dense)
+    return any(
+        storage == next_storage and start + size > next_start
+        for (storage, start, size), (next_storage, next_start, _) in itertools.pairwise(sorted(starts))
+    )
 
 
 def _are_distinct_leaves(inputs: Sequence[Tensor]) -> bool:

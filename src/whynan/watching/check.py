@@ -386,6 +386,7 @@ class StepCheck(Listener):
             scaler=step.scaler,
             bad_weights=bad_weights,
             has_lost_weights=bool(bad_weights),
+            shares_its_batch=self._run.large_batches.is_shared,
             no_replay_reason=LOST_BATCH if self._run.large_batches.is_lost() else None,
         )
 

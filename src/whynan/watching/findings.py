@@ -57,6 +57,11 @@ def _older_than_the_step(finding: Finding, subject: Subject, failure: Failure) -
             floats(given.tensor),
             "It came in with the batch, so no line of the step is to blame.",
         )
+        if failure.shares_its_batch:
+            explanation = (
+                "It came in with the batch, unless the step wrote it there through NumPy or .data. "
+                "The batch is large, so whynan had kept no copy of it."
+            )
         if is_unsure := not given.indices and failure.micro_batches[0].turn is not None:
             explanation = "The replay was given this value and did not see it made, so whynan blames no line."
         return dataclasses.replace(

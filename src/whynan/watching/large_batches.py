@@ -26,16 +26,17 @@ class _Mark(NamedTuple):
 
     tensor: Tensor
     version: int | None
+    elements: int
     sample: Tensor
 
     @classmethod
-    def of(cls, tensor: Tensor) -> _Mark:
-        return cls(tensor, version(tensor), _sample_of(tensor).clone())
+    def of(cls, tensor: Tensor, count: int) -> _Mark:
+        return cls(tensor, version(tensor), count, _sample_of(tensor, count).clone())
 
     def has_changed(self) -> bool:
         if version(self.tensor) != self.version or not is_mapped(self.tensor):
             return True
-        return not torch.equal(_sample_of(self.tensor), self.sample)
+        return not torch.equal(_sample_of(self.tensor, self.elements), self.sample)
 
 
 class LargeBatches:
@@ -55,18 +56,24 @@ class LargeBatches:
         """Return a batch that will stay as `batch` is now."""
         return batch_copies.keep(batch, None if self._is_written_to else self._shares)
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether this step has a tensor that is kept by reference."""
+        return self._steps > COPIED_STEPS and bool(self._marks)
+
     def is_lost(self) -> bool:
         """Return whether this step has changed a tensor that was kept by reference."""
-        return self._steps > COPIED_STEPS and any(mark.has_changed() for mark in self._marks)
+        return self.is_shared and any(mark.has_changed() for mark in self._marks)
 
     def _shares(self, tensor: Tensor) -> bool:
         is_ordinary = type(tensor) is Tensor and tensor.is_cpu and readable(tensor) is tensor
         if not is_ordinary or tensor.nbytes < MIN_BYTES or tensor.requires_grad or not is_dense(tensor):
             return False
-        self._marks.append(_Mark.of(tensor))
-        return self._steps > COPIED_STEPS
+        is_trusted = self._steps > COPIED_STEPS
+        self._marks.append(_Mark.of(tensor, SAMPLED_ELEMENTS if is_trusted else tensor.numel()))
+        return is_trusted
 
 
-def _sample_of(tensor: Tensor) -> Tensor:
+def _sample_of(tensor: Tensor, count: int) -> Tensor:
     """Return the bytes of some elements. Unlike the elements, they equal themselves if there is a NaN."""
-    return spread_sample(tensor, SAMPLED_ELEMENTS).contiguous().view(torch.uint8)
+    return spread_sample(tensor, count).contiguous().view(torch.uint8)

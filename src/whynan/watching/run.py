@@ -66,8 +66,8 @@ class WatchedRun:
         if self._idle == MAX_IDLE and not self.session.options.from_command_line:
             self.session.leave_unchecked(
                 "idle",
-                f"{MAX_IDLE} batches in a row, which came to no backward pass and no update that whynan "
-                "could see. The replay of a CUDA graph shows neither.",
+                f"{MAX_IDLE} batches in a row, which came to no call of `backward` or of an optimizer's "
+                "`step`. The replay of a CUDA graph makes neither, and nor does training by `autograd.grad`.",
             )
 
     @classmethod

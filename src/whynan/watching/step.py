@@ -58,6 +58,8 @@ class Failure:
     """This process's weights that have gone bad, or whose optimizer state has, since watching began."""
     has_lost_weights: bool = False
     """Whether any process has such weights, so that neither a replay nor a skip can help."""
+    shares_its_batch: bool = False
+    """Whether a large tensor of the batch was kept without a copy."""
     is_solitary: bool = False
     """Whether other ranks share the step and are not acting on this failure, so that it cannot be skipped."""
     is_given_up: bool = False

@@ -175,7 +175,8 @@ def _note_unwritten_weight(tracer: Tracer, model: nn.Module) -> None:
 
 def install(patches: Patches) -> None:
     patches.wrap(Patch.CUSTOM_NODE, _tag_custom_node)
-    patches.wrap(Patch.RETAIN_GRAD, _note_retained)
+    patches.wrap(Patch.RETAIN_GRAD, _note_witness)
+    patches.wrap(Patch.SAVED_HOOKS, _note_witness)
     patches.wrap(Patch.TENSOR_HOOK, _locate_hook)
 
 
@@ -199,9 +200,9 @@ def _locate_hook(thread: TracedThread, register_hook: Function, tensor: Any, hoo
 
 
 @while_tracing
-def _note_retained(thread: TracedThread, retain_grad: Function, tensor: Any) -> Any:
+def _note_witness(thread: TracedThread, register: Function, *args: Any, **kwargs: Any) -> Any:
     thread.tracer.witnesses.note()
-    return retain_grad(tensor)
+    return register(*args, **kwargs)
 
 
 @while_tracing
