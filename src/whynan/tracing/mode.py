@@ -148,7 +148,9 @@ class TracingMode(TracedThread):
                 else:
                     kept, size, finite = _scan(op, result)
                 if finite:
-                    deferred = (self._backward_call, op, current_node(), tick(), args, kwargs, kept)
+                    # Autograd copies a gradient that anything else refers to, so only aliases are kept.
+                    operands = tuple([arg.data if isinstance(arg, Tensor) else arg for arg in args])
+                    deferred = (self._backward_call, op, current_node(), tick(), operands, kwargs, kept)
                     tracer.tape.add_backward_op(deferred, size)
                     return result
         except faults.ours(Exception):  # The tensor is of an unusual kind, which `_record` can deal with.

@@ -43,7 +43,7 @@ class Tape:
         """The sites and the indices of embeddings that have left the tape. A deep model begins with them."""
 
     def add_backward_op(self, call: DeferredCall, size: int) -> None:
-        """Keep an op of a derivative's formula, with its live operands, until `end_pass` at the latest.
+        """Keep an op of a derivative's formula until `end_pass` at the latest.
 
         Only a few are kept. So they push little of the forward pass off the tape, and their memory is
         reused while it is still in the CPU's cache.
