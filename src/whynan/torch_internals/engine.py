@@ -99,8 +99,8 @@ def _source(tensors: Sequence[Tensor], gradients: list[Gradients]) -> Tensor:
 
 def are_current(accumulators: Sequence[Any]) -> bool:
     """Return False if a leaf has got another accumulator since, as it does with a new dtype or device."""
-    node: Any = _source([each.variable for each in accumulators], []).grad_fn
-    return [following for following, _ in node.next_functions if following] == list(accumulators)
+    source: Any = _source([each.variable for each in accumulators], [])  # On torch 2.9 it owns its node.
+    return [node for node, _ in source.grad_fn.next_functions if node] == list(accumulators)
 
 
 def can_run_twice(nodes: Iterable[Any]) -> bool:
