@@ -1,5 +1,7 @@
 """Running a function under `whynan.trace`. Tests mark the lines that they expect with comments."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -49,3 +51,12 @@ def related(finding):
 
 def leaf(*values, dtype=torch.float32):
     return torch.tensor(values, dtype=dtype, requires_grad=True)
+
+
+@contextlib.contextmanager
+def nan_in_fresh_memory():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)

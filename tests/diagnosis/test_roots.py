@@ -1,13 +1,11 @@
 """A finding names the thing at the root: a weight, a record, a caller, an earlier infinity."""
 
-import ctypes
-
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from traced_runs import diagnose, failure, leaf, mark, related
+from traced_runs import diagnose, failure, leaf, mark, nan_in_fresh_memory, related
 
 import whynan
 
@@ -59,8 +57,8 @@ def test_a_buffer_that_no_checkpoint_fills_is_named_and_not_zeroed():
             return x * self.rates
 
     def program():
-        rotary = Rotary()
-        ctypes.memset(rotary.rates.data_ptr(), 255, rotary.rates.nbytes)  # These leftovers are NaN.
+        with nan_in_fresh_memory():
+            rotary = Rotary()
         whynan.check(rotary(torch.ones(4)))
 
     finding = diagnose(program)

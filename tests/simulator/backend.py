@@ -54,6 +54,7 @@ def device_module():
         is_available=lambda: True,
         is_initialized=lambda: True,
         _initialized=True,
+        _lazy_init=lambda: None,
         _is_in_bad_fork=lambda: False,
         device_count=lambda: 1,
         current_device=lambda: 0,

@@ -4,7 +4,7 @@ import ctypes
 
 import pytest
 import torch
-from traced_runs import diagnose, failure, leaf, related
+from traced_runs import diagnose, failure, leaf, nan_in_fresh_memory, related
 
 import whynan
 
@@ -44,10 +44,7 @@ def test_a_kernels_finite_result_is_not_taken_for_garbage():
 
 def test_memory_that_nothing_writes_is_still_blamed():
     def program():
-        torch.use_deterministic_algorithms(True)  # This fills fresh memory with NaN.
-        try:
+        with nan_in_fresh_memory():
             whynan.check(torch.empty(3) * 2)  # origin
-        finally:
-            torch.use_deterministic_algorithms(False)
 
     assert diagnose(program).cause == "uninitialized"
