@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ def asserts_in_kernels(device: torch.device) -> bool:
     return device.type not in ("cpu", "mps", "meta")
 
 
-def is_device_assert(error: BaseException | None) -> bool:
+def is_device_assert(error: BaseException | None) -> TypeGuard[RuntimeError]:
     """Return whether this is the error that every call gives once a kernel's assert has failed."""
     return isinstance(error, RuntimeError) and "device-side assert" in str(error)
 

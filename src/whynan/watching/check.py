@@ -18,13 +18,13 @@ from whynan.reports.text import say
 from whynan.results.finding import Symptom
 from whynan.session.options import Options
 from whynan.symptoms import policy
-from whynan.torch_internals.devices import is_capturing, is_device_assert
+from whynan.torch_internals.devices import is_capturing
 from whynan.torch_internals.dispatch import untraced
 from whynan.torch_internals.samplers import Indices
 from whynan.values import all_finite
 from whynan.watching import batch_copies
-from whynan.watching.device_asserts import note_device_assert
 from whynan.watching.dropped_steps import DroppedSteps
+from whynan.watching.giving_up import give_up
 from whynan.watching.large_batches import LOST_BATCH
 from whynan.watching.run import WatchedRun
 from whynan.watching.snapshot import BufferCopies, RandomState, Rollback
@@ -55,12 +55,7 @@ def _own_work(
             with untraced(), self._session.recorder.lock:
                 return method(self, *args, **kwargs)
         except faults.ours(Exception) as error:
-            if self.stops_at(error):
-                return None
-            self.is_disabled = True
-            step = self._session.steps.finished
-            say(f"stopped watching at step {step}, after a fault of its own ({faults.describe(error)})")
-            self._session.unchecked["fault"] = f"The steps from {step} on, after a fault in whynan."
+            self.stop_at(error)
             return None
 
     return contained
@@ -75,7 +70,7 @@ class StepCheck(Listener):
         self.step = Step()
         self.buffers_before = BufferCopies()
         self.is_disabled = False
-        """It is set by a bug of its own. The ranks still vote then, or the others would wait for ever."""
+        """It is set by `stop_at`. The ranks still vote then, or the others would wait for ever."""
         self._training, self._run, self._options = training, run, options
         self._session, self._peers = run.session, run.peers
         self.dropped = DroppedSteps(run.session)
@@ -105,13 +100,10 @@ class StepCheck(Listener):
         self._rollback = None  # An update that raised has left its own.
         self._take_snapshot(batch, indices, turn)
 
-    def stops_at(self, error: BaseException | None) -> bool:
-        """Return whether an error says that the device has stopped. If so, say why and check no more."""
-        if has_stopped := is_device_assert(error):
-            self.is_disabled = True
-            with untraced():
-                note_device_assert(self._session, self.step.micro_batches)
-        return has_stopped
+    def stop_at(self, error: Exception) -> None:
+        """Check no more, after a bug of its own or an error which says that the device has stopped."""
+        self.is_disabled = True
+        give_up(self._session, error, self.step.micro_batches)
 
     @_own_work
     def _take_snapshot(self, batch: Any, indices: Indices, turn: object) -> None:

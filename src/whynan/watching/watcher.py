@@ -15,6 +15,7 @@ from whynan.session.options import Options
 from whynan.symptoms import policy
 from whynan.symptoms.detector import SymptomDetector, active_detector
 from whynan.torch_internals.compiling import inside_compiled_call, never_compiled
+from whynan.torch_internals.devices import is_device_assert
 from whynan.torch_internals.samplers import Indices
 from whynan.watching.check import StepCheck
 from whynan.watching.large_batches import LOST_BATCH
@@ -258,7 +259,8 @@ class Watcher:
 
     def abandon(self, error: BaseException | None, *, may_raise: bool) -> None:
         """End a micro-batch that was left by `break` or an exception, and say what was seen of it."""
-        self._check.stops_at(error)
+        if is_device_assert(error):
+            self._check.stop_at(error)
         failure = self._interrupt(error if policy.may_be_provoked(error) else None)
         if isinstance(error, NonFiniteError):  # A surrounding trace, or whynan.check, has said it all.
             self.session.add(error.findings)

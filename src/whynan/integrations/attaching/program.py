@@ -14,11 +14,9 @@ from whynan import faults
 from whynan.errors import NonFiniteError, hide_own_frames
 from whynan.frames import UserCode
 from whynan.loops.source import Loop, LoopFinder
-from whynan.reports.text import say
 from whynan.session.session import Session
-from whynan.torch_internals.devices import is_device_assert
 from whynan.torch_internals.samplers import Indices
-from whynan.watching.device_asserts import note_device_assert
+from whynan.watching.giving_up import give_up
 from whynan.weak_maps import WeakMap
 
 MAX_ITEMS = 8
@@ -55,12 +53,8 @@ class WatchedProgram:
             hide_own_frames(error)
             raise
         except faults.ours(Exception) as error:
-            self.is_broken, step = True, self.session.steps.finished
-            if is_device_assert(error):
-                note_device_assert(self.session)
-                return None
-            say(f"stopped watching at step {step}, after a fault of its own ({faults.describe(error)})")
-            self.session.unchecked["fault"] = f"The steps from {step} on, after a fault in whynan."
+            self.is_broken = True
+            give_up(self.session, error)
             return None
 
 

@@ -1,17 +1,31 @@
-"""What a watcher can still say once a kernel's assert has stopped the device."""
+"""What a watcher says when it can check no more: after a bug of its own, or once the device has stopped."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from whynan import faults
+from whynan.reports.text import say
 from whynan.session.session import Session
+from whynan.torch_internals.devices import is_device_assert
+from whynan.torch_internals.dispatch import untraced
 from whynan.watching.batch_copies import describe_bad_inputs
 from whynan.watching.findings import describe_batch, how_to_trace
 from whynan.watching.step import MicroBatch
 
 
-def note_device_assert(session: Session, micro_batches: Sequence[MicroBatch] = ()) -> None:
+def give_up(session: Session, error: Exception, micro_batches: Sequence[MicroBatch] = ()) -> None:
+    """Say why watching ends at `error`, and note what is therefore unchecked."""
+    if is_device_assert(error):
+        with untraced():
+            _note_device_assert(session, micro_batches)
+        return
+    step = session.steps.finished
+    say(f"stopped watching at step {step}, after a fault of its own ({faults.describe(error)})")
+    session.unchecked["fault"] = f"The steps from {step} on, after a fault in whynan."
+
+
+def _note_device_assert(session: Session, micro_batches: Sequence[MicroBatch]) -> None:
     """Say once in which step it happened, what is known of its batch, and how to find the line."""
     if "assert" in session.unchecked:
         return
