@@ -40,7 +40,7 @@ class OriginGraph:
             return cls()
         site = evidence.call.site
         # A second derivative may read nothing that the user's call made, so that call is no ancestor.
-        home = next((call for call in recent if call.site is site.home), None)
+        home = next((call for call in recent if call.site.clock == site.home.clock), None)
         forward_call = evidence.forward or _rebuilt_forward(evidence) or home
         calls = [_with_stand_ins(call, evidence) for call in calls_of(evidence, home, forward_call)]
         runnable = {node.site.clock: node for node in Graph.of(calls, evidence).nodes if node.is_runnable}

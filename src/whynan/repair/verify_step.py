@@ -35,7 +35,7 @@ from whynan.repair.safe_operands import (
 from whynan.repair.source import Change
 from whynan.repair.trial import Trial
 from whynan.torch_internals.autograd import nodes_behind
-from whynan.tracing.nodes import SITE
+from whynan.tracing.node_log import SITE
 from whynan.values import all_finite, storage_id
 
 MAX_BYTES = 128 << 20

@@ -70,6 +70,7 @@ class Remedies:
         if keys and keys not in self._combined:
             chosen = [self._chosen.get(finding.key, ChosenFix(finding)) for finding in findings]
             evidence = traced.flows[0].origin.evidence if traced.flows else None
+            tracer.node_log.tag_graph(traced.roots)
             self._combined[keys] = combine_fixes(chosen, traced.roots, tuple(tracer.tape.calls), evidence)
         pairs = zip(findings, self._combined.get(keys, ()), strict=True)
         return [dataclasses.replace(finding, fix=fix) for finding, fix in pairs]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -47,15 +48,25 @@ def break_recursion(node: Any, number: int) -> None:
 
 
 def nodes_behind(roots: Iterable[Any]) -> dict[Any, int]:
-    """Return every node of the graph behind tensors or gradient edges, each with its number."""
+    """Return every node of the graph behind tensors or gradient edges, each with its number.
+
+    Each node gets a Python object that lives as long as the graph. The garbage collector would run again
+    and again among them, and find nothing, so it waits for the walk to end.
+    """
     waiting: list[Any] = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
     found: dict[Any, int] = {None: 0}
-    while waiting:
-        if (node := waiting.pop()) not in found:
-            found[node] = number = node._sequence_nr()
-            break_recursion(node, number)
-            for following, _ in node.next_functions:
-                waiting.append(following)
+    was_collecting = gc.isenabled()
+    try:
+        gc.disable()
+        while waiting:
+            if (node := waiting.pop()) not in found:
+                found[node] = number = node._sequence_nr()
+                break_recursion(node, number)
+                for following, _ in node.next_functions:
+                    waiting.append(following)
+    finally:
+        if was_collecting:
+            gc.enable()
     del found[None]
     return found
 

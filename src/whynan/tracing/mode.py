@@ -99,7 +99,7 @@ class TracingMode(TracedThread):
                 return self._run_plain_op(site, args, kwargs, makes_nodes)
             if op.only_views and not self._labelled:
                 result = op.run(*args, **kwargs)
-                self.nodes.note(result, site)
+                self.nodes.note_simple(result, site)
                 return result
             return special_ops.run(self, site, args, kwargs)
         except faults.ours(RuntimeError, TypeError):
@@ -117,7 +117,7 @@ class TracingMode(TracedThread):
             self.tracer.note_bad_read(Call(site, args, kwargs, None))
             raise
         if makes_nodes:
-            self.nodes.note(result, site)
+            self.nodes.note_simple(result, site)
         self._record(site, args, kwargs, result)
         return result
 
@@ -208,7 +208,7 @@ def trace_this_thread(tracer: Tracer) -> Iterator[TracedThread]:
         outer.nodes.tag_newest()
         outer.remove()
         mode.scope, mode.backward = outer.scope, outer.backward
-    tracer.witnesses.add_thread()
+    tracer.witnesses.latest()  # The tracer's own hooks are older than any graph that it sees.
     mode.push()
     try:
         yield mode

@@ -19,7 +19,7 @@ from whynan.torch_internals.autograd import current_node
 from whynan.tracing import unwritten
 from whynan.tracing.elements import BadElements
 from whynan.tracing.labels import LabelStore, Share, uncovered
-from whynan.tracing.nodes import ORIGINS
+from whynan.tracing.node_log import ORIGINS
 from whynan.tracing.origins import Flow, Origin, OriginKind
 from whynan.tracing.python_values import Made, Provenance
 from whynan.tracing.thread import TracedThread
@@ -60,7 +60,7 @@ def from_op(
             origin.may_be_mask = call.op.name == "log" and _is_zeros_and_infinities(output)
             origin.callers = _callers(thread, call.site)
             if call.site.node is None and torch.is_grad_enabled():
-                thread.nodes.newest_origins.append(origin)
+                thread.nodes.note_origin(origin)
             thread.tracer.evidence.admit(origin, thread.backward, thread.tracer.own_work)
             shares.append((Flow.start(origin), mask))
     return shares

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import weakref
 from dataclasses import dataclass, field
 from types import FrameType
@@ -17,11 +18,10 @@ from whynan.graph.sites import Site
 from whynan.ops.traits import pseudo_op
 from whynan.torch_internals.autograd import ENGINE_CODE, break_recursion, next_node_number, node_number
 from whynan.torch_internals.tensors import base_of
+from whynan.tracing.node_log import ORIGINS, SITE, NodeLog, is_named_for
 from whynan.tracing.origins import Origin
+from whynan.tracing.witnesses import Witnesses
 
-SITE = "whynan_site"
-ORIGINS = "whynan_origins"
-"""The keys in a node's metadata: its forward op's site, and the bad values which that op made."""
 MAX_UNREACHABLE = 8192
 MAX_NODES_PER_OP = 4
 _CHECKPOINT_FILE = os.path.join("torch", "utils", "checkpoint.py")
@@ -59,10 +59,12 @@ class NodeSites:
     leaves the result in `newest`, and it is tagged when the next op or hook comes by.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, log: NodeLog, witnesses: Witnesses) -> None:
+        self.log = log if threading.current_thread() is threading.main_thread() else NodeLog()
+        self._witnesses: Witnesses | None = witnesses
         self.newest: tuple[Any, Site, int] | None = None
         """The last result, its site, and the number of nodes made by then."""
-        self.newest_origins: list[Origin] = []
+        self._newest_origins: list[Origin] = []
         self._number, self._counted = -1, next_node_number()
         self._unreachable: dict[int, tuple[Site, ...]] = {}
 
@@ -70,6 +72,19 @@ class NodeSites:
         """Return how many nodes this thread has made since this was last asked."""
         before, self._counted = self._counted, next_node_number()
         return self._counted - before
+
+    def note_simple(self, result: Any, site: Site) -> None:
+        """Note an op that has at most one node, which bears its name. It goes to the log if there is room."""
+        if self.log.room and (number := next_node_number()) == self._number + 1:
+            self.log.add(self._number, site)
+            self._number = number
+        else:
+            self.note(result, site)
+
+    def note_origin(self, origin: Origin) -> None:
+        """Add to the tag of the running op's node."""
+        if not self.log.add_origin(self._number - 1, origin):
+            self._newest_origins.append(origin)
 
     def note(self, result: Any, site: Site) -> None:
         """Keep an op's result until it can be tagged.
@@ -106,10 +121,13 @@ class NodeSites:
             else:
                 break_recursion(node, number - 1)
                 metadata: Any = node.metadata
-                if metadata.setdefault(SITE, site) is site and self.newest_origins:
-                    metadata[ORIGINS] = self.newest_origins
-        if self.newest_origins:
-            self.newest_origins = []
+                if metadata.setdefault(SITE, site) is site and self._newest_origins:
+                    metadata[ORIGINS] = self._newest_origins
+                if self._witnesses:
+                    self._witnesses.threads += 1
+                    self._witnesses = None
+        if self._newest_origins:
+            self._newest_origins = []
 
     def _remember(self, number: int, site: Site) -> None:
         # Under torch.func and DTensor the node hangs on a wrapper that the handler never sees.
@@ -133,7 +151,7 @@ class NodeSites:
             number = node_number(node)
             numbers = range(number + 1, number + MAX_NODES_PER_OP + 1)
             later = (each for at in numbers for each in self._unreachable.get(at, ()))
-            matching = (s for s in later if name.lower().startswith(s.op.name.replace("_", "")))
+            matching = (s for s in later if is_named_for(node, s))
             unknown = Site(pseudo_op(name.partition("Backward")[0]), None, 0, None, False, None, 0, 0, None)
             site = next(matching, unknown)
         break_recursion(node, node_number(node))

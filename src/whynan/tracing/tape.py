@@ -110,7 +110,7 @@ class Tape:
             self.size = 0
 
     def find(self, site: Site) -> Call | None:
-        return next((call for call in self._newest_first() if call.site is site), None)
+        return next((call for call in self._newest_first() if call.site.clock == site.clock), None)
 
     def first_part(self, site: Site) -> Call | None:
         """Return the first of the calls that the running expression has made so far."""

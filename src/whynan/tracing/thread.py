@@ -19,7 +19,8 @@ from whynan.torch_internals.autograd import ENGINE_CODE, current_node
 from whynan.torch_internals.dispatch import Mode, innermost_mode, is_exporting, is_redispatching, recover_mode
 from whynan.torch_internals.entry_points import optimizer_depth
 from whynan.torch_internals.patching import Function, Wrap
-from whynan.tracing.nodes import SITE, NodeSites, TracedBackward
+from whynan.tracing.node_log import SITE
+from whynan.tracing.nodes import NodeSites, TracedBackward
 from whynan.tracing.origins import Origin
 from whynan.tracing.tracer import Tracer, tick
 from whynan.weak_maps import WeakMap
@@ -33,7 +34,7 @@ class TracedThread(Mode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tracer = tracer
-        self.nodes = NodeSites()
+        self.nodes = NodeSites(tracer.node_log, tracer.witnesses)
         self.scope: Scope | None = None
         """The innermost module that is running."""
         self.backward: TracedBackward | None = None

@@ -20,6 +20,7 @@ from whynan.tracing.called_models import CalledModels
 from whynan.tracing.evidence_store import EvidenceStore
 from whynan.tracing.labels import LabelStore
 from whynan.tracing.names import TensorNames
+from whynan.tracing.node_log import NodeLog
 from whynan.tracing.observer import Exporter, Observer
 from whynan.tracing.python_values import PythonValues
 from whynan.tracing.round_trips import RoundTrips
@@ -70,6 +71,7 @@ class Tracer:
 
         self.labels: LabelStore = outer.labels if outer else LabelStore()
         self.witnesses: Witnesses = outer.witnesses if outer else Witnesses(tick)
+        self.node_log: NodeLog = outer.node_log if outer else NodeLog()
         self.tape = Tape(capture.budget // 2)
         self.evidence = EvidenceStore(self.tape, self.labels, capture.budget // 2)
         self.batches = DeliveredBatches()

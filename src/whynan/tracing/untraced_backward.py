@@ -8,7 +8,7 @@ program's own pass runs under the tracer as if there had been no trial.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ from whynan.torch_internals.engine import (
     is_observed,
 )
 from whynan.torch_internals.tensors import is_dense, is_plain, readable
-from whynan.tracing.nodes import SITE
+from whynan.tracing.node_log import SITE
 from whynan.tracing.thread import TracedThread
 from whynan.tracing.tracer import Tracer
 from whynan.values import all_finite, storage_id
@@ -41,18 +41,24 @@ NEARLY_ALL = 0.9
 
 class _PassGraph(NamedTuple):
     leaves: list[Tensor]
-    size: int
+    numbers: Collection[int]
+    """Those of its nodes."""
 
 
 def run(thread: TracedThread, backward: Backward, call: EngineCall) -> Gradients | None:
     """Do the pass and return what the engine would, or return None if it has to be traced."""
     tracer, finish, made = thread.tracer, None, thread.nodes.take_count()
     with tracer.own_work("try a backward pass untraced"):
+        thread.nodes.log.room = 0
         if (graph := _graph_if_unseen(tracer, backward, call)) is not None:
             finish = _try(tracer, backward, call, call.inputs or graph.leaves)
-            if finish and not call.keeps_graph and graph.size >= NEARLY_ALL * made:
+            if finish and not call.keeps_graph and len(graph.numbers) >= NEARLY_ALL * made:
                 tracer.tape.end_pass()
                 tracer.tape.release_spent()
+                if not call.inputs and thread.nodes.log is tracer.node_log:
+                    tracer.node_log.restart(graph.numbers)
+        if not finish:
+            tracer.node_log.tag_graph(call.roots)
     return finish() if finish else None  # The sum with an older gradient can overflow, so this is traced.
 
 
@@ -105,7 +111,7 @@ def _graph_if_unseen(tracer: Tracer, backward: Backward, call: EngineCall) -> _P
         and not _overlap([*call.seeds, *(leaf.grad for leaf in leaves)])
     )
     fits = is_unseen and _fits(tracer, call, nodes, leaves, largest)
-    return _PassGraph(leaves, len(nodes)) if fits else None
+    return _PassGraph(leaves, nodes.values()) if fits else None
 
 
 def _is_ordinary(tensor: Any) -> bool:
@@ -129,9 +135,11 @@ def _are_distinct_leaves(inputs: Sequence[Tensor]) -> bool:
 def _were_made_after(clock: int, numbers: dict[Any, int], tracer: Tracer) -> bool:
     """Return whether all nodes are younger than `clock`. Their numbers order those of one thread."""
     oldest = min(numbers, key=numbers.__getitem__)
+    suspects = numbers if tracer.witnesses.threads > 1 else [oldest]
+    for node in suspects:
+        tracer.node_log.tag(node, numbers[node])
     if SITE not in oldest.metadata or max(numbers.values()) >= next_node_number():
         return False
-    suspects = numbers if tracer.witnesses.threads > 1 else [oldest]
     return all(site.clock > clock for node in suspects if (site := node.metadata.get(SITE)))
 
 

@@ -17,11 +17,7 @@ class Witnesses:
     def __init__(self, tick: Callable[[], int]) -> None:
         self._tick, self._clock, self._hooks = tick, tick(), hooks_registered()
         self.threads = 0
-        """How many have been traced."""
-
-    def add_thread(self) -> None:
-        self.threads += 1
-        self.latest()  # The tracer's own hooks are older than any graph that it sees.
+        """How many have made nodes."""
 
     def note(self) -> None:
         self._clock = self._tick()

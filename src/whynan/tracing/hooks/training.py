@@ -24,7 +24,8 @@ from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Function, Patches
 from whynan.torch_internals.tensors import readable
 from whynan.tracing import unscanned_updates, untraced_backward
-from whynan.tracing.nodes import SITE, TracedBackward
+from whynan.tracing.node_log import SITE
+from whynan.tracing.nodes import TracedBackward
 from whynan.tracing.samples import Batch
 from whynan.tracing.thread import TracedThread, traced_thread, while_tracing
 from whynan.tracing.tracer import Tracer, tick
