@@ -19,6 +19,8 @@ class NonFiniteError(RuntimeError):
     """
 
     __module__ = "whynan"
+    inputs: tuple[Any, ...] | None = None
+    """From `probe`, the arguments that give `finding`."""
     was_printed = False
     """True in a job of several ranks: one has printed the report, and the message only points to it."""
 

@@ -61,7 +61,7 @@ class _Version:
             with warnings.catch_warnings(action="ignore"):
                 try:
                     module = compile("".join(self.lines), code.co_filename, "exec", dont_inherit=True)
-                    self.compiled = list(_with_nested(module))
+                    self.compiled = list(with_nested(module))
                 except (SyntaxError, ValueError, RecursionError):
                     self.compiled = []
         return any(each == code or _differs_only_in_asserts(each, code) for each in self.compiled)
@@ -74,6 +74,7 @@ _verdicts: dict[int, tuple[CodeType, list[str] | None]] = {}
 """By the `id` of a code object, that object and its file's text."""
 _quoted: dict[str, list[str] | None] = {}
 """For each file, the text that was last found to be right for some of its code."""
+_edited: list[tuple[str, Sequence[str]]] = []
 _module_files: set[str] = set()
 
 
@@ -83,6 +84,8 @@ def source_lines(file: str, code: CodeType | None = None) -> Sequence[str] | Non
     Without `code`, return the text that the latest call with one returned. Code that never had a file, as
     from `exec` of a string, has no lines.
     """
+    if code is None and (edited := dict(_edited).get(file)):
+        return edited
     if code is None and _quoted.get(file):
         return _quoted[file]
     if code is not None and id(code) in _verdicts:
@@ -96,13 +99,25 @@ def source_lines(file: str, code: CodeType | None = None) -> Sequence[str] | Non
         if len(_verdicts) >= MAX_VERDICTS:
             _verdicts.clear()
         _verdicts[id(code)] = code, lines
-        _quoted[file] = lines or _quoted.get(file)
+        if file not in dict(_edited):
+            _quoted[file] = lines or _quoted.get(file)
     return lines
 
 
 def declare_source(code: CodeType, lines: Sequence[str]) -> None:
     """Record that `code`, which whynan has compiled from a part of a file, has these lines as its file's."""
-    _verdicts.update((id(each), (each, list(lines))) for each in _with_nested(code))
+    _verdicts.update((id(each), (each, list(lines))) for each in with_nested(code))
+
+
+@contextlib.contextmanager
+def quoted_as(module: CodeType, lines: Sequence[str]) -> Iterator[None]:
+    """For the length of a block, take `lines`, which `module` was compiled from, as the text of its file."""
+    declare_source(module, lines)
+    _edited.append((module.co_filename, lines))
+    try:
+        yield
+    finally:
+        _edited.pop()
 
 
 def _choose(file: str, code: CodeType | None) -> list[str] | None:
@@ -163,18 +178,18 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
+def with_nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
+            yield from with_nested(constant)
 
 
 def _differs_only_in_asserts(plain: CodeType, ran: CodeType) -> bool:
     """Return whether `ran` may be `plain` as pytest rewrites it, with the same names, numbers and lines."""
     if (plain.co_qualname, plain.co_firstlineno) != (ran.co_qualname, ran.co_firstlineno):
         return False
-    if not any("@pytest_ar" in each.co_names for each in _with_nested(ran)):
+    if not any("@pytest_ar" in each.co_names for each in with_nested(ran)):
         return False
     numbers = [{c for c in each.co_consts if type(c) in (int, float)} for each in (plain, ran)]
     lines = [{line for *_, line in each.co_lines()} for each in (plain, ran)]

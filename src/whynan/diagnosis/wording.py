@@ -86,8 +86,8 @@ def _called(site: Site) -> str | None:
     if not site.direct and (scope := scope_of(site)) and scope.kind.__module__.startswith("torch.nn."):
         return scope.kind.__name__
     syntax = syntax_at(site)
-    # A custom Function is called as `Name.apply`, and its op has the better name.
-    return None if syntax is None or syntax.written == "apply" else syntax.written
+    # A custom Function is called as `Name.apply`, and its op has the better name. So has one that is probed.
+    return None if syntax is None or syntax.written in ("apply", "probe") else syntax.written
 
 
 def called_spec(site: Site) -> OpSpec:

@@ -179,6 +179,8 @@ class OpSpec:
     singularity: Singularity | None = None
     spectrum: Spectrum | None = None
     known_failure: KnownFailure | None = None
+    needs_full_rank: bool = False
+    """It fails on a singular matrix."""
     safe_form: SafeForm | None = None
     total: bool = False
     """Away from `poles` and inside `domain`, only overflow can make its result non-finite."""

@@ -69,16 +69,23 @@ def _repeat_key(finding: Finding) -> tuple[object, ...]:
     fault: object = "any overflow" if finding.cause in ("overflow", "divergence") else finding.key
     if finding.cause == "infinite-constant" and finding.origin and masks:
         fault = (finding.origin.file, finding.origin.line, masks)
-    return (fault, finding.phase, finding.symptom)
+    return (fault, finding.phase, finding.symptom, finding.failing_input and finding.failing_input.text)
 
 
 def _blocks(finding: Finding) -> list[Iterator[Line]]:
-    return [_heading(finding), _origin(finding), _reasons(finding), _fix(finding.fix), _notes(finding)]
+    return [
+        _heading(finding),
+        _origin(finding),
+        _reasons(finding),
+        _fix(finding.fix),
+        _test(finding),
+        _notes(finding),
+    ]
 
 
 def _repeats(findings: list[Finding], home: Place | None) -> Iterator[Line]:
     origins = ((finding.headline, finding.origin) for finding in findings if finding.origin)
-    return _labelled(
+    return labelled(
         "Later", *(f"{_locate(origin, home)}{_module(origin)}: {text}" for text, origin in origins)
     )
 
@@ -198,10 +205,12 @@ def _reasons(finding: Finding) -> Iterator[Line]:
     float64 = (
         "" if finding.cause == "overflow" and finding.float64_avoids else FLOAT64[finding.float64_avoids]
     )
-    yield from _labelled("Why", f"{finding.explanation} {float64}".strip())
+    if finding.failing_input:
+        yield from labelled("Input", finding.failing_input.text)
+    yield from labelled("Why", f"{finding.explanation} {float64}".strip())
     if divergence := finding.divergence:
-        yield from _labelled("Evidence", *divergence.evidence)
-        yield from _labelled("Ruled out", *divergence.ruled_out)
+        yield from labelled("Evidence", *divergence.evidence)
+        yield from labelled("Ruled out", *divergence.ruled_out)
     previous = None
     for related in finding.related:
         label = label_of(related)
@@ -209,11 +218,11 @@ def _reasons(finding: Finding) -> Iterator[Line]:
             related = replace(related, text=_stack(finding.callers[1:], finding.origin))
         yield from _related_lines(related, finding.origin, label if label != previous else "")
         previous = label
-    yield from _labelled("Spread", _spread_text(finding))
+    yield from labelled("Spread", _spread_text(finding))
     if symptom := finding.symptom:
         place = f"{_locate(symptom.place, finding.origin)}: " if symptom.place else ""
         when = "" if symptom.step in (None, finding.step) else f", at step {symptom.step}"
-        yield from _labelled("Symptom", place + symptom.text + when)
+        yield from labelled("Symptom", place + symptom.text + when)
 
 
 def label_of(related: Related) -> str:
@@ -222,7 +231,7 @@ def label_of(related: Related) -> str:
 
 def _related_lines(related: Related, home: Place | None, label: str) -> Iterator[Line]:
     if home is not None and (related.file, related.line) == (home.file, home.line):
-        yield from _labelled(label, ": ".join(filter(None, ("the origin's line", related.text))))
+        yield from labelled(label, ": ".join(filter(None, ("the origin's line", related.text))))
         return
     rows = related.source.strip().split("\n")
     source = rows[0].replace("\t", " ") + (" ..." if len(rows) > 1 else "")
@@ -266,7 +275,7 @@ def differences(before: list[str], after: list[str]) -> Iterator[tuple[str, str,
 def _fix(fix: Fix | None) -> Iterator[Line]:
     if fix is None:
         return
-    yield from _labelled("Fix", fix.text)
+    yield from labelled("Fix", fix.text)
     margin = " " * LABEL_WIDTH
     for edit in fix.edits:
         yield [(margin, ""), (f"{short_path(edit.file)}:{edit.line}", "cyan")]
@@ -274,11 +283,16 @@ def _fix(fix: Fix | None) -> Iterator[Line]:
         indent = shared_indent(before + after)
         for sign, row, _ in differences(before, after):
             yield [(margin, ""), (f"{sign} {row[indent:].expandtabs(4)}", DIFF_STYLES[sign])]
-    yield from _labelled("", f"{fix.trial} {fix.caveat}".strip())
+    yield from labelled("", f"{fix.trial} {fix.caveat}".strip())
+
+
+def _test(finding: Finding) -> Iterator[Line]:
+    for number, row in enumerate(finding.failing_input.test.splitlines() if finding.failing_input else ()):
+        yield [(("" if number else "Test").ljust(LABEL_WIDTH), "bold"), (row, "")]
 
 
 def _notes(finding: Finding) -> Iterator[Line]:
-    yield from _labelled("Note", *finding.notes)
+    yield from labelled("Note", *finding.notes)
     if finding.capsule:
         yield [
             ("Capsule".ljust(LABEL_WIDTH), "bold"),
@@ -286,7 +300,7 @@ def _notes(finding: Finding) -> Iterator[Line]:
         ]
 
 
-def _labelled(label: str, *paragraphs: str) -> Iterator[Line]:
+def labelled(label: str, *paragraphs: str) -> Iterator[Line]:
     """Yield wrapped paragraphs, with `label` in the margin of the first line."""
     for paragraph in paragraphs:
         for row in _wrap(paragraph, WIDTH - LABEL_WIDTH):

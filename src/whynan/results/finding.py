@@ -228,6 +228,16 @@ class Layer:
     kind: str
 
 
+@dataclass(frozen=True)
+class FailingInput:
+    """The input with which `probe` made a function fail."""
+
+    text: str
+    """How it differs from the example."""
+    test: str = ""
+    """Lines of Python that call the function on such an input."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Finding:
     """Why a value went NaN or Inf. Where whynan does not know, `origin` and `cause` are None."""
@@ -261,6 +271,7 @@ class Finding:
     """The tensor that held the bad value, where no op was seen to make it."""
     unexplained: Unexplained | None = None
     """Why there is neither an origin nor a subject."""
+    failing_input: FailingInput | None = None
 
     @property
     def key(self) -> tuple[object, ...]:

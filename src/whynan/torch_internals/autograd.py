@@ -121,3 +121,9 @@ def output_dtype(node: Any) -> torch.dtype:
     """Return the dtype of what the node's forward op returned."""
     dtype: torch.dtype = node._input_metadata[0].dtype
     return dtype
+
+
+def like_the_output(output: Any, values: Tensor) -> Tensor:
+    """Return `values` with the dtype and the device of a tensor, or of the tensor at a gradient edge."""
+    like = output if isinstance(output, Tensor) else output.node._input_metadata[output.output_nr]
+    return values.to(like.dtype).to(like.device)

@@ -8,6 +8,7 @@ from whynan.ops.spec import Family, KnownFailure, OpSpec, SafeForm, Spectrum, ro
 from whynan.results.finding import BadValue
 
 _NORMALIZATION = OpSpec("", family=Family.NORMALIZATION)
+_INVERSE = OpSpec("", family=Family.INVERSE, needs_full_rank=True)
 _ELEMENT_LOSS = OpSpec("", family=Family.ELEMENT_LOSS)
 
 ROWS = [
@@ -87,13 +88,14 @@ ROWS = [
         safe_form=SafeForm.UNEVEN_DIAGONAL,
     ),
     OpSpec("cholesky", kernels=("linalg_cholesky_ex",), aliases=("cholesky_ex",), family=Family.CHOLESKY),
-    OpSpec("inv", kernels=("linalg_inv_ex",), aliases=("inverse", "inv_ex"), family=Family.INVERSE),
-    OpSpec("solve", kernels=("_linalg_solve_ex",), aliases=("solve_ex",), family=Family.INVERSE),
-    OpSpec("lu_factor", kernels=("linalg_lu_factor_ex",), aliases=("lu_factor_ex",), family=Family.INVERSE),
+    replace(_INVERSE, name="inv", kernels=("linalg_inv_ex",), aliases=("inverse", "inv_ex")),
+    replace(_INVERSE, name="solve", kernels=("_linalg_solve_ex",), aliases=("solve_ex",)),
+    replace(_INVERSE, name="lu_factor", kernels=("linalg_lu_factor_ex",), aliases=("lu_factor_ex",)),
     OpSpec("det", kernels=("_linalg_det",)),
     OpSpec(
         "slogdet",
         kernels=("_linalg_slogdet", "linalg_slogdet"),
+        needs_full_rank=True,
         known_failure=KnownFailure(
             BadValue.NEG_INF,
             "divide-by-zero",

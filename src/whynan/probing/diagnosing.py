@@ -1,0 +1,68 @@
+"""Explaining a failing input, by calling the function on it once more under the tracer."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import Tensor
+
+from whynan import faults
+from whynan.events.listener import progress
+from whynan.probing.calling import ProbedFunction, gradients_of, outputs_in
+from whynan.probing.space import Point
+from whynan.results.finding import Finding, Subject, Symptom
+from whynan.session.options import Options
+from whynan.session.session import Session
+from whynan.session.tracing import TracedBlock
+from whynan.symptoms import policy
+from whynan.symptoms.traced import TracedSymptom
+from whynan.values import all_finite
+
+
+def diagnose(probed: ProbedFunction, point: Point) -> list[Finding]:
+    """Return the findings at a point. There are none for an exception that no bad value provoked."""
+    found: list[Finding] = []
+
+    def keep(findings: list[Finding], traced: TracedSymptom) -> list[Finding]:
+        if traced.is_fatal or traced.factorization:
+            found.extend(findings)
+        return findings
+
+    probed.state.reset()
+    inputs = probed.space.build(point)
+    session = Session(Options(user_code=probed.user_code.packages), is_quiet=True)
+    names = {Subject("tensor", name): tensor for name, tensor in inputs.named.items()}
+    block = TracedBlock(session, given=names)
+    block.refine = keep
+    try:
+        with faults.suppress(Exception), _not_ignoring(), block:
+            outputs = tuple(outputs_in(probed.function(*inputs.arguments)))
+            for position, output in enumerate(outputs):
+                name = "the output" if len(outputs) == 1 else f"tensor {position} of the output"
+                block.detector.check(output, functools.partial(_symptom, name, output))
+            if all_finite(outputs):
+                gradients_of(outputs, inputs)
+    finally:
+        session.job_stop.withdraw()
+    return [replace(each, step=None, symptom=_unplaced(each.symptom)) for each in found]
+
+
+def _symptom(name: str, output: Tensor) -> Symptom:
+    return Symptom("check", policy.describe(name, output))
+
+
+def _unplaced(symptom: Symptom | None) -> Symptom | None:
+    """An output is checked where `probe` was called, and that line tells nothing."""
+    return symptom and replace(symptom, place=symptom.place if symptom.kind == "exception" else None)
+
+
+@contextlib.contextmanager
+def _not_ignoring() -> Iterator[None]:
+    before, progress.is_ignoring = progress.is_ignoring, False
+    try:
+        yield
+    finally:
+        progress.is_ignoring = before

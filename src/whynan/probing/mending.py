@@ -1,0 +1,168 @@
+"""Probing each edit before it is offered."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from whynan.probing import live_edits
+from whynan.probing.calling import Attempt, CallOutcome
+from whynan.probing.diagnosing import diagnose
+from whynan.probing.live_edits import Texts
+from whynan.probing.meters import OutOfTime
+from whynan.probing.search import InputSearch
+from whynan.probing.space import Point
+from whynan.repair.trial_text import counted
+from whynan.results.finding import Finding, Fix
+
+MAX_STACKED = 3
+"""An edit may uncover another fault, whose edit is then added to it, up to so many in all."""
+MAX_ALTERNATIVES = 3
+ROUNDS = 2
+_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class _Cure:
+    fixes: tuple[Fix, ...]
+    texts: Texts
+    calls: int
+    left: Finding | None = None
+    """Another reported origin, at which the edited function still fails."""
+
+
+class Mender:
+    def __init__(
+        self,
+        new_search: Callable[[], InputSearch],
+        example: Attempt,
+        failing: Sequence[Point],
+        deadline: float,
+    ) -> None:
+        self._new_search, self._example, self._failing, self._deadline = (
+            new_search,
+            example,
+            failing,
+            deadline,
+        )
+        self._objection = ""
+
+    def mended(self, findings: Sequence[Finding]) -> list[Finding]:
+        """Return the findings with only those edits that a search of the edited function has passed."""
+        mended = list(findings)
+        for position, finding in enumerate(findings):
+            if finding.fix is None or not _candidates(finding):
+                continue
+            self._objection = ""
+            try:
+                cure = self._cure(finding, [each for each in findings if each is not finding], ())
+            except OutOfTime:
+                cure, self._objection = None, "there was no time left to probe it; give more `seconds`"
+            if cure is None:
+                advice = f"{finding.fix.text} No edit is shown: one was made, but {self._objection}."
+                mended[position] = replace(finding, fix=Fix(advice.strip()))
+            elif cure.left is None and finding.origin:
+                covered = Fix(f"The edit offered for line {finding.origin.line} fixes this too.")
+                fix = self._offer(cure)
+                return [replace(each, fix=fix if each is finding else covered) for each in findings]
+            else:
+                mended[position] = replace(finding, fix=self._offer(cure))
+        return mended
+
+    def _cure(self, finding: Finding, others: Sequence[Finding], made: tuple[Fix, ...]) -> _Cure | None:
+        for fix in _candidates(finding):
+            if not all(live_edits.takes_effect(edit, finding) for edit in fix.edits):
+                self._object("it lies outside the functions that this call runs, so it could not be probed")
+                continue
+            texts = live_edits.edited_texts(fix.edits)
+            with live_edits.running(texts) as is_running:
+                if not is_running:
+                    self._object("it could not be loaded into this process, so it could not be probed")
+                elif cure := self._probe_edited(finding, others, (*made, fix)):
+                    return replace(cure, texts={**texts, **cure.texts})
+        return None
+
+    def _probe_edited(
+        self, mended: Finding, others: Sequence[Finding], made: tuple[Fix, ...]
+    ) -> _Cure | None:
+        search = self._new_search()
+        search.deadline = self._deadline
+        search.tick()
+        probed = search.probed
+        if not _is_unchanged(self._example, example := probed.call(probed.space.example)):
+            return self._object("it changes what the function does on the example")
+        if example.outcome is CallOutcome.FINITE:
+            search.begin()
+        if any(probed.call(point).outcome is CallOutcome.REFUSED_BY_TORCH for point in self._failing[:1]):
+            return self._object("with it, torch raises an exception")
+        search.run((time.monotonic() + 2 * self._deadline) / 3, ROUNDS, self._failing, hits=1)
+        if (calls := search.calls.total()) <= len(self._failing) and search.ran_out_of_time:
+            raise OutOfTime
+        if not search.hits or not (found := diagnose(probed, search.hits[0].point)):
+            return _Cure(made, {}, calls)
+        self._object("with it, a search still finds a failure")
+        if any(_is_the_same_op(each, mended, made[-1]) for each in found):
+            return None
+        if len(made) < MAX_STACKED and (cure := self._cure(found[0], others, made)):
+            return cure
+        left = next((other for other in others if _is_at(found[0], other)), None)
+        return left and _Cure(made, {}, calls, left)
+
+    def _object(self, reason: str) -> None:
+        self._objection = self._objection or reason
+
+    def _offer(self, cure: _Cure) -> Fix:
+        first, more = cure.fixes[0], len(cure.fixes) - 1
+        caveat = " ".join(dict.fromkeys(each.caveat for each in cure.fixes)).strip()
+        if cure.left and cure.left.origin:
+            trial = f"Probed with the edit, the function fails at line {cure.left.origin.line} instead."
+        else:
+            trial = f"Probed with the edit, the function did not fail in {counted(cure.calls, 'call')}."
+        if self._example.outcome is CallOutcome.FINITE:
+            trial += f" The example's output is unchanged (tolerance {_tolerance(self._example):.1g})."
+        if not more:
+            return Fix(first.text, first.edits, trial, caveat)
+        before = {file: live_edits.text_of(file) for file in cure.texts}
+        text = f"{first.text} The edit also protects {counted(more, 'op')} that failed once that was mended."
+        return Fix(text, live_edits.edits_between(before, cure.texts), trial, caveat)
+
+
+def _candidates(finding: Finding) -> list[Fix]:
+    fixes = (finding.fix, *finding.fix.alternatives) if finding.fix else ()
+    return [fix for fix in fixes if fix.edits][:MAX_ALTERNATIVES]
+
+
+def _is_at(finding: Finding, other: Finding) -> bool:
+    """Return whether two origins are one expression, though an edit may have moved it to another line."""
+    one, two = finding.origin, other.origin
+    return bool(one and two and (one.source, one.column, one.op) == (two.source, two.column, two.op))
+
+
+def _is_the_same_op(finding: Finding, mended: Finding, fix: Fix) -> bool:
+    """Return whether the op that an edit was for fails again. A second guard around it would be foolish."""
+    now, then = finding.origin, mended.origin
+    is_edited = now and any(now.source.partition("\n")[0] in edit.text for edit in fix.edits)
+    return _is_at(finding, mended) or bool(now and then and is_edited and now.op == then.op)
+
+
+def _tolerance(example: Attempt) -> float:
+    dtypes = [each.dtype for each in (*example.outputs, *example.inputs.named.values())]
+    return max([_TOLERANCE, *(4 * torch.finfo(each).eps for each in dtypes if each.is_floating_point)])
+
+
+def _is_unchanged(before: Attempt, after: Attempt) -> bool:
+    if before.outcome is not CallOutcome.FINITE:
+        return after.outcome is not CallOutcome.REFUSED
+    shapes = [[(each.shape, each.dtype) for each in attempt.outputs] for attempt in (before, after)]
+    if after.outcome is not CallOutcome.FINITE or shapes[0] != shapes[1]:
+        return False
+    tolerance = _tolerance(before)
+    return all(
+        torch.allclose(new, old, tolerance, tolerance * float(old.detach().abs().max()))
+        if old.numel() and (old.is_floating_point() or old.is_complex())
+        else torch.equal(new, old)
+        for new, old in zip(after.outputs, before.outputs, strict=True)
+    )

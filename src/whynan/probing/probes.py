@@ -1,0 +1,196 @@
+"""`whynan.probe`: checking its arguments, and taking a search from the example to an error or a result."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from whynan.batches import tensors_in
+from whynan.errors import NonFiniteError, hide_own_frames
+from whynan.events.ignoring import ignore
+from whynan.frames import UserCode, variables_of
+from whynan.probing import naming
+from whynan.probing.calling import Attempt, CallOutcome, ProbedFunction
+from whynan.probing.describing import describe
+from whynan.probing.diagnosing import diagnose
+from whynan.probing.mending import Mender
+from whynan.probing.progress import showing_progress
+from whynan.probing.regression_test import regression_test
+from whynan.probing.result import ProbeResult, ranges_text, result_of
+from whynan.probing.search import Hit, InputSearch
+from whynan.probing.shrinking import Shrinker
+from whynan.probing.space import InputSpace, Point
+from whynan.probing.state import StartingState
+from whynan.results.finding import FailingInput, Finding, distinct
+from whynan.torch_internals.dispatch import stepped_aside
+from whynan.tracing.hooks import anomaly
+from whynan.tracing.hooks.install import EAGER_EXECUTION
+
+ROUNDS_PER_SECOND = 1.0
+"""The plan depends on `seconds` and not on the clock, so a search that is not cut short is repeatable."""
+SEARCHING, SHRINKING, MENDING = 0.65, 0.8, 0.95
+"""The shares of the time by which each part must have ended."""
+
+
+def probe(
+    function: Callable[..., Any],
+    inputs: Tensor | Sequence[Any],
+    *,
+    ranges: Sequence[tuple[float, float] | None] | None = None,
+    seconds: float = 10,
+    seed: int = 0,
+) -> ProbeResult:
+    """Search for inputs like the example that make the output, or the gradient of its sum, NaN or Inf.
+
+    Args:
+        function: a function or a module. It is called thousands of times.
+        inputs: an example of its arguments. The gradients checked are those by each tensor that requires one.
+        ranges: for each input an inclusive (low, high), or None to leave it as it is. By default each keeps
+            to the span of its example.
+        seconds: the most time to take. A larger number also makes the search go further.
+        seed: for the search, and for any random numbers that the function draws.
+
+    Returns:
+        What was tried, and how near each risky op came to failing. It is no proof.
+
+    Raises:
+        NonFiniteError: with the findings, and with the failing arguments as `.inputs`.
+    """
+    began, arguments = time.monotonic(), _checked(function, inputs, seconds, seed)
+    caller = sys._getframe(1)
+    name = naming.function_name(function, caller.f_globals | variables_of(caller))
+    with _undisturbed():
+        space = InputSpace(arguments, naming.argument_names(function, len(arguments)), ranges)
+        state = StartingState(function, arguments, tensors_in(arguments), seed)
+        probed = ProbedFunction(function, name, space, state, UserCode(naming.own_package(function)))
+        with state.kept(), showing_progress(name, seconds) as on_call:
+            outcome = _Probe(probed, seed, began, seconds, on_call).run()
+    if isinstance(outcome, ProbeResult):
+        return outcome
+    try:
+        raise outcome
+    except Exception as error:
+        hide_own_frames(error)
+        raise
+
+
+def _checked(function: Any, inputs: Any, seconds: Any, seed: Any) -> Sequence[Any]:
+    if not callable(function):
+        raise TypeError(f"probe takes a function or a module first, not {type(function).__name__}")
+    if not isinstance(inputs, Tensor | list | tuple):
+        raise TypeError(f"inputs must be a tensor or a tuple of arguments, not {type(inputs).__name__}")
+    if not (isinstance(seconds, numbers.Real) and 0 < float(seconds) < math.inf):
+        raise ValueError(f"seconds must be a finite number above 0, not {seconds!r}")
+    if type(seed) is not int or not 0 <= seed < 2**32:
+        raise ValueError(f"seed must be a whole number from 0 to 2**32 - 1, not {seed!r}")
+    return [inputs] if isinstance(inputs, Tensor) else inputs
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Keep the search's own NaNs and warnings from any trace, watcher or filter that is active around it."""
+    with (
+        stepped_aside(),
+        ignore(),
+        anomaly.suspended(),
+        EAGER_EXECUTION.held(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        warnings.catch_warnings(action="ignore"),
+        np.errstate(all="ignore"),
+    ):
+        yield
+
+
+class _Probe:
+    def __init__(
+        self, probed: ProbedFunction, seed: int, began: float, seconds: float, on_call: Callable[[], None]
+    ) -> None:
+        self._probed, self._seed, self._began, self._seconds = probed, seed, began, seconds
+        self._new_search = lambda: InputSearch(probed, seed, on_call)
+        self._search = self._new_search()
+
+    def run(self) -> ProbeResult | Exception:
+        probed, search = self._probed, self._search
+        example, notes = probed.call(probed.space.example), []
+        if example.outcome is CallOutcome.FINITE:
+            if not example.outputs:
+                return TypeError(f"{probed.name} returned no tensor, so there is nothing to check")
+            search.begin()
+            search.run(self._by(SEARCHING), math.ceil(ROUNDS_PER_SECOND * self._seconds) + 1)
+        elif example.outcome is not CallOutcome.REFUSED:
+            search.hits.append(Hit(probed.space.example, None))
+        if explained := self._explained(search.hits):
+            return self._error(explained, example)
+        if example.error is not None:
+            error = ValueError(
+                f"{probed.name} rejects its example: {type(example.error).__name__}: {example.error}"
+            )
+            error.__cause__ = example.error
+            return error
+        if not example.gradients:
+            notes.append("No gradient was checked, since the output depends on no tensor that requires one.")
+        probed.call(probed.space.example)
+        if probed.state.has_drawn():
+            notes.append("The function draws random numbers, and was given the same ones in every call.")
+        return result_of(search, notes)
+
+    def _by(self, share: float) -> float:
+        return self._began + share * self._seconds
+
+    def _explained(self, hits: Sequence[Hit]) -> list[tuple[Finding, Point]]:
+        """Return a finding for each independent origin, with an input that shows it."""
+        explained: dict[object, tuple[Finding, Point]] = {}
+        self._search.deadline = self._by(SHRINKING)
+        for hit in hits:
+            if explained and time.monotonic() > self._search.deadline:
+                break
+            point = self._shrunk(hit)
+            findings = diagnose(self._probed, point) or self._unexplained(point)
+            for finding in distinct(findings):
+                explained.setdefault(finding.key, (finding, point))
+        return list(explained.values())
+
+    def _shrunk(self, hit: Hit) -> Point:
+        def fails(point: Point) -> bool:
+            self._search.tick()
+            return hit.spot in self._search.faults_at(point)
+
+        point = Shrinker(self._probed.space, hit.point, fails).run()
+        return point if self._search.fails_plainly(point) else hit.point
+
+    def _unexplained(self, point: Point) -> list[Finding]:
+        if self._probed.call(point).outcome is not CallOutcome.FAILED:
+            return []
+        explanation = "A plain call fails on this input, but whynan could not follow that back to an op."
+        return [
+            Finding(
+                headline=f"{self._probed.name} fails", explanation=explanation, unexplained="not-reproduced"
+            )
+        ]
+
+    def _error(self, explained: list[tuple[Finding, Point]], example: Attempt) -> NonFiniteError:
+        probed, findings, previous = self._probed, [], None
+        for finding, point in explained:
+            is_new = point is not previous
+            test = regression_test(probed, point, self._seed, self._search.fails_plainly) if is_new else ""
+            findings.append(replace(finding, failing_input=FailingInput(describe(probed.space, point), test)))
+            previous = point
+        points = [point for _, point in explained]
+        findings = Mender(self._new_search, example, points, self._by(MENDING)).mended(findings)
+        if not probed.space.has_ranges and example.outcome is CallOutcome.FINITE:
+            findings[0] = findings[0].noted(ranges_text(probed.space))
+        error = NonFiniteError(*findings)
+        error.inputs = probed.space.build(points[0]).arguments
+        return error

@@ -1,0 +1,132 @@
+"""The inputs that a probe may try. A point is all their searched elements, in one float64 array."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from whynan.batches import arrays_in
+from whynan.ops.spec import Interval
+from whynan.probing import bounds
+from whynan.values import CHECKED
+
+Point = NDArray[np.float64]
+MAX_ELEMENTS = 1 << 22
+
+
+@dataclass(frozen=True, eq=False)
+class SearchedTensor:
+    """One tensor among the inputs, and its place in a point."""
+
+    name: str
+    argument: int
+    example: Tensor
+    low: float
+    high: float
+    shape: tuple[int, ...]
+    """That of its part of a point, where a complex number is a pair."""
+    start: int
+    stop: int
+
+    @property
+    def is_float(self) -> bool:
+        return self.example.dtype in CHECKED
+
+    def part(self, point: Point) -> Point:
+        """Return a view of its elements in a point."""
+        return point[self.start : self.stop].reshape(self.shape)
+
+    def tensor(self, point: Point) -> Tensor:
+        """Return a new tensor like the example, with the values that it has in a point."""
+        values = torch.from_numpy(self.part(point))
+        values = torch.view_as_complex(values.clone()) if self.example.is_complex() else values
+        return torch.empty_like(self.example).copy_(values.to(self.example.dtype))
+
+
+class BuiltInputs(NamedTuple):
+    arguments: tuple[Any, ...]
+    named: dict[str, Tensor]
+    """Each tensor in them."""
+    variables: dict[SearchedTensor, Tensor]
+    """The leaves by which a descent can differentiate."""
+    unwanted: set[int]
+    """The `id`s of those whose gradient the user did not ask for."""
+
+
+class InputSpace:
+    def __init__(self, inputs: Sequence[Any], names: Sequence[str], ranges: Any) -> None:
+        self.inputs, self.names, self.has_ranges = tuple(inputs), tuple(names), ranges is not None
+        self._arrays = [list(arrays_in(value, name)) for value, name in zip(inputs, names, strict=True)]
+        self.searched: list[SearchedTensor] = []
+        for argument, name, tensor, limits in self._limits(ranges):
+            shape = (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
+            start = self.searched[-1].stop if self.searched else 0
+            stop = start + int(np.prod(shape))
+            self.searched.append(SearchedTensor(name, argument, tensor, *limits, shape, start, stop))
+        parts = [bounds.as_reals(each.example).numpy().ravel() for each in self.searched]
+        self.example: Point = np.concatenate([np.empty(0), *parts])
+        sizes = [len(part) for part in parts]
+        self.low: Point = np.repeat([each.low for each in self.searched], sizes)
+        self.high: Point = np.repeat([each.high for each in self.searched], sizes)
+
+    def _limits(self, ranges: Any) -> Iterator[tuple[int, str, Tensor, Interval]]:
+        given, count = None if ranges is None else bounds.checked_ranges(ranges, self.names), 0
+        for argument, arrays in enumerate(self._arrays):
+            if given and not given[argument]:
+                continue
+            tensors = [(name, t) for name, t in arrays if isinstance(t, Tensor) and bounds.is_searchable(t)]
+            if given and not tensors:
+                raise TypeError(
+                    f"{self.names[argument]} has a range, but holds no dense tensor to search; give None for it"
+                )
+            for name, tensor in tensors:
+                if (count := count + tensor.numel()) > MAX_ELEMENTS:
+                    raise ValueError(
+                        f"probe searches at most {MAX_ELEMENTS:,} elements, and {name} takes it past that; "
+                        "use a smaller example, or None as its range"
+                    )
+                wanted = given and given[argument]
+                if limits := bounds.fitted(wanted, tensor, name) if wanted else bounds.span_of(tensor):
+                    yield argument, name, tensor, limits
+
+    def unsearched(self) -> list[str]:
+        """Return the names of the tensors that are left as they are."""
+        searched = {each.name for each in self.searched}
+        return [name for arrays in self._arrays for name, _ in arrays if name not in searched]
+
+    def snapped(self, point: Point) -> Point:
+        """Return the nearest point that is within the ranges, and that the inputs' dtypes can hold."""
+        point = np.clip(point, self.low, self.high)
+        for each in self.searched:
+            part = torch.from_numpy(point[each.start : each.stop])
+            part.copy_(part.to(each.example.dtype.to_real()) if each.is_float else part.round())
+        return point + 0.0  # This turns -0 into 0.
+
+    def build(self, point: Point, *, for_descent: bool = False) -> BuiltInputs:
+        """Return the arguments for a call. Every tensor is a copy, so the function may write to it."""
+        built = BuiltInputs((), {}, {}, set())
+        searched = {each.name: each for each in self.searched}
+        arguments = []
+        for value, arrays in zip(self.inputs, self._arrays, strict=True):
+            copies = {}
+            for name, example in arrays:
+                if not isinstance(example, Tensor):
+                    continue
+                each = searched.get(name)
+                tensor = each.tensor(point) if each else example.detach().clone()
+                if example.requires_grad or (for_descent and each and each.is_float):
+                    leaf = tensor.requires_grad_()
+                    # The function may write in place to anything but a leaf that requires a gradient.
+                    tensor = leaf if example.requires_grad and example.is_leaf else leaf.clone()
+                    built.variables.update({each: leaf} if each else {})
+                    built.unwanted.update(() if example.requires_grad else [id(leaf)])
+                copies[id(example)] = built.named[name] = tensor
+            arguments.append(copy.deepcopy(value, copies) if arrays else value)
+        return built._replace(arguments=tuple(arguments))
