@@ -78,7 +78,7 @@ class ProbedFunction:
         is_explicit = dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
         if is_explicit and self.user_code.kind(entry.tb_frame) not in (HIDDEN, OURS):
             return CallOutcome.REFUSED
-        is_a_matrix = isinstance(error, torch.linalg.LinAlgError)
+        is_a_matrix = isinstance(error, torch.linalg.LinAlgError)  # type: ignore[attr-defined]
         return CallOutcome.FAILED if is_a_matrix else CallOutcome.REFUSED_BY_TORCH
 
 

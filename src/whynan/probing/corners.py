@@ -35,7 +35,7 @@ def corners(space: InputSpace) -> Iterator[Point]:
 
 
 def landmarks(tensor: SearchedTensor) -> list[float]:
-    """Return the values at which things tend to break: 0, the two ends, 1, -1, and some that nearly vanish."""
+    """Return the values at which things tend to break: 0, the ends, 1, -1, and some that nearly vanish."""
     values = [0.0, tensor.low, tensor.high, 1.0, -1.0]
     if tensor.is_float:
         limits = torch.finfo(tensor.example.dtype)
@@ -61,7 +61,7 @@ def _dims(tensor: SearchedTensor) -> list[int]:
 def _classes(tensor: SearchedTensor, space: InputSpace) -> Iterator[Change]:
     """Yield labels, or a mask, in which one value is absent or comes only once."""
     labels = tensor.part(space.example)
-    present = [] if tensor.is_float else np.unique(labels)[::-1][:MAX_CLASSES]
+    present: Any = [] if tensor.is_float else np.unique(labels)[::-1][:MAX_CLASSES]
     for keeps_one, label in itertools.product((False, True), present):
         chosen = np.array(labels == label)
         chosen.flat[np.argmax(chosen)] = not keeps_one
@@ -111,5 +111,5 @@ def _patterns(tensor: SearchedTensor, space: InputSpace) -> Iterator[Change]:
             yield tensor, ..., values
     if tensor.is_float:
         if len(tensor.shape) > 1:
-            yield from ((tensor, ..., sign * np.eye(*tensor.shape[-2:])) for sign in (1, -1))
+            yield from ((tensor, ..., sign * np.eye(tensor.shape[-2], tensor.shape[-1])) for sign in (1, -1))
         yield from ((tensor, ..., scale * tensor.part(space.example)) for scale in (1e-3, 1e-6, 1e-12, 1e-22))

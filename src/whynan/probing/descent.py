@@ -50,7 +50,7 @@ class Descent:
         self._calls = self._element = self._count = 0
 
     def run(self, start: Point, rank: int, is_done: Callable[[], bool]) -> None:
-        """Pursue the element that is `rank` places from the nearest. One that is already there is harmless."""
+        """Pursue the element that is `rank` places from the nearest. Any that is at 0 is harmless."""
         now = self._measure(start)
         candidates = np.flatnonzero((now.distances > 0) & (now.distances < math.inf))
         if not len(candidates):
@@ -83,7 +83,7 @@ class Descent:
         return self._measure(point)
 
     def _along(self, start: Measurement, step: Point, resizes: int = MAX_RESIZES) -> Measurement:
-        """Return the best point in a direction, or `start`. The step grows while it gains, or else shrinks."""
+        """Return the best point in a direction, or `start`. The step grows if it gains, or else shrinks."""
         best, last, is_shrinking = start, start.point, False
         for _ in range(MAX_RESIZES):
             point = self._space.snapped(start.point + step)

@@ -17,7 +17,7 @@ BlockIndex = tuple[Any, ...]
 
 
 def describe(space: InputSpace, point: Point) -> str:
-    changed = [each for each in space.searched if (each.part(point) != each.part(space.example)).any()]
+    changed = _changed_tensors(space, point)
     if not changed:
         return "The example itself fails."
     told: set[SearchedTensor] = set()
@@ -26,6 +26,16 @@ def describe(space: InputSpace, point: Point) -> str:
     is_all = all((each.part(point) != each.part(space.example)).all() for each in changed)
     rest = "" if is_all and len(changed) == len(space.names) else " The rest is as in the example."
     return f"{sentence[0].upper()}{sentence[1:]}.{rest}"
+
+
+def has_related_parts(space: InputSpace, point: Point) -> bool:
+    """Return whether the sentence would say that two things are equal, opposite or parallel."""
+    differences = (_Difference(space, point, each) for each in _changed_tensors(space, point))
+    return any(not each.pattern() and next(each.relations(set()), None) for each in differences)
+
+
+def _changed_tensors(space: InputSpace, point: Point) -> list[SearchedTensor]:
+    return [each for each in space.searched if (each.part(point) != each.part(space.example)).any()]
 
 
 def spelled(value: Any, dtype: torch.dtype) -> str:
@@ -78,14 +88,10 @@ class _Difference:
 
     def clause(self, told: set[SearchedTensor]) -> str:
         """Return the most telling clause. `told` gets any other tensor that it covers."""
-        whole, block = (_ALL,) * self._values.ndim, self._block
-        blocks = [
-            block,
-            *(whole[:dim] + block[dim : dim + 1] + whole[dim + 1 :] for dim in range(len(whole))),
-        ]
-        if clause := self._constant(whole) or self._constant(block) or self._class():
-            return clause
-        return next(self._relations(blocks, told), None) or self._listing()
+        return self.pattern() or next(self.relations(told), None) or self._listing()
+
+    def pattern(self) -> str | None:
+        return self._constant((_ALL,) * self._values.ndim) or self._constant(self._block) or self._class()
 
     def _name(self, index: BlockIndex, tensor: SearchedTensor | None = None) -> str:
         name = (tensor or self._tensor).name
@@ -108,8 +114,11 @@ class _Difference:
         count = {0: "no element", 1: "only one element"}.get(int((self._values == lost[0]).sum()))
         return count and f"{count} of `{self._tensor.name}` is {spelled(lost[0], self._dtype)}"
 
-    def _relations(self, blocks: list[BlockIndex], told: set[SearchedTensor]) -> Iterator[str]:
-        for index in blocks:
+    def relations(self, told: set[SearchedTensor]) -> Iterator[str]:
+        """Compare the changed block, and each slice that holds it, with its like here and in other inputs."""
+        whole, block = (_ALL,) * self._values.ndim, self._block
+        slices = [(*whole[:dim], at, *whole[dim + 1 :]) for dim, at in enumerate(block)]
+        for index in [block, *slices]:
             mine = self._values[index]
             for other in self._space.searched:
                 is_alike = other is not self._tensor and other.example.shape == self._values.shape
@@ -121,7 +130,8 @@ class _Difference:
                 for position in range(min(self._values.shape[dim], MAX_COMPARED)):
                     twin = (*index[:dim], position, *index[dim + 1 :])
                     if twin != index and (how := self._relation(mine, self._values[twin])):
-                        yield f"{self._pair(*sorted((index, twin), key=lambda each: each[dim]))} are {how}"
+                        pair = (twin, index) if position < index[dim] else (index, twin)
+                        yield f"{self._pair(*pair)} are {how}"
 
     def _pair(self, first: BlockIndex, second: BlockIndex) -> str:
         if len(first) != 2 or first.count(_ALL) != 1:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from whynan import faults
 from whynan.events.listener import progress
-from whynan.probing.calling import ProbedFunction, gradients_of, outputs_in
+from whynan.probing.calling import CallOutcome, ProbedFunction, gradients_of, outputs_in
 from whynan.probing.space import Point
 from whynan.results.finding import Finding, Subject, Symptom
 from whynan.session.options import Options
@@ -47,6 +47,11 @@ def diagnose(probed: ProbedFunction, point: Point) -> list[Finding]:
                 gradients_of(outputs, inputs)
     finally:
         session.job_stop.withdraw()
+    if not found and probed.call(point).outcome is CallOutcome.FAILED:
+        explanation = "A plain call fails on this input, but whynan could not follow that back to an op."
+        return [
+            Finding(headline=f"{probed.name} fails", explanation=explanation, unexplained="not-reproduced")
+        ]
     return [replace(each, step=None, symptom=_unplaced(each.symptom)) for each in found]
 
 

@@ -136,7 +136,10 @@ def _large_result(dtype: torch.dtype) -> Hazard:
     limit = math.log(largest)
 
     def distances(values: Tensor) -> Tensor:
-        return (limit - values.abs().clamp(1e-300, largest).log()).clamp(min=0)
+        sizes = values.abs().nan_to_num(
+            0, 0
+        )  # An infinity that does no harm is a mask, or comes from a pole.
+        return (limit - sizes.clamp(min=1e-300).log()).clamp(min=0)
 
     def words(distance: float) -> str:
         reached = number(largest * math.exp(-distance))

@@ -21,19 +21,22 @@ def text_of(file: str) -> Sequence[str]:
     return source_lines(file) or ()
 
 
+def fits(edit: Edit) -> bool:
+    return "".join(text_of(edit.file)[edit.line - 1 : edit.end_line]).rstrip("\n") == edit.before
+
+
 def takes_effect(edit: Edit, finding: Finding) -> bool:
     """Return whether an edit is in the body of a function that ran in the failing call.
 
     Any other code, such as an `__init__` or a default argument, has done its work and is not run again.
     """
-    lines = text_of(edit.file)
-    if "".join(lines[edit.line - 1 : edit.end_line]).rstrip("\n") != edit.before:
+    if not fits(edit):
         return False
     places = (finding.origin, *finding.callers, *finding.related, *finding.spread)
     ran = [
         place.line for place in places if place and place.file == edit.file and place.function != "<module>"
     ]
-    for node in ast.walk(ast.parse("".join(lines))):
+    for node in ast.walk(ast.parse("".join(text_of(edit.file)))):
         if isinstance(node, ast.FunctionDef | ast.Lambda):
             first = node.body.lineno if isinstance(node, ast.Lambda) else node.body[0].lineno
             body = range(first, (node.end_lineno or first) + 1)

@@ -34,35 +34,29 @@ class _Cure:
     """Another reported origin, at which the edited function still fails."""
 
 
+@dataclass
 class Mender:
-    def __init__(
-        self,
-        new_search: Callable[[], InputSearch],
-        example: Attempt,
-        failing: Sequence[Point],
-        deadline: float,
-    ) -> None:
-        self._new_search, self._example, self._failing, self._deadline = (
-            new_search,
-            example,
-            failing,
-            deadline,
-        )
-        self._objection = ""
+    new_search: Callable[[], InputSearch]
+    example: Attempt
+    """The unedited function's call on the example."""
+    deadline: float
+    _failing: Sequence[Point] = ()
+    _objection: str = ""
+    """Why the best edit for the finding at hand was turned down."""
 
-    def mended(self, findings: Sequence[Finding]) -> list[Finding]:
+    def mended(self, findings: Sequence[Finding], points: Sequence[Point]) -> list[Finding]:
         """Return the findings with only those edits that a search of the edited function has passed."""
         mended = list(findings)
         for position, finding in enumerate(findings):
             if finding.fix is None or not _candidates(finding):
                 continue
-            self._objection = ""
+            self._objection, self._failing = "", [points[position], *points]
             try:
                 cure = self._cure(finding, [each for each in findings if each is not finding], ())
             except OutOfTime:
-                cure, self._objection = None, "there was no time left to probe it; give more `seconds`"
+                cure, self._objection = None, "there was no time left to probe one. Give more `seconds`"
             if cure is None:
-                advice = f"{finding.fix.text} No edit is shown: one was made, but {self._objection}."
+                advice = f"{finding.fix.text} No edit is shown, because {self._objection}."
                 mended[position] = replace(finding, fix=Fix(advice.strip()))
             elif cure.left is None and finding.origin:
                 covered = Fix(f"The edit offered for line {finding.origin.line} fixes this too.")
@@ -75,41 +69,59 @@ class Mender:
     def _cure(self, finding: Finding, others: Sequence[Finding], made: tuple[Fix, ...]) -> _Cure | None:
         for fix in _candidates(finding):
             if not all(live_edits.takes_effect(edit, finding) for edit in fix.edits):
-                self._object("it lies outside the functions that this call runs, so it could not be probed")
+                self._object("it would change code that this call does not run, so it cannot be probed")
                 continue
-            texts = live_edits.edited_texts(fix.edits)
+            texts, cure = live_edits.edited_texts(fix.edits), None
             with live_edits.running(texts) as is_running:
-                if not is_running:
-                    self._object("it could not be loaded into this process, so it could not be probed")
-                elif cure := self._probe_edited(finding, others, (*made, fix)):
-                    return replace(cure, texts={**texts, **cure.texts})
+                if is_running:
+                    cure = self._probe_edited(finding, others, (*made, fix))
+                else:
+                    self._object("the edited code could not be loaded into this process, to be probed")
+            if cure is not None:
+                return self._alone(cure, made) or replace(cure, texts={**texts, **cure.texts})
         return None
+
+    def _alone(self, cure: _Cure, made: tuple[Fix, ...]) -> _Cure | None:
+        """Return the last of several edits by itself, if that is enough. It is often nearer the root."""
+        if made or len(cure.fixes) < 2 or cure.left or not all(map(live_edits.fits, cure.fixes[-1].edits)):
+            return None
+        with live_edits.running(texts := live_edits.edited_texts(cure.fixes[-1].edits)) as is_running:
+            searched = self._search_edited() if is_running else None
+        return _Cure(cure.fixes[-1:], texts, searched[0]) if searched and not searched[1] else None
+
+    def _search_edited(self) -> tuple[int, list[Finding]] | None:
+        """Return the number of calls and the first failure's findings, or None if the edit does harm."""
+        search = self.new_search()
+        search.deadline, probed = self.deadline, search.probed
+        search.tick()
+        if not _is_unchanged(self.example, example := probed.call(probed.space.example)):
+            self._object("the one that whynan tried changes the output for the example")
+            return None
+        if probed.call(self._failing[0]).outcome is CallOutcome.REFUSED_BY_TORCH:
+            self._object("the function raised an exception with the one that whynan tried")
+            return None
+        if example.outcome is CallOutcome.FINITE:
+            search.begin()
+        search.run((time.monotonic() + 2 * self.deadline) / 3, ROUNDS, self._failing, hits=1)
+        if search.ran_out_of_time and search.calls.total() <= len(self._failing):
+            raise OutOfTime
+        return search.calls.total(), diagnose(probed, search.hits[0].point) if search.hits else []
 
     def _probe_edited(
         self, mended: Finding, others: Sequence[Finding], made: tuple[Fix, ...]
     ) -> _Cure | None:
-        search = self._new_search()
-        search.deadline = self._deadline
-        search.tick()
-        probed = search.probed
-        if not _is_unchanged(self._example, example := probed.call(probed.space.example)):
-            return self._object("it changes what the function does on the example")
-        if example.outcome is CallOutcome.FINITE:
-            search.begin()
-        if any(probed.call(point).outcome is CallOutcome.REFUSED_BY_TORCH for point in self._failing[:1]):
-            return self._object("with it, torch raises an exception")
-        search.run((time.monotonic() + 2 * self._deadline) / 3, ROUNDS, self._failing, hits=1)
-        if (calls := search.calls.total()) <= len(self._failing) and search.ran_out_of_time:
-            raise OutOfTime
-        if not search.hits or not (found := diagnose(probed, search.hits[0].point)):
+        if (searched := self._search_edited()) is None:
+            return None
+        calls, found = searched
+        if not found:
             return _Cure(made, {}, calls)
-        self._object("with it, a search still finds a failure")
+        self._object("the function still failed with the one that whynan tried")
         if any(_is_the_same_op(each, mended, made[-1]) for each in found):
             return None
         if len(made) < MAX_STACKED and (cure := self._cure(found[0], others, made)):
             return cure
         left = next((other for other in others if _is_at(found[0], other)), None)
-        return left and _Cure(made, {}, calls, left)
+        return _Cure(made, {}, calls, left) if left else None
 
     def _object(self, reason: str) -> None:
         self._objection = self._objection or reason
@@ -121,12 +133,12 @@ class Mender:
             trial = f"Probed with the edit, the function fails at line {cure.left.origin.line} instead."
         else:
             trial = f"Probed with the edit, the function did not fail in {counted(cure.calls, 'call')}."
-        if self._example.outcome is CallOutcome.FINITE:
-            trial += f" The example's output is unchanged (tolerance {_tolerance(self._example):.1g})."
+        if self.example.outcome is CallOutcome.FINITE:
+            trial += f" The example's output is unchanged (tolerance {_tolerance(self.example):.1g})."
         if not more:
             return Fix(first.text, first.edits, trial, caveat)
         before = {file: live_edits.text_of(file) for file in cure.texts}
-        text = f"{first.text} The edit also protects {counted(more, 'op')} that failed once that was mended."
+        text = f"{first.text} The edit also protects {counted(more, 'op')} that would fail next."
         return Fix(text, live_edits.edits_between(before, cure.texts), trial, caveat)
 
 

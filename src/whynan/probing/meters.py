@@ -134,7 +134,7 @@ class HazardMeter(Meter):
     def _distances(self, key: HazardKey, reading: Reading) -> Tensor:
         try:
             return self.hazards[key].distances(*reading.values)
-        except faults.ours(torch.linalg.LinAlgError):  # The matrix is not finite.
+        except faults.ours(RuntimeError):  # The matrix is not finite.
             return torch.empty(0, device="cpu")
 
     def seeds(self, key: HazardKey, element: int) -> list[tuple[Any, Tensor]]:

@@ -25,8 +25,9 @@ from whynan.probing.calling import Attempt, CallOutcome, ProbedFunction
 from whynan.probing.describing import describe
 from whynan.probing.diagnosing import diagnose
 from whynan.probing.mending import Mender
+from whynan.probing.meters import OutOfTime
 from whynan.probing.progress import showing_progress
-from whynan.probing.regression_test import regression_test
+from whynan.probing.regression_test import is_spelled_out, regression_test
 from whynan.probing.result import ProbeResult, ranges_text, result_of
 from whynan.probing.search import Hit, InputSearch
 from whynan.probing.shrinking import Shrinker
@@ -37,7 +38,7 @@ from whynan.torch_internals.dispatch import stepped_aside
 from whynan.tracing.hooks import anomaly
 from whynan.tracing.hooks.install import EAGER_EXECUTION
 
-ROUNDS_PER_SECOND = 1.0
+ROUNDS_PER_SECOND = 1.5
 """The plan depends on `seconds` and not on the clock, so a search that is not cut short is repeatable."""
 SEARCHING, SHRINKING, MENDING = 0.65, 0.8, 0.95
 """The shares of the time by which each part must have ended."""
@@ -118,7 +119,7 @@ class _Probe:
         self, probed: ProbedFunction, seed: int, began: float, seconds: float, on_call: Callable[[], None]
     ) -> None:
         self._probed, self._seed, self._began, self._seconds = probed, seed, began, seconds
-        self._new_search = lambda: InputSearch(probed, seed, on_call)
+        self._new_search: Callable[[], InputSearch] = lambda: InputSearch(probed, seed, on_call)
         self._search = self._new_search()
 
     def run(self) -> ProbeResult | Exception:
@@ -157,8 +158,7 @@ class _Probe:
             if explained and time.monotonic() > self._search.deadline:
                 break
             point = self._shrunk(hit)
-            findings = diagnose(self._probed, point) or self._unexplained(point)
-            for finding in distinct(findings):
+            for finding in distinct(diagnose(self._probed, point)):
                 explained.setdefault(finding.key, (finding, point))
         return list(explained.values())
 
@@ -170,25 +170,27 @@ class _Probe:
         point = Shrinker(self._probed.space, hit.point, fails).run()
         return point if self._search.fails_plainly(point) else hit.point
 
-    def _unexplained(self, point: Point) -> list[Finding]:
-        if self._probed.call(point).outcome is not CallOutcome.FAILED:
-            return []
-        explanation = "A plain call fails on this input, but whynan could not follow that back to an op."
-        return [
-            Finding(
-                headline=f"{self._probed.name} fails", explanation=explanation, unexplained="not-reproduced"
+    def _test(self, point: Point) -> str:
+        """Return a regression test, with short numbers if the input still fails in the same way with them."""
+        search, space = self._search, self._probed.space
+        search.deadline = self._by(MENDING)
+        with contextlib.suppress(OutOfTime):
+            faults = search.faults_at(point)
+            shorter = (space.snapped(np.round(point, decimals)) for decimals in (1, 2, 3))
+            alike = (
+                each for each in shorter if search.faults_at(each) == faults and search.fails_plainly(each)
             )
-        ]
+            point = next(alike, point) if is_spelled_out(space) else point
+        return regression_test(self._probed, point, self._seed)
 
     def _error(self, explained: list[tuple[Finding, Point]], example: Attempt) -> NonFiniteError:
         probed, findings, previous = self._probed, [], None
         for finding, point in explained:
-            is_new = point is not previous
-            test = regression_test(probed, point, self._seed, self._search.fails_plainly) if is_new else ""
+            test = "" if point is previous else self._test(point)
             findings.append(replace(finding, failing_input=FailingInput(describe(probed.space, point), test)))
             previous = point
         points = [point for _, point in explained]
-        findings = Mender(self._new_search, example, points, self._by(MENDING)).mended(findings)
+        findings = Mender(self._new_search, example, self._by(MENDING)).mended(findings, points)
         if not probed.space.has_ranges and example.outcome is CallOutcome.FINITE:
             findings[0] = findings[0].noted(ranges_text(probed.space))
         error = NonFiniteError(*findings)

@@ -16,12 +16,7 @@ from whynan.reports.text import plain
 from whynan.results.finding import Place
 
 MAX_SHOWN = 12
-_STAGES = {
-    "example": "the example",
-    "corners": "corner cases",
-    "random": "random inputs",
-    "descent": "descents",
-}
+_STAGES = {"corners": "corner case", "random": "random input", "descent": "step"}
 
 
 @dataclass(frozen=True)
@@ -62,21 +57,24 @@ def _locate(place: Place | None) -> str:
 
 
 def result_of(search: InputSearch, notes: list[str]) -> ProbeResult:
-    nearest = [
-        Approach(
-            op_phrase(spot.site),
-            library_of(spot.site) or place_of(spot.site),
-            risk.nearest,
-            risk.hazard.words(risk.nearest) + ("" if risk.nearest else ", with no harm"),
-        )
-        for (spot, kind), risk in search.risks.items()
-        if risk.matters and kind != "branch"
-    ]
-    stages = [f"{count:,} on {_STAGES[stage]}" for stage, count in search.calls.items() if stage != "example"]
-    tried = f"The example{', and calls: ' if stages else ''}{', '.join(stages)}. {ranges_text(search.probed.space)}"
-    for kind, (count, message) in search.refusals.items():
+    nearest: dict[object, Approach] = {}
+    for (spot, kind), risk in search.risks.items():
+        if risk.matters and kind != "branch":
+            place, op = library_of(spot.site) or place_of(spot.site), op_phrase(spot.site)
+            text = risk.hazard.words(risk.nearest) + ("" if risk.nearest else ", with no harm")
+            key = (
+                place and (place.file, place.line),
+                op,
+                kind,
+            )  # One call of torch may run an op many times.
+            if key not in nearest or risk.nearest < nearest[key].distance:
+                nearest[key] = Approach(op, place, risk.nearest, text)
+    stages = [counted(search.calls[stage], noun) for stage, noun in _STAGES.items() if search.calls[stage]]
+    toward = " toward the failure of a risky op" if search.calls["descent"] else ""
+    tried = f"{', '.join(['The example', *stages])}{toward}. {ranges_text(search.probed.space)}"
+    for error, (count, message) in search.refusals.items():
         first = textwrap.shorten(message[:400], 90, placeholder=" ...")
-        notes.append(f'{counted(count, "call")} raised {kind.__name__}, which is no finding: "{first}"')
+        notes.append(f'{counted(count, "call")} raised {error.__name__}, which is no finding: "{first}"')
     if search.unconfirmed:
         notes.append(f"{counted(search.unconfirmed, 'call')} failed, but did not when made again plainly.")
     if search.ran_out_of_time:
@@ -85,20 +83,17 @@ def result_of(search: InputSearch, notes: list[str]) -> ProbeResult:
         )
     refused = sum(count for count, _ in search.refusals.values())
     calls = search.calls.total()
-    return ProbeResult(search.probed.name, calls, refused, tuple(nearest), tried.strip(), tuple(notes))
+    return ProbeResult(
+        search.probed.name, calls, refused, tuple(nearest.values()), tried.strip(), tuple(notes)
+    )
 
 
 def ranges_text(space: InputSpace) -> str:
     """Say what was searched and what was not."""
-    spans = ", ".join(
-        f"`{each.name}` from {number(each.low)} to {number(each.high)}" for each in space.searched
+    spans = [f"`{each.name}` from {number(each.low)} to {number(each.high)}" for each in space.searched]
+    own = "No ranges were given, so each input kept to the span of its example"
+    parts = (
+        ("Ranges" if space.has_ranges else own, spans),
+        ("Not searched", [f"`{n}`" for n in space.unsearched()]),
     )
-    lead = (
-        "Ranges"
-        if space.has_ranges
-        else "No ranges were given, so each input kept to the span of its example"
-    )
-    fixed = ", ".join(f"`{name}`" for name in space.unsearched())
-    return " ".join(
-        [*([f"{lead}: {spans}."] if spans else []), *([f"Not searched: {fixed}."] if fixed else [])]
-    )
+    return " ".join(f"{lead}: {', '.join(items)}." for lead, items in parts if items)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from whynan.probing.describing import has_related_parts
 from whynan.probing.meters import OutOfTime
 from whynan.probing.space import InputSpace, Point, SearchedTensor
 
@@ -24,8 +25,11 @@ class Shrinker:
     def run(self) -> Point:
         with contextlib.suppress(OutOfTime):
             self._restore()
-            self._round()
-            self._restore()
+            if not has_related_parts(
+                self._space, self._point
+            ):  # Rounding would hide that two rows are equal.
+                self._round()
+                self._restore()
         return self._point
 
     @property
@@ -55,7 +59,7 @@ class Shrinker:
 
     def _restore_block(self, tensor: SearchedTensor, index: Any) -> bool:
         where = np.zeros(len(self._point), bool)
-        tensor.part(where)[index] = True  # type: ignore[arg-type]
+        tensor.part(where)[index] = True
         return self._accepts(where, self._space.example)
 
     def _restore_halves(self, tensor: SearchedTensor, dim: int, start: int, stop: int) -> None:
@@ -77,12 +81,14 @@ class Shrinker:
         """Round the changed values together. Then move each toward the example, and its equals with it."""
         any(self._accepts(self._changed, significant(self._point, digits)) for digits in range(1, 7))
         for each in self._space.searched:
-            values = np.unique(each.part(self._point)[each.part(self._changed)])
+            values = np.unique(
+                each.part(self._point)[each.part(self._point) != each.part(self._space.example)]
+            )
             for value in values if each.is_float and len(values) <= MAX_ROUNDED else ():
                 where = self._changed & (self._point == value)
                 where[: each.start] = where[each.stop :] = False
                 home = float(self._space.example[where].mean())
-                any(self._accepts(where, simpler) for simpler in _simpler_than(value, home))
+                any(self._accepts(where, simpler) for simpler in _simpler_than(float(value), home))
 
 
 def significant(values: Any, digits: int) -> Any:
@@ -93,8 +99,11 @@ def significant(values: Any, digits: int) -> Any:
 
 
 def _simpler_than(value: float, home: float) -> Iterator[float]:
-    """Yield 0, then round numbers from `home` toward `value`, and then `value` to ever more digits."""
-    yield 0.0
+    """Yield round numbers from `home` toward `value`, and then `value` to ever more digits."""
     between = np.linspace(home, value, 11)[1:]
-    yield from dict.fromkeys(itertools.chain(significant(between, 1), significant(between, 2)))
+    yield from dict.fromkeys(
+        itertools.chain(
+            significant(between, 1), [0.0] * (abs(value) < abs(home) / 10), significant(between, 2)
+        )
+    )
     yield from (significant(value, digits) for digits in range(3, 7))

@@ -84,7 +84,7 @@ class InputSpace:
             tensors = [(name, t) for name, t in arrays if isinstance(t, Tensor) and bounds.is_searchable(t)]
             if given and not tensors:
                 raise TypeError(
-                    f"{self.names[argument]} has a range, but holds no dense tensor to search; give None for it"
+                    f"{self.names[argument]} has a range, but no dense tensor to search; give None"
                 )
             for name, tensor in tensors:
                 if (count := count + tensor.numel()) > MAX_ELEMENTS:

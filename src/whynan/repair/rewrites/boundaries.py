@@ -57,7 +57,8 @@ def stay_inside(context: RewriteContext) -> Iterator[Candidate]:
     # In `x / y.sqrt()`, an epsilon outside the root would leave the derivative of sqrt(0).
     for operands in filter(None, (_roots_of_zero(context, operand), [operand])):
         text = operands[0].ref.file.text_of(operands[0].node)
-        name = text if len(text) <= MAX_NAME_LENGTH and "\n" not in text else "the operand"
+        role = "the denominator" if operands[0].spec.divides else f"the operand of {operands[0].spec.label}"
+        name = text if len(text) <= MAX_NAME_LENGTH and "\n" not in text else role
         advice = ADVICE_BY_FORM.get(operands[0].spec.safe_form, "").format(name)
         if candidate := with_safe_operand(context, operands, safe_operands(operands[0]), advice):
             yield (
