@@ -1,7 +1,7 @@
 """The functions with a latent NaN in benchmarks/latent, and a plain check of an input, without whynan.
 
-Each module has `fragile`, which is finite on `example()` and not on `witness()`; a `sound` twin; and `RANGES`.
-`#@ origin` marks the lines that may be blamed. The functions and their labels are model-written.
+Each module has `fragile`, which is finite on `example()` and not on `witness()`; a `sound` twin; and
+`RANGES`. `#@ origin` marks the lines that may be blamed. They are model-labelled.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Probing functions of real libraries within their documented ranges: python benchmarks/libraries.py [NAME...]
+"""Probing real libraries within their documented ranges: python benchmarks/libraries.py [NAME...]
 
 It needs torchvision, kornia, torchmetrics and MONAI. Each hit is checked by a plain call.
 """

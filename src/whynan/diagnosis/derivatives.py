@@ -186,6 +186,8 @@ def _singular(failing: FailingOp, forward: FailingOp | None, which: str, inner: 
     elif spec.family is Family.POWER and failing.call.site.order == 2:
         explanation = "The second derivative of x ** p has the factor x ** (p - 2), infinite at 0 when p < 2."
     value = operand.value if operand else None
+    if forward and spec.safe_form is SafeForm.OFFSET_POINT and any(each.value for each in forward.operands):
+        value = None  # One coordinate of 0 is no singular point.
     at = (
         f"at exactly {number(value)}"
         if value is not None and value in (0, 1, -1, *spec.singular_at)

@@ -26,6 +26,9 @@ def link_symptom(explained: Finding, traced: TracedSymptom, flow: Flow) -> Findi
     if not traced.is_fatal and traced.seen.kind != "gradient":
         finding = finding.noted("whynan lets the run go on, since your program may be handling this value.")
     into_backward = next((at for at, hop in enumerate(hops) if hop.phase == "backward"), 0)
+    is_written = origin.kind in (OriginKind.MASK, OriginKind.MISSING)
+    if is_written and traced.seen.kind == "check" and not flow.saw_arithmetic:
+        return _only_passed_on(finding, flow)
     if origin.kind is OriginKind.MASK:
         return _mask_did_harm(finding, flow, hops, traced.site)
     if origin.kind is OriginKind.UNWRITTEN and len(hops) > 1:
@@ -127,6 +130,17 @@ def _masked_too_late(finding: Finding, selection: Site, derivative: Flow, value:
         f"computed from it and multiplied by a gradient of 0, and 0 * {_unsigned(value)} is NaN.",
         related=related_at(selection, "hid-it") + entered,
         fix=Fix("Select the valid entries, or replace the others by 0, before this op."),
+    )
+
+
+def _only_passed_on(finding: Finding, flow: Flow) -> Finding:
+    """Blame the line that wrote a value, since nothing has computed with it."""
+    return replace(
+        finding,
+        headline=f"a deliberate {flow.value} was written, and is still there",
+        explanation="This line writes it on purpose, and it is passed on with no arithmetic.",
+        spread=spread_of(flow.hops(), finding.origin),
+        fix=Fix("If that is meant, check only the other elements. Otherwise write a finite value here."),
     )
 
 

@@ -18,6 +18,7 @@ from whynan.frames import HIDDEN, OURS, UserCode
 from whynan.probing.meters import Meter
 from whynan.probing.space import BuiltInputs, InputSpace, Point
 from whynan.probing.state import LazyModuleError, StartingState
+from whynan.results.finding import Place
 from whynan.torch_internals.autograd import leaves_behind
 from whynan.torch_internals.devices import is_device_assert
 from whynan.values import all_finite
@@ -50,6 +51,8 @@ class ProbedFunction:
     space: InputSpace
     state: StartingState
     user_code: UserCode
+    called_at: Place
+    """Where `probe` was called."""
 
     def call(self, point: Point, meter: Meter | None = None, *, for_descent: bool = False) -> Attempt:
         """Call the function from the starting state. With no `meter`, the call is a plain one."""

@@ -79,8 +79,14 @@ def _related_rows(tensor: SearchedTensor, space: InputSpace) -> Iterator[Change]
 
 def _related_inputs(tensor: SearchedTensor, space: InputSpace) -> Iterator[Change]:
     for other in space.searched:
-        if other is not tensor and other.shape == tensor.shape and other.is_float == tensor.is_float:
-            yield from ((tensor, ..., factor * other.part(space.example)) for factor in _PARALLEL)
+        if other is tensor or other.is_float != tensor.is_float:
+            continue
+        values = other.part(space.example)
+        if other.shape == tensor.shape:
+            yield from ((tensor, ..., factor * values) for factor in _PARALLEL)
+        elif tensor.shape and other.shape[-1:] == tensor.shape[-1:]:  # They may be two sets of vectors.
+            first = values.reshape(-1, other.shape[-1])[0]
+            yield from ((tensor, (0,) * (len(tensor.shape) - 1), factor * first) for factor in _PARALLEL)
 
 
 def _constant_rows(tensor: SearchedTensor, space: InputSpace) -> Iterator[Change]:

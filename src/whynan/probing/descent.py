@@ -1,4 +1,4 @@
-"""Bringing one element of a risky op's operand to where the op fails.
+"""Bringing a risky op's operand to where the op fails.
 
 The distance is known to be 0 at the goal, so Newton's method gives the length of a step. That is exact for a
 simple root, and a line search corrects it for a double root, an exponential tail or a coarse dtype. Each step
@@ -10,10 +10,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from whynan import faults
 from whynan.probing.bounds import as_reals
@@ -25,7 +26,7 @@ from whynan.torch_internals.autograd import like_the_output
 
 MAX_CALLS = 400
 MAX_RESIZES = 10
-RANDOM_TRIES = 24
+RANDOM_TRIES = 16
 PATIENCE = 3
 """A descent ends after so many steps in a row that gain less than `PROGRESS` of the distance."""
 PROGRESS = 0.01
@@ -47,16 +48,21 @@ class Descent:
         measure: Callable[[Point], Measurement],
     ) -> None:
         self._space, self._sampler, self._key, self._measure = space, sampler, key, measure
-        self._calls = self._element = self._count = 0
+        self._calls = self._count = 0
+        self._pursued: NDArray[np.intp] = np.empty(0, np.intp)
 
-    def run(self, start: Point, rank: int, is_done: Callable[[], bool]) -> None:
-        """Pursue the element that is `rank` places from the nearest. Any that is at 0 is harmless."""
+    def scout(self, start: Point) -> None:
+        """Take one step for any one element. A start that is far off may yet be the one that leads there."""
         now = self._measure(start)
-        candidates = np.flatnonzero((now.distances > 0) & (now.distances < math.inf))
-        if not len(candidates):
+        has_one = self._choose(now, lambda order: self._sampler.random.choice(order, 1))
+        if has_one and (step := self._newton_step(now)) is not None:
+            self._measure(now.point + step)
+
+    def run(self, start: Point, ranks: slice, is_done: Callable[[], bool]) -> None:
+        """Bring down the mean distance of some elements, chosen by their rank from the nearest."""
+        now = self._measure(start)
+        if not self._choose(now, lambda order: order[ranks] if len(order[ranks]) else order[-1:]):
             return
-        order = candidates[np.argsort(now.distances[candidates], kind="stable")]
-        self._element, self._count = order[min(rank, len(order) - 1)], len(now.distances)
         earlier, idle = None, 0
         while self._calls < MAX_CALLS and idle < PATIENCE and self._distance(now) > 0 and not is_done():
             step = self._newton_step(now)
@@ -69,14 +75,20 @@ class Descent:
             idle += best is now
             earlier, now = now.point, best
 
-    def _index(self, at: Measurement) -> int | None:
-        """A mask may have changed the number of elements. The nearest then stands for the one pursued."""
-        if len(at.distances) == self._count:
-            return self._element
-        return int(at.distances.argmin()) if len(at.distances) else None
+    def _choose(self, at: Measurement, pick: Callable[[Any], Any]) -> bool:
+        """Pick the elements to pursue, or return False if there is none. One that is at 0 is harmless."""
+        candidates = np.flatnonzero((at.distances > 0) & (at.distances < math.inf))
+        if len(candidates):
+            self._pursued = pick(candidates[np.argsort(at.distances[candidates], kind="stable")])
+            self._count = len(at.distances)
+        return bool(len(candidates))
+
+    def _elements(self, at: Measurement) -> NDArray[np.intp]:
+        """A mask may have changed the number of elements. The nearest then stands for those pursued."""
+        return self._pursued if len(at.distances) == self._count else at.distances.argsort()[:1]
 
     def _distance(self, at: Measurement) -> float:
-        return math.inf if (index := self._index(at)) is None else float(at.distances[index])
+        return float(at.distances[self._elements(at)].mean()) if len(at.distances) else math.inf
 
     def _try(self, point: Point) -> Measurement:
         self._calls += 1
@@ -137,7 +149,7 @@ class Descent:
 
     def _gradient(self, at: Measurement, distance: float) -> Point:
         gradient, variables = np.zeros_like(at.point), at.attempt.inputs.variables
-        seeds = at.meter.seeds(self._key, self._index(at) or 0) if variables else []
+        seeds = at.meter.seeds(self._key, self._elements(at)) if variables else []
         if not seeds:
             return gradient
         largest = max(float(seed.abs().max()) for _, seed in seeds) or 1.0

@@ -34,6 +34,12 @@ def has_related_parts(space: InputSpace, point: Point) -> bool:
     return any(not each.pattern() and next(each.relations(set()), None) for each in differences)
 
 
+def is_easily_told(space: InputSpace, point: Point) -> bool:
+    """Return whether the sentence would give the whole difference, and not just a count of elements."""
+    differences = (_Difference(space, point, each) for each in _changed_tensors(space, point))
+    return all(each.few() or each.pattern() or next(each.relations(set()), None) for each in differences)
+
+
 def _changed_tensors(space: InputSpace, point: Point) -> list[SearchedTensor]:
     return [each for each in space.searched if (each.part(point) != each.part(space.example)).any()]
 
@@ -70,11 +76,10 @@ def values_in(tensor: SearchedTensor, point: Point) -> Any:
 
 def block_around(changed: Any) -> BlockIndex:
     """Return the index of the smallest element, vector or slice that holds every True of a mask."""
-    return (
-        tuple(int(at[0]) if (at == at[0]).all() else _ALL for at in np.nonzero(changed))
-        if changed.ndim
-        else ()
-    )
+    if changed.ndim == 0:
+        return ()
+    index = tuple(int(at[0]) if (at == at[0]).all() else _ALL for at in np.nonzero(changed))
+    return index if changed[index].size < changed.size else (_ALL,) * changed.ndim
 
 
 class _Difference:
@@ -88,7 +93,7 @@ class _Difference:
 
     def clause(self, told: set[SearchedTensor]) -> str:
         """Return the most telling clause. `told` gets any other tensor that it covers."""
-        return self.pattern() or next(self.relations(told), None) or self._listing()
+        return self.pattern() or next(self.relations(told), None) or self.few() or self._count()
 
     def pattern(self) -> str | None:
         return self._constant((_ALL,) * self._values.ndim) or self._constant(self._block) or self._class()
@@ -111,8 +116,11 @@ class _Difference:
         lost = np.unique(self._before[self._changed])
         if self._tensor.is_float or len(lost) != 1 or self._changed.sum() < 2:
             return None
-        count = {0: "no element", 1: "only one element"}.get(int((self._values == lost[0]).sum()))
-        return count and f"{count} of `{self._tensor.name}` is {spelled(lost[0], self._dtype)}"
+        for index in (_ALL,) * self._values.ndim, self._block:
+            if (count := int(np.sum(self._values[index] == lost[0]))) < 2:
+                share = "only one element" if count else "no element"
+                return f"{share} of {self._name(index)} is {spelled(lost[0], self._dtype)}"
+        return None
 
     def relations(self, told: set[SearchedTensor]) -> Iterator[str]:
         """Compare the changed block, and each slice that holds it, with its like here and in other inputs."""
@@ -126,12 +134,22 @@ class _Difference:
                     rest = values_in(other, self._point) != values_in(other, self._space.example)
                     told.update([other] if np.sum(rest) == np.sum(np.asarray(rest)[index]) else [])
                     yield f"{self._name(index)} and {self._name(index, other)} are {how}"
+            yield from self._like_a_first_vector(index)
             for dim in (dim for dim, at in enumerate(index) if at != _ALL):
                 for position in range(min(self._values.shape[dim], MAX_COMPARED)):
                     twin = (*index[:dim], position, *index[dim + 1 :])
                     if twin != index and (how := self._relation(mine, self._values[twin])):
                         pair = (twin, index) if position < index[dim] else (index, twin)
                         yield f"{self._pair(*pair)} are {how}"
+
+    def _like_a_first_vector(self, index: BlockIndex) -> Iterator[str]:
+        mine = self._values[index]
+        for other in self._space.searched:
+            shape = other.example.shape
+            if shape != self._values.shape and np.ndim(mine) == 1 and shape[-1:] == mine.shape:
+                first = (*[0] * (len(shape) - 1), _ALL)
+                if how := self._relation(mine, values_in(other, self._point)[first]):
+                    yield f"{self._name(index)} and {self._name(first, other)} are {how}"
 
     def _pair(self, first: BlockIndex, second: BlockIndex) -> str:
         if len(first) != 2 or first.count(_ALL) != 1:
@@ -155,15 +173,20 @@ class _Difference:
         error = min(abs(one - other).max(), abs(one + other).max())
         return "parallel" if len(one) > 1 and error <= 2 * torch.finfo(self._dtype).eps else None
 
-    def _listing(self) -> str:
+    def few(self) -> str | None:
         count, block = int(self._changed.sum()), self._values[self._block]
-        if np.size(block) <= min(MAX_LISTED, 2 * count):
+        if np.size(block) <= MAX_LISTED and (count == np.size(block) or count > 2):
             return f"{self._name(self._block)} is {literal(block, self._dtype)}"
         if count <= MAX_LISTED // 2:
             places = (tuple(map(int, at)) for at in np.argwhere(self._changed))
             return ", ".join(f"{self._name(at)} is {spelled(self._values[at], self._dtype)}" for at in places)
+        return None
+
+    def _count(self) -> str:
+        count, size = int(self._changed.sum()), np.size(self._values[self._block])
         values = np.unique(self._values[self._changed])
-        share = f"{count:,} of the {np.size(block):,} elements of {self._name(self._block)}"
+        part = "all" if count == size else f"{count:,} of the"
+        share = f"{part} {size:,} elements of {self._name(self._block)}"
         if len(values) == 1:
             return f"{share} are changed to {spelled(values[0], self._dtype)}"
         sizes = abs(values) if self._dtype.is_complex else values

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from whynan import faults
 from whynan.events.listener import progress
 from whynan.probing.calling import CallOutcome, ProbedFunction, gradients_of, outputs_in
 from whynan.probing.space import Point
-from whynan.results.finding import Finding, Subject, Symptom
+from whynan.results.finding import Finding, Place, Subject, Symptom
 from whynan.session.options import Options
 from whynan.session.session import Session
 from whynan.session.tracing import TracedBlock
@@ -52,16 +53,20 @@ def diagnose(probed: ProbedFunction, point: Point) -> list[Finding]:
         return [
             Finding(headline=f"{probed.name} fails", explanation=explanation, unexplained="not-reproduced")
         ]
-    return [replace(each, step=None, symptom=_unplaced(each.symptom)) for each in found]
+    return [_within_the_function(each, probed.called_at) for each in found]
 
 
 def _symptom(name: str, output: Tensor) -> Symptom:
     return Symptom("check", policy.describe(name, output))
 
 
-def _unplaced(symptom: Symptom | None) -> Symptom | None:
-    """An output is checked where `probe` was called, and that line tells nothing."""
-    return symptom and replace(symptom, place=symptom.place if symptom.kind == "exception" else None)
+def _within_the_function(finding: Finding, called_at: Place) -> Finding:
+    """Leave out the step, and the line that called `probe` and those around it, which tell nothing."""
+    symptom = finding.symptom
+    if symptom and symptom.kind != "exception":
+        symptom = replace(symptom, place=None)
+    callers = tuple(itertools.takewhile(lambda caller: caller != called_at, finding.callers))
+    return replace(finding, step=None, symptom=symptom, callers=callers)
 
 
 @contextlib.contextmanager

@@ -74,7 +74,7 @@ def hazards_of(call: Call) -> Iterator[Hazard]:
     if spec.grows_toward and not dtype.is_complex:
         yield _exponential(spec, dtype)
     elif spec.total or spec.casts:
-        yield _large_result(dtype)
+        yield _large_result(dtype, is_a_product=spec.multiplies and spec.reduction is not None)
 
 
 def _points(spec: OpSpec) -> tuple[float, ...]:
@@ -130,8 +130,8 @@ def _exponential(spec: OpSpec, dtype: torch.dtype) -> Hazard:
 
 
 @functools.cache
-def _large_result(dtype: torch.dtype) -> Hazard:
-    """The distance is in logarithms, in which a product is a sum."""
+def _large_result(dtype: torch.dtype, *, is_a_product: bool) -> Hazard:
+    """The distance is in logarithms, in which a product is a sum. A long one can overflow from any size."""
     largest = torch.finfo(dtype).max
     limit = math.log(largest)
 
@@ -147,7 +147,7 @@ def _large_result(dtype: torch.dtype) -> Hazard:
             f"its result reached a magnitude of {reached}, and {dtype_name(dtype)} ends at {number(largest)}"
         )
 
-    return Hazard("overflow", (RESULT,), distances, words, horizon=0.75 * limit)
+    return Hazard("overflow", (RESULT,), distances, words, horizon=math.inf if is_a_product else 0.75 * limit)
 
 
 def _radius(y: Any, x: Any) -> Tensor:

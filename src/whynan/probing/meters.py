@@ -25,7 +25,7 @@ from whynan.ops.traits import Op, op_for
 from whynan.probing.hazards import Hazard, HazardKind, hazards_of, may_have_hazards
 from whynan.probing.space import Point
 from whynan.torch_internals.autograd import current_node, next_node_number, node_number
-from whynan.torch_internals.dispatch import Mode, has_wrapper, restore_lazy_keys
+from whynan.torch_internals.dispatch import ThreadMode, has_wrapper, restore_lazy_keys
 from whynan.torch_internals.redispatch import numbers_as_tensors
 from whynan.torch_internals.tensors import readable
 from whynan.values import all_finite, floats, has_nan
@@ -49,7 +49,7 @@ class Spot(NamedTuple):
 HazardKey = tuple[Spot, HazardKind]
 
 
-class Meter(Mode):
+class Meter(ThreadMode):
     """Runs each op as it is, and ends a call that goes past the deadline, as a loop on a NaN can."""
 
     def __init__(self, user_code: UserCode, deadline: float) -> None:
@@ -83,7 +83,7 @@ class Meter(Mode):
         return Spot(Site(op, code, offset, library, direct, None, 0, 0, None), innermost)
 
 
-class Reading(NamedTuple):
+class HazardReading(NamedTuple):
     """One run of a risky op."""
 
     values: list[Any]
@@ -97,7 +97,7 @@ class HazardMeter(Meter):
         super().__init__(user_code, deadline)
         self._wants = wants
         self.hazards: dict[HazardKey, Hazard] = {}
-        self._readings: dict[HazardKey, list[Reading]] = defaultdict(list)
+        self._readings: dict[HazardKey, list[HazardReading]] = defaultdict(list)
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not may_have_hazards(op):
@@ -123,7 +123,7 @@ class HazardMeter(Meter):
             self.hazards.setdefault(key, hazard)
             readings = self._readings[key]
             del readings[MAX_READINGS // 2 : -MAX_READINGS // 2]
-            readings.append(Reading([_widened(each) for each in values], sources))
+            readings.append(HazardReading([_widened(each) for each in values], sources))
 
     def distances(self, key: HazardKey) -> Point:
         """Return the distance of each element of each run of an op. It is inf where there is none."""
@@ -131,23 +131,28 @@ class HazardMeter(Meter):
         distances = np.concatenate([np.empty(0), *parts])
         return np.where(np.isnan(distances), math.inf, distances)
 
-    def _distances(self, key: HazardKey, reading: Reading) -> Tensor:
+    def _distances(self, key: HazardKey, reading: HazardReading) -> Tensor:
         try:
             return self.hazards[key].distances(*reading.values)
         except faults.ours(RuntimeError):  # The matrix is not finite.
             return torch.empty(0, device="cpu")
 
-    def seeds(self, key: HazardKey, element: int) -> list[tuple[Any, Tensor]]:
-        """Return the sources of one of `distances`, each with the gradient of that distance by it."""
+    def seeds(self, key: HazardKey, elements: Any) -> list[tuple[Any, Tensor]]:
+        """Return the sources of some of `distances`, each with the gradient of their mean by it."""
+        seeds, first = [], 0
         for values, sources in self._readings[key]:
             variables = [each.detach().requires_grad_() if torch.is_tensor(each) else each for each in values]
-            distances = self._distances(key, Reading(variables, sources)).reshape(-1)
-            if element < len(distances):
-                live = [pair for pair in zip(sources, variables, strict=True) if _leads_back(pair[0])]
-                gradients = torch.autograd.grad(distances[element], [v for _, v in live]) if live else ()
-                return [(source, gradient) for (source, _), gradient in zip(live, gradients, strict=True)]
-            element -= len(distances)
-        return []
+            distances = self._distances(key, HazardReading(variables, sources)).reshape(-1)
+            own = elements[(first <= elements) & (elements < first + len(distances))] - first
+            live = [pair for pair in zip(sources, variables, strict=True) if _leads_back(pair[0])]
+            if len(own) and live:
+                share = distances[torch.from_numpy(own)].sum() / len(elements)
+                gradients = torch.autograd.grad(share, [variable for _, variable in live])
+                seeds += [
+                    (source, each.nan_to_num()) for (source, _), each in zip(live, gradients, strict=True)
+                ]
+            first += len(distances)
+        return seeds
 
 
 def _is_readable(value: Any) -> bool:

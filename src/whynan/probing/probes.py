@@ -19,7 +19,7 @@ from torch import Tensor
 from whynan.batches import tensors_in
 from whynan.errors import NonFiniteError, hide_own_frames
 from whynan.events.ignoring import ignore
-from whynan.frames import UserCode, variables_of
+from whynan.frames import UserCode, place_at, variables_of
 from whynan.probing import naming
 from whynan.probing.calling import Attempt, CallOutcome, ProbedFunction
 from whynan.probing.describing import describe
@@ -40,7 +40,7 @@ from whynan.tracing.hooks.install import EAGER_EXECUTION
 
 ROUNDS_PER_SECOND = 1.5
 """The plan depends on `seconds` and not on the clock, so a search that is not cut short is repeatable."""
-SEARCHING, SHRINKING, MENDING = 0.65, 0.8, 0.95
+SEARCHING, SHRINKING, MENDING = 0.75, 0.85, 0.95
 """The shares of the time by which each part must have ended."""
 
 
@@ -74,7 +74,8 @@ def probe(
     with _undisturbed():
         space = InputSpace(arguments, naming.argument_names(function, len(arguments)), ranges)
         state = StartingState(function, arguments, tensors_in(arguments), seed)
-        probed = ProbedFunction(function, name, space, state, UserCode(naming.own_package(function)))
+        user_code, called_at = UserCode(naming.own_package(function)), place_at(caller.f_code, caller.f_lasti)
+        probed = ProbedFunction(function, name, space, state, user_code, called_at)
         with state.kept(), showing_progress(name, seconds) as on_call:
             outcome = _Probe(probed, seed, began, seconds, on_call).run()
     if isinstance(outcome, ProbeResult):
@@ -154,12 +155,12 @@ class _Probe:
         """Return a finding for each independent origin, with an input that shows it."""
         explained: dict[object, tuple[Finding, Point]] = {}
         self._search.deadline = self._by(SHRINKING)
-        for hit in hits:
-            if explained and time.monotonic() > self._search.deadline:
+        points = [self._shrunk(hit) for hit in sorted(hits, key=lambda hit: hit.is_tiny)]
+        for point in sorted(points, key=self._probed.space.has_tiny_values):
+            if explained and time.monotonic() > self._by(MENDING):
                 break
-            point = self._shrunk(hit)
             for finding in distinct(diagnose(self._probed, point)):
-                explained.setdefault(finding.key, (finding, point))
+                explained.setdefault(_fault_of(finding), (finding, point))
         return list(explained.values())
 
     def _shrunk(self, hit: Hit) -> Point:
@@ -196,3 +197,11 @@ class _Probe:
         error = NonFiniteError(*findings)
         error.inputs = probed.space.build(points[0]).arguments
         return error
+
+
+def _fault_of(finding: Finding) -> object:
+    """Return a key for a fault. One large value may overflow in several ops of a line."""
+    if finding.cause != "overflow" or finding.origin is None:
+        return finding.key
+    place = finding.origin.library or finding.origin
+    return place.file, place.line

@@ -8,11 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from rich.console import Console
-from rich.live import Live
-from rich.text import Text
-
-from whynan.reports.text import inert
+from whynan.reports.text import inert, keeping_random_state
 
 REFRESH_SECONDS = 0.1
 
@@ -23,6 +19,10 @@ def showing_progress(name: str, seconds: float) -> Iterator[Callable[[], None]]:
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda: None
         return
+    with keeping_random_state():
+        from rich.console import Console
+        from rich.live import Live
+        from rich.text import Text
     began, shown, calls = time.monotonic(), -math.inf, 0
 
     def count() -> None:

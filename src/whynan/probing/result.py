@@ -79,7 +79,7 @@ def result_of(search: InputSearch, notes: list[str]) -> ProbeResult:
         notes.append(f"{counted(search.unconfirmed, 'call')} failed, but did not when made again plainly.")
     if search.ran_out_of_time:
         notes.append(
-            "The time ran out before the search was done. Give more `seconds`, or a smaller example."
+            "The search was cut short, to stay within `seconds`. Another run may get further or less far."
         )
     refused = sum(count for count, _ in search.refusals.values())
     calls = search.calls.total()

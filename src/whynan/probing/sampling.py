@@ -26,6 +26,9 @@ class PointSampler:
             point = self.mutated(point)
         return point
 
+    def uniform(self) -> Point:
+        return np.concatenate([np.ravel(self._uniform(each)) for each in self._space.searched])
+
     def mutated(self, point: Point) -> Point:
         """Return a point with one element, vector, slice or input changed."""
         point, each = point.copy(), self._pick(self._space.searched)

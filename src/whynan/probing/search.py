@@ -20,6 +20,7 @@ from whynan.probing.sampling import PointSampler
 from whynan.probing.space import Point
 
 SAMPLES_PER_ROUND = 60
+SCOUTS = 16
 ROUNDS_AFTER_A_HIT = 2
 """The search goes on for so long, in case the function has another fault."""
 MAX_HITS = 8
@@ -31,6 +32,8 @@ class Hit(NamedTuple):
     point: Point
     spot: Spot | None
     """An op that makes a bad value there. It is None where only a mask or a factorization fails."""
+    is_tiny: bool = False
+    """Whether it has a value that all but vanishes. Data seldom does, so a more ordinary hit is sought."""
 
 
 @dataclass
@@ -62,7 +65,7 @@ class Risk:
 class InputSearch:
     def __init__(self, probed: ProbedFunction, seed: int, on_call: Callable[[], None]) -> None:
         self.probed, self._on_call = probed, on_call
-        self.deadline = math.inf
+        self.deadline = self._deadline_after_a_hit = math.inf
         self.hits: list[Hit] = []
         self.risks: dict[HazardKey, Risk] = {}
         self.calls: Counter[str] = Counter()
@@ -88,15 +91,19 @@ class InputSearch:
         self._try([example])
 
     def run(self, deadline: float, rounds: int, first: Iterable[Point] = (), hits: int = MAX_HITS) -> None:
-        """Search until the plan is done, or it has so many `hits`, or the time is up."""
+        """Search until the plan is done, or it has so many `hits`, or the time is up.
+
+        Once it has a hit, it leaves the second half of its time for explaining that.
+        """
         self.deadline, self._wanted_hits = deadline, hits
+        self._deadline_after_a_hit = (time.monotonic() + deadline) / 2
         try:
             self._stage = "corners"
             self._try(first)
             self._try(corners(self.probed.space))
             last = rounds if self.probed.space.searched else 0
             for number in range(last):
-                last = min(last, number + ROUNDS_AFTER_A_HIT) if self.hits else last
+                last = min(last, number + ROUNDS_AFTER_A_HIT) if self._ordinary_hits() else last
                 if number < last:
                     self._round(number)
         except OutOfTime:
@@ -115,21 +122,31 @@ class InputSearch:
 
     def _descend(self, key: HazardKey, number: int) -> None:
         def is_done() -> bool:
-            return len(self.hits) >= self._wanted_hits or any(hit.spot == key[0] for hit in self.hits)
+            return self._has_enough() or any(hit.spot == key[0] for hit in self._ordinary_hits())
 
         space, risk = self.probed.space, self.risks[key]
+        descent = Descent(space, self._sampler, key, lambda point: self._measure(point, key))
+        for _ in range(SCOUTS if number > 1 and key[1] == "singular" else 0):
+            if not is_done():
+                descent.scout(self._sampler.uniform())
         # The nearest point may be a corner from which nothing leads on, so the example gets a turn too.
         start = space.example if number == 1 or risk.start[1] is None else risk.start[1]
-        rank = 0 if number < 2 else int(self._sampler.random.geometric(0.5)) - 1
+        rank = int(self._sampler.random.geometric(0.5)) - 1 if number > 2 and number % 2 else 0
+        # A sum or a product further on may fail only when all elements are extreme.
+        ranks = slice(None) if number % 4 == 2 else slice(rank, rank + 1)
         if not is_done():
-            Descent(space, self._sampler, key, lambda point: self._measure(point, key)).run(
-                start, rank, is_done
-            )
+            descent.run(start, ranks, is_done)
         risk.start = math.inf, None
+
+    def _has_enough(self) -> bool:
+        return len(self.hits) >= self._wanted_hits
+
+    def _ordinary_hits(self) -> list[Hit]:
+        return [hit for hit in self.hits if not hit.is_tiny]
 
     def _try(self, points: Iterable[Point]) -> None:
         for point in map(self.probed.space.snapped, points):
-            if len(self.hits) >= self._wanted_hits:
+            if self._has_enough():
                 return
             if (fingerprint := hash(point.tobytes())) not in self._tried:
                 self._tried.add(fingerprint)
@@ -165,9 +182,12 @@ class InputSearch:
             count, message = self.refusals.get(type(attempt.error), (0, str(attempt.error)))
             self.refusals[type(attempt.error)] = count + 1, message
             return False
-        new = [spot for spot in spots if all(hit.spot != spot for hit in self.hits)]
-        if new and self.fails_plainly(point):
-            self.hits += [Hit(point, spot) for spot in new[: self._wanted_hits - len(self.hits)]]
+        is_tiny = self.probed.space.has_tiny_values(point)
+        known = {hit.spot for hit in (self.hits if is_tiny else self._ordinary_hits())}
+        if (new := [spot for spot in spots if spot not in known]) and self.fails_plainly(point):
+            kept = [hit for hit in self.hits if hit.spot not in new]
+            self.hits = [*kept, *(Hit(point, spot, is_tiny) for spot in new)][: self._wanted_hits]
+            self.deadline = self.deadline if is_tiny else min(self.deadline, self._deadline_after_a_hit)
         elif new or not spots:
             self.unconfirmed += 1
         return True

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from whynan.probing.describing import has_related_parts
+from whynan.probing.describing import has_related_parts, is_easily_told
 from whynan.probing.meters import OutOfTime
 from whynan.probing.space import InputSpace, Point, SearchedTensor
 
@@ -21,16 +21,21 @@ MAX_ROUNDED = 16
 class Shrinker:
     def __init__(self, space: InputSpace, point: Point, fails: Callable[[Point], bool]) -> None:
         self._space, self._point, self._fails, self._calls = space, point, fails, 0
+        self._clearest: Point | None = point if is_easily_told(space, point) else None
 
     def run(self) -> Point:
+        """Return the smallest point that is easily told. "All 0" says more than "33 of 36 elements are 0"."""
         with contextlib.suppress(OutOfTime):
             self._restore()
-            if not has_related_parts(
-                self._space, self._point
-            ):  # Rounding would hide that two rows are equal.
+            self._point = self._best
+            if not has_related_parts(self._space, self._point):  # Rounding would hide that rows are equal.
                 self._round()
                 self._restore()
-        return self._point
+        return self._best
+
+    @property
+    def _best(self) -> Point:
+        return self._point if self._clearest is None else self._clearest
 
     @property
     def _changed(self) -> Any:
@@ -44,6 +49,7 @@ class Shrinker:
         self._calls += 1
         if is_accepted := self._calls <= MAX_CALLS and self._fails(point):
             self._point = point
+            self._clearest = point if is_easily_told(self._space, point) else self._clearest
         return is_accepted
 
     def _restore(self) -> None:

@@ -19,6 +19,7 @@ from whynan.values import CHECKED
 
 Point = NDArray[np.float64]
 MAX_ELEMENTS = 1 << 22
+TINY = 1e-10
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +101,9 @@ class InputSpace:
         """Return the names of the tensors that are left as they are."""
         searched = {each.name for each in self.searched}
         return [name for arrays in self._arrays for name, _ in arrays if name not in searched]
+
+    def has_tiny_values(self, point: Point) -> bool:
+        return bool(((abs(point) < TINY) & (point != 0) & (point != self.example)).any())
 
     def snapped(self, point: Point) -> Point:
         """Return the nearest point that is within the ranges, and that the inputs' dtypes can hold."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import random
 import sys
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from whynan import faults
@@ -36,8 +38,9 @@ def show(lines: list[Line], stream: TextIO | None = None) -> None:
     stream = stream or sys.stderr
     with faults.suppress(OSError, ValueError, AttributeError):  # a closed pipe must not end the training
         if stream.isatty() and not os.environ.get("NO_COLOR"):
-            from rich.console import Console
-            from rich.text import Text
+            with keeping_random_state():
+                from rich.console import Console
+                from rich.text import Text
 
             rows = [Text.assemble(*((inert(text), style) for text, style in line)) for line in lines]
             Console(file=stream, soft_wrap=True).print(Text("\n").join(rows))
@@ -45,6 +48,16 @@ def show(lines: list[Line], stream: TextIO | None = None) -> None:
             encoding = getattr(stream, "encoding", None) or "utf-8"
             stream.write(plain(lines).encode(encoding, "backslashreplace").decode(encoding) + "\n")
         stream.flush()
+
+
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Import rich in such a block. It draws from Python's global generator, which the program may rely on."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(state)
 
 
 def say(message: str) -> None:

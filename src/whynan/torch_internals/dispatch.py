@@ -31,7 +31,7 @@ is_redispatching: Callable[[], bool] = getattr(torch._C, "_peek_should_skip_torc
 """Whether `torch.overrides.redispatch_function` has set its flag, which nearly any torch call uses up."""
 
 
-class Mode(TorchDispatchMode):
+class ThreadMode(TorchDispatchMode):
     """A mode that belongs to one thread. `with mode:` would set flags for the whole process."""
 
     supports_higher_order_operators = True
@@ -54,6 +54,10 @@ class Mode(TorchDispatchMode):
             above.append(torch._C._pop_torch_dispatch_stack(None))
         for mode in reversed(above[:-1]):
             _push(mode)
+
+
+class Mode(ThreadMode):
+    """A tracer's mode. The functions below treat any other as the program's own."""
 
 
 def innermost_mode() -> Any:

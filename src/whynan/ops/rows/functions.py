@@ -100,7 +100,8 @@ ROWS = [
         critical=Argument("other", 1),
         safe_form=SafeForm.OFFSET_POINT,
         singularity=Singularity(
-            "The derivative of atan2(y, x) divides by x ** 2 + y ** 2, which is 0 here.", _OFF_THE_ORIGIN
+            "The derivative of atan2(y, x) divides by x ** 2 + y ** 2, which is 0 or too small here.",
+            _OFF_THE_ORIGIN,
         ),
     ),
     OpSpec(
