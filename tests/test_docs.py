@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -80,3 +81,26 @@ def test_relative_links_resolve(page):
         if not scheme and not (target.exists() and (not anchor or anchor in anchors(target))):
             broken.append(link)
     assert not broken
+
+
+def shown_in(page, output):
+    """Return whether a page shows some output, whose numbers may differ with the machine."""
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    return re.sub(r"\d+", "0", output.strip()) in re.sub(r"\d+", "0", text)
+
+
+def test_the_tutorial_shows_what_its_commands_print():
+    def stderr(command):
+        arguments = [sys.executable, "-m", "whynan", command, "examples/travel_times.py"]
+        return subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True).stderr
+
+    assert "[divide-by-zero]" in (report := stderr("run")) and shown_in("tutorial.md", report)
+    assert shown_in("tutorial.md", "whynan: cured" + stderr("fix").split("whynan: cured")[1])
+
+
+def test_the_page_on_probing_shows_what_its_example_raises(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    example = runpy.run_path(str(ROOT / "examples" / "test_distances.py"))
+    with pytest.raises(RuntimeError, match="are equal") as caught:
+        example["test_mean_distance_is_finite"]()
+    assert shown_in("probe.md", str(caught.value))

@@ -98,6 +98,20 @@ CURED = {
         "x, p = leaf([-200.0, -210.0]), leaf([0.3, 0.7]); (p * x.exp()).sum(1).log().sum().backward()",
         "(p.log() + x).logsumexp(dim=1)",
     ),
+    "a mixture": (
+        """
+        x, a = leaf([-200.0, -210.0]), leaf([0.3, 0.7])
+        (a.softmax(1) * x.exp()).sum(1).log().sum().backward()
+        """,
+        "(a.log_softmax(dim=1) + x).logsumexp(dim=1)",
+    ),
+    "a mixture whose weights are normalised along another dimension": (
+        """
+        x, a = leaf([-200.0, -210.0], [1.0, 2.0]), leaf([0.3, 0.7], [2.0, 1.0])
+        (a.softmax(0) * x.exp()).sum(1).log().sum().backward()
+        """,
+        "(a.softmax(0).log() + x).logsumexp(dim=1)",
+    ),
     "a quotient with a limit": (
         "ratio = torch.tensor([0.0, 2.0, 9.0]); (leaf(1.0) * (ratio.clamp(max=5) / ratio)).sum().backward()",
         "masked_fill(ratio == 0, 1)).masked_fill(ratio == 0, 1)",

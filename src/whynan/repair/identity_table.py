@@ -59,6 +59,11 @@ IDENTITIES = (
     Identity("tanh", "(1 - {x}.exp()) / (1 + {x}.exp())", "{torch}.tanh(-{x} / 2)"),
     Identity("logsumexp", "({x}.exp() * {m}).sum({over}).log()", _MASKED + ".logsumexp({over})"),
     Identity("logsumexp", "({x}.exp() * {w}).sum({over}).log()", "({w}.log() + {x}).logsumexp({over})"),
+    Identity(
+        "logsumexp",
+        "({y}.softmax({dim}) * {x}.exp()).sum({over}).log()",
+        "({y}.log_softmax({dim}) + {x}).logsumexp({over})",
+    ),
     Identity("logsumexp", "{x}.exp().masked_fill({m}, 0).sum({over}).log()", _FILLED + ".logsumexp({over})"),
     Identity(
         "logsumexp",

@@ -125,5 +125,7 @@ def _take_options(wanted: OpSyntax, found: OpSyntax, match: Match) -> list[ast.e
         or (last.id == "over" and "dim" not in options)
     ):
         return None
+    if "dim" in options and ast.dump(match.options.get("dim", options["dim"])) != ast.dump(options["dim"]):
+        return None  # A template has one dimension for all its ops.
     match.options.update(options)
     return [found.operands[0]]

@@ -171,6 +171,7 @@ def _stable_text(file: SourceFile, identity: Identity, match: Match, hoister: Ho
         once = templates.placeholders(stable).count(name) == 1
         stays = once and match.root in file.ancestors(node)
         hint = "logits" if identity.name.endswith(("sigmoid", "softmax", "sumexp")) else "operand"
+        hint = {"m": "mask", "w": "weights"}.get(name, hint)
         if (text := file.text_of(node) if stays else hoister.text(node, hint, match.root)) is None:
             return None
         if once and f"(-{{{name}}})" in stable and text.startswith("-") and _is_negation(node):
