@@ -1,11 +1,14 @@
 """A probe leaves the program as it was, works inside whatever is active, and refuses bad arguments."""
 
+import collections
 import contextlib
 import copy
+import dataclasses
 import os
 import random
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -35,12 +38,20 @@ class Stateful(nn.Module):
         return self.forward(x)
 
 
+class Trainer:
+    def __init__(self, model):
+        self.parts = {"model": model}
+
+    def step(self, x):
+        return self.parts["model"].loss(x)
+
+
 def random_state():
     return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
 
 
 @pytest.mark.parametrize("floor", [0, 1])
-@pytest.mark.parametrize("way", ["module", "method", "lambda", "hidden"])
+@pytest.mark.parametrize("way", ["module", "method", "lambda", "hidden", "trainer"])
 def test_modules_inputs_and_generators_are_left_as_they_were(way, floor):
     model, example = Stateful(floor), rand(4, 3)
     model.layers[0].weight.grad = torch.ones(3, 3)
@@ -49,6 +60,7 @@ def test_modules_inputs_and_generators_are_left_as_they_were(way, floor):
         "method": model.loss,
         "lambda": lambda x: model.loss(x),
         "hidden": lambda x: table["model"](x),
+        "trainer": Trainer(model).step,
     }
     state, values, generators = copy.deepcopy(model.state_dict()), example.detach().clone(), random_state()
     (no_hit if floor else hit)(functions.get(way, model), example, [(0, 1)])
@@ -150,7 +162,12 @@ X = torch.tensor([0.25, 0.5])
         ((torch.log, X), {"ranges": [(0, 1, 2)]}, TypeError, "two numbers"),
         ((torch.log, X), {"ranges": [(0.3, 1)]}, ValueError, r"holds 0.25, outside its range \(0.3, 1\)"),
         ((torch.log, X.long()), {"ranges": [(0.2, 0.8)]}, ValueError, "holds no int64 value"),
-        ((torch.pow, (X, 2)), {"ranges": [None, (1, 3)]}, TypeError, "no dense tensor to search"),
+        (
+            (torch.pow, (X, 2)),
+            {"ranges": [None, (1, 3)]},
+            TypeError,
+            "no tensor of a kind that can be searched",
+        ),
         ((torch.log, torch.ones(1).expand(5_000_000)), {}, ValueError, "at most 4,194,304 elements"),
         ((torch.log, X), {"seconds": 0}, ValueError, "seconds must be"),
         ((torch.log, X), {"seed": -1}, ValueError, "seed must be"),
@@ -184,3 +201,59 @@ def test_drawing_on_a_terminal_takes_none_of_the_programs_random_numbers():
     environment = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=environment)
     assert done.stdout == "True True\n"
+
+
+def test_a_tensor_that_is_written_gets_back_its_values_and_stays_out_of_the_graph():
+    average, bank = torch.zeros(3), [torch.ones(2, 3)]
+
+    def centred(x):
+        average.mul_(0.9).add_(x.mean(0), alpha=0.1)
+        bank[0][1] = x[0]
+        return x - average
+
+    no_hit(centred, rand(4, 3, grad=False))
+    assert (average.tolist(), bank[0].sum().item()) == ([0, 0, 0], 6)
+    assert not (average.requires_grad or bank[0].requires_grad)
+
+
+def test_a_modules_containers_and_flags_are_put_back():
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.recent.append(1)
+            self.counts["calls"] += 1
+            self.by_name["sizes"].append(len(x))
+            self.totals += 1
+            self.bias.requires_grad_(False)
+            return super().forward(x)
+
+    model = Counting(3, 1)
+    model.recent, model.counts = collections.deque([7], maxlen=2), collections.Counter(calls=2)
+    model.by_name, model.totals = {"sizes": []}, np.zeros(1)
+    no_hit(model, rand(3))
+    assert (list(model.recent), model.counts, model.by_name) == ([7], {"calls": 2}, {"sizes": []})
+    assert model.totals[0] == 0 and model.bias.requires_grad
+
+
+def test_arguments_with_no_tensor_are_copied_and_other_objects_are_passed_as_they_are():
+    @dataclasses.dataclass
+    class Batch:
+        x: torch.Tensor
+        lock: object
+
+    batch, log = Batch(rand(3), threading.Lock()), []
+
+    def loss(given, notes):
+        notes.append(1)
+        assert given.lock is batch.lock
+        return given.x.log()
+
+    assert hit(loss, (batch, log), [(0, 1), None]).finding.origin.op == "log"
+    assert log == []
+
+
+def test_a_tensor_that_it_closes_over_counts_as_a_leaf():
+    scale = torch.ones(3, requires_grad=True).exp()
+    scale.retain_grad()
+    scale.sum().backward()
+    assert hit(lambda x: (x * scale).sqrt(), rand(3, grad=False), [(0, 1)]).finding.phase == "backward"
+    assert scale.grad.tolist() == [1, 1, 1]

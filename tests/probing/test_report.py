@@ -54,6 +54,7 @@ def to_centres(x, centres):
             "Row 0 of `x` and row 0 of `centres` are equal.",
         ),
         (lambda x: x.exp(), [rand(2, 3, 4)], [(0, 1000)], "`x[0, 0, 0]` is 100."),
+        (lambda x: x.log(), [torch.tensor([0.5, 0.8, 0.3])], [(-1, 1)], "`x[1]` is "),
         (lambda x: x.log(), [rand()], [(0, 1)], "`x` is 0."),
     ],
 )
@@ -82,6 +83,10 @@ def noisy(x, scale):
     return (x - torch.rand(3)).abs().log() * scale
 
 
+def score(score, floor):
+    return score.mul_(2).clamp(min=floor).log()
+
+
 def nested(batch):
     return batch["x"].log()
 
@@ -94,6 +99,8 @@ def nested(batch):
         (class_means, [rand(9, dtype=torch.float32), torch.arange(9) % 3], [None, (0, 2)]),
         (masked_mean, [rand(3, 4, dtype=torch.bfloat16), rand(3, 4) > 0], [(0, 1), (0, 1)]),
         (noisy, [rand(3), 2.0], [(0, 1), None]),
+        (torch.log, rand(20, 20), [(0, 1)]),
+        (score, [rand(3) * 1, -torch.inf], [(0, 1), None]),
         (nested, [{"x": rand(3)}], [(0, 1)]),
     ],
 )
@@ -103,7 +110,7 @@ def test_the_printed_test_fails_in_the_same_way(function, example, ranges):
     names = {"torch": torch, "whynan": whynan, "copy": copy, "example": example, "function": function}
     with pytest.raises(whynan.NonFiniteError) as caught:
         exec(finding.failing_input.test, names | {function.__name__: function})
-    assert caught.value.finding.key == finding.key
+    assert (caught.value.finding.headline, caught.value.finding.phase) == (finding.headline, finding.phase)
 
 
 def test_the_error_can_be_pickled_and_shown_as_a_page():

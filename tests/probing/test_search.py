@@ -197,9 +197,32 @@ def test_a_seed_repeats_the_search():
 
 
 def test_a_call_that_never_ends_is_cut_off():
-    def halve_until_large(x):
+    def double_until_large(x):
         while x.abs().max() < 1:
             x = x * 2
         return x
 
-    assert "The search was cut short" in report(no_hit(halve_until_large, rand(3), [(0, 1)], seconds=1))
+    result = no_hit(double_until_large, rand(3), [(0, 1)], seconds=4)
+    assert "It may never end. `x` is all 0." in report(result) and "The search was cut short" in report(
+        result
+    )
+
+
+@pytest.mark.parametrize("wrap", [lambda y: (1, y.item()), lambda y: {"loss": y.item()}, lambda y: y.numpy()])
+def test_numbers_in_the_output_are_checked(wrap):
+    assert hit(lambda x: wrap(x.log().sum()), rand(3, grad=False), [(0, 1)]).finding.origin.op == "log"
+
+
+def test_an_assert_that_a_nan_trips_is_a_finding():
+    def shares(x):
+        assert x.max() < 0.9
+        y = x / x.sum()  # origin
+        assert y.isfinite().all()
+        return y
+
+    assert mark(hit(shares, rand(3), [(0, 1)]).finding.origin) == "origin"
+
+
+def test_a_tensor_that_is_given_twice_and_not_searched_stays_one():
+    x = rand(3)
+    assert no_hit(lambda a, b: a if a is b else a / 0, (x, x), [None, None]).calls == 1

@@ -1,6 +1,7 @@
 """After a healthy pass, nodes are tagged with their lines only when needed. The findings are the same."""
 
 import gc
+import queue
 import threading
 
 import pytest
@@ -96,3 +97,31 @@ def test_the_garbage_collector_is_left_as_it_was(collects):
         assert gc.isenabled() == collects
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("is_traced", [True, False])
+def test_another_threads_node_does_not_get_a_line_of_the_main_threads(is_traced):
+    """Each thread numbers its own nodes, so the worker catches up until the numbers collide."""
+    wanted, made, x = queue.Queue(), queue.Queue(), leaf(0.0)
+
+    def work():
+        target = wanted.get()
+        while torch._C._autograd._get_sequence_nr() < target:
+            x * 1
+        made.put(x.sqrt())
+        wanted.get()
+
+    worker = threading.Thread(target=work)
+    if not is_traced:
+        worker.start()
+    with whynan.trace(on_failure="warn") as session:
+        if is_traced:
+            worker.start()
+        healthy_pass()
+        wanted.put(torch._C._autograd._get_sequence_nr())
+        metric = leaf(1.0).sqrt()
+        made.get().backward()
+        wanted.put(None)
+    worker.join()
+    (finding,) = session.findings
+    assert metric == 1 and "metric" not in str(finding)

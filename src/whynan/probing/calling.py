@@ -9,17 +9,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from whynan import faults
-from whynan.batches import tensors_in
+from whynan.batches import arrays_in, parts_of
 from whynan.frames import HIDDEN, OURS, UserCode
 from whynan.probing.meters import Meter
 from whynan.probing.space import BuiltInputs, InputSpace, Point
 from whynan.probing.state import LazyModuleError, StartingState
 from whynan.results.finding import Place
-from whynan.torch_internals.autograd import leaves_behind
+from whynan.torch_internals.autograd import sources_since
 from whynan.torch_internals.devices import is_device_assert
 from whynan.values import all_finite
 
@@ -30,8 +31,8 @@ class CallOutcome(enum.Enum):
     """The output or a gradient is NaN or Inf, or torch could not factorize a matrix."""
     REFUSED = enum.auto()
     """The function raised an exception of its own."""
-    REFUSED_BY_TORCH = enum.auto()
-    """Torch raised one. That is a failure only if a NaN or Inf provoked it."""
+    SUSPECT = enum.auto()
+    """Torch or an `assert` raised one. That is a failure only if a NaN or Inf provoked it."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class ProbedFunction:
         """Call the function from the starting state. With no `meter`, the call is a plain one."""
         self.state.reset()
         attempt = Attempt(CallOutcome.FAILED, self.space.build(point, for_descent=for_descent))
+        self.state.outside.begin_call(attempt.inputs.named.values())
         try:
             with _under(meter):
                 returned = self.function(*attempt.inputs.arguments)
@@ -79,27 +81,40 @@ class ProbedFunction:
         while entry.tb_next:
             entry = entry.tb_next
         is_explicit = dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
-        if is_explicit and self.user_code.kind(entry.tb_frame) not in (HIDDEN, OURS):
+        is_own = is_explicit and self.user_code.kind(entry.tb_frame) not in (HIDDEN, OURS)
+        if is_own and not isinstance(error, AssertionError):
             return CallOutcome.REFUSED
         is_a_matrix = isinstance(error, torch.linalg.LinAlgError)  # type: ignore[attr-defined]
-        return CallOutcome.FAILED if is_a_matrix else CallOutcome.REFUSED_BY_TORCH
+        return CallOutcome.FAILED if is_a_matrix else CallOutcome.SUSPECT
 
 
 def outputs_in(returned: Any) -> list[Tensor]:
-    """Return the tensors in what the function returned. A Python float counts as one."""
-    is_float = isinstance(returned, float)
-    return (
-        [torch.tensor(returned, dtype=torch.float64)] if is_float else tensors_in(returned, exhaustive=True)
-    )
+    """Return the tensors in what the function returned. Python's and NumPy's floats count too."""
+    arrays = [each for _, each in arrays_in(returned, exhaustive=True)]
+    numbers = [*_floats_in(returned), *(each for each in arrays if not isinstance(each, Tensor))]
+    tensors = [each for each in arrays if isinstance(each, Tensor)]
+    return tensors + [
+        torch.from_numpy(np.array(each)) for each in numbers if np.asarray(each).dtype.kind == "f"
+    ]
+
+
+def _floats_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, float | np.floating):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for _, part in parts_of(value):
+            yield from _floats_in(part)
 
 
 def gradients_of(outputs: tuple[Tensor, ...], inputs: BuiltInputs) -> tuple[Tensor | None, ...]:
-    """Return the gradient of the outputs' sum by each leaf that requires one. No `.grad` is written."""
+    """Return the gradient of the outputs' sum by each leaf that requires one. No `.grad` is written.
+
+    A tensor that the function closes over counts as a leaf. The graph is kept for a descent.
+    """
     roots = [each for each in outputs if each.requires_grad and each.grad_fn is not None]
-    wanted = [leaf for leaf in leaves_behind(roots) if id(leaf) not in inputs.unwanted]
+    wanted = [leaf for leaf in sources_since(roots, inputs.first_node) if id(leaf) not in inputs.unwanted]
     if not wanted:
         return ()
-    # Part of the graph may be the user's own, behind a tensor that the function closes over.
     seeds = [torch.ones_like(each) for each in roots]
     return torch.autograd.grad(roots, wanted, seeds, retain_graph=True, allow_unused=True)
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from whynan import faults
+from whynan.batches import tensors_in
 from whynan.events.listener import progress
 from whynan.probing.calling import CallOutcome, ProbedFunction, gradients_of, outputs_in
 from whynan.probing.space import Point
@@ -26,10 +27,13 @@ from whynan.values import all_finite
 def diagnose(probed: ProbedFunction, point: Point) -> list[Finding]:
     """Return the findings at a point. There are none for an exception that no bad value provoked."""
     found: list[Finding] = []
+    escaped: list[Finding] = []
 
     def keep(findings: list[Finding], traced: TracedSymptom) -> list[Finding]:
         if traced.is_fatal or traced.factorization:
             found.extend(findings)
+        elif traced.seen.kind == "escape":
+            escaped.extend(replace(each, notes=()) for each in findings)
         return findings
 
     probed.state.reset()
@@ -40,12 +44,15 @@ def diagnose(probed: ProbedFunction, point: Point) -> list[Finding]:
     block.refine = keep
     try:
         with faults.suppress(Exception), _not_ignoring(), block:
-            outputs = tuple(outputs_in(probed.function(*inputs.arguments)))
+            returned = probed.function(*inputs.arguments)
+            outputs = tuple(tensors_in(returned, exhaustive=True))
             for position, output in enumerate(outputs):
                 name = "the output" if len(outputs) == 1 else f"tensor {position} of the output"
                 block.detector.check(output, functools.partial(_symptom, name, output))
             if all_finite(outputs):
                 gradients_of(outputs, inputs)
+            with block.tracer.own_work("check the numbers in the output"):
+                found += [] if found or all_finite(outputs_in(returned)) else escaped
     finally:
         session.job_stop.withdraw()
     if not found and probed.call(point).outcome is CallOutcome.FAILED:

@@ -97,7 +97,7 @@ class Mender:
         if not _is_unchanged(self.example, example := probed.call(probed.space.example)):
             self._object("the one that whynan tried changes the output for the example")
             return None
-        if probed.call(self._failing[0]).outcome is CallOutcome.REFUSED_BY_TORCH:
+        if probed.call(self._failing[0]).outcome is CallOutcome.SUSPECT:
             self._object("the function raised an exception with the one that whynan tried")
             return None
         if example.outcome is CallOutcome.FINITE:

@@ -23,11 +23,12 @@ from whynan.graph.sites import Site
 from whynan.graph.transforms import widest
 from whynan.ops.traits import Op, op_for
 from whynan.probing.hazards import Hazard, HazardKind, hazards_of, may_have_hazards
+from whynan.probing.outside_tensors import OutsideTensors
 from whynan.probing.space import Point
 from whynan.torch_internals.autograd import current_node, next_node_number, node_number
 from whynan.torch_internals.dispatch import ThreadMode, has_wrapper, restore_lazy_keys
 from whynan.torch_internals.redispatch import numbers_as_tensors
-from whynan.torch_internals.tensors import readable
+from whynan.torch_internals.tensors import is_dense_and_readable
 from whynan.values import all_finite, floats, has_nan
 
 MAX_READINGS = 64
@@ -50,11 +51,11 @@ HazardKey = tuple[Spot, HazardKind]
 
 
 class Meter(ThreadMode):
-    """Runs each op as it is, and ends a call that goes past the deadline, as a loop on a NaN can."""
+    """Runs each op as it is, and tells `outside`. It ends a call that passes the deadline, as a loop can."""
 
-    def __init__(self, user_code: UserCode, deadline: float) -> None:
+    def __init__(self, user_code: UserCode, outside: OutsideTensors, deadline: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._user_code, self._deadline = user_code, deadline
+        self._user_code, self._outside, self._deadline = user_code, outside, deadline
         self.follows_backward = False
 
     def __torch_dispatch__(
@@ -65,7 +66,11 @@ class Meter(ThreadMode):
         if time.monotonic() > self._deadline:
             raise OutOfTime
         restore_lazy_keys()
-        return self.run(op_for(func), args, kwargs or {})
+        op, kwargs = op_for(func), kwargs or {}
+        self._outside.before(op, args, kwargs)
+        result = self.run(op, args, kwargs)
+        self._outside.after(op, result)
+        return result
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
@@ -93,8 +98,14 @@ class HazardReading(NamedTuple):
 
 
 class HazardMeter(Meter):
-    def __init__(self, user_code: UserCode, deadline: float, wants: Callable[[HazardKey], bool]) -> None:
-        super().__init__(user_code, deadline)
+    def __init__(
+        self,
+        user_code: UserCode,
+        outside: OutsideTensors,
+        deadline: float,
+        wants: Callable[[HazardKey], bool],
+    ) -> None:
+        super().__init__(user_code, outside, deadline)
         self._wants = wants
         self.hazards: dict[HazardKey, Hazard] = {}
         self._readings: dict[HazardKey, list[HazardReading]] = defaultdict(list)
@@ -158,7 +169,7 @@ class HazardMeter(Meter):
 def _is_readable(value: Any) -> bool:
     if not isinstance(value, Tensor):
         return isinstance(value, int | float)
-    return value.layout == torch.strided and not value.is_nested and readable(value) is value
+    return is_dense_and_readable(value)
 
 
 def _widened(value: Any) -> Any:
@@ -179,8 +190,8 @@ def _leads_back(source: Any) -> bool:
 class FaultMeter(Meter):
     """Notes which ops make bad values. That tells one failure from another, far faster than the tracer."""
 
-    def __init__(self, user_code: UserCode, deadline: float) -> None:
-        super().__init__(user_code, deadline)
+    def __init__(self, user_code: UserCode, outside: OutsideTensors, deadline: float) -> None:
+        super().__init__(user_code, outside, deadline)
         self.follows_backward = True
         self.from_finite: dict[Spot, None] = {}
         """The ops that made a NaN or an Inf from finite operands, in order."""

@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -14,16 +15,25 @@ from torch import nn
 from whynan.frames import is_installed
 
 
-def function_name(function: Any, variables: Mapping[str, Any]) -> str:
-    """Return an expression for the function among the caller's variables, or else its own name."""
+def expression_for(function: Any, variables: Mapping[str, Any]) -> str | None:
+    """Return how the caller can name the function: `loss`, `F.log_softmax`, `self.model` or `model.loss`."""
     owner = function.__self__ if inspect.ismethod(function) else function
-    attribute = "" if owner is function else f".{function.__name__}"
-    own = getattr(function, "__name__", "")
-    if variables.get(own) is function:
-        return own
-    if name := next((name for name, value in variables.items() if value is owner and name[:1] != "_"), None):
-        return name + attribute
-    return own if own.isidentifier() else "module" if isinstance(function, nn.Module) else "function"
+    method = "" if owner is function else f".{function.__name__}"
+    public = {name: value for name, value in variables.items() if name.isidentifier() and name[0] != "_"}
+    if variables.get(own := getattr(function, "__name__", "")) is function:
+        return str(own)
+    attributes = (
+        (f"{name}.{attribute}", value)
+        for name, holder in public.items()
+        if type(holder) is ModuleType or name == "self"
+        for attribute, value in getattr(holder, "__dict__", {}).items()
+    )
+    return next((name + method for name, value in (*public.items(), *attributes) if value is owner), None)
+
+
+def own_name(function: Any) -> str:
+    name = type(function).__name__ if isinstance(function, nn.Module) else getattr(function, "__name__", "")
+    return name if name.isidentifier() else "the function"
 
 
 def argument_names(function: Any, count: int) -> list[str]:

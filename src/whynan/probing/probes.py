@@ -25,9 +25,9 @@ from whynan.probing.calling import Attempt, CallOutcome, ProbedFunction
 from whynan.probing.describing import describe
 from whynan.probing.diagnosing import diagnose
 from whynan.probing.mending import Mender
-from whynan.probing.meters import OutOfTime
+from whynan.probing.meters import Meter, OutOfTime
 from whynan.probing.progress import showing_progress
-from whynan.probing.regression_test import is_spelled_out, regression_test
+from whynan.probing.regression_test import CallSpelling, is_spelled_out, regression_test
 from whynan.probing.result import ProbeResult, ranges_text, result_of
 from whynan.probing.search import Hit, InputSearch
 from whynan.probing.shrinking import Shrinker
@@ -68,16 +68,18 @@ def probe(
     Raises:
         NonFiniteError: with the findings, and with the failing arguments as `.inputs`.
     """
-    began, arguments = time.monotonic(), _checked(function, inputs, seconds, seed)
+    arguments = _checked(function, inputs, seconds, seed)
     caller = sys._getframe(1)
-    name = naming.function_name(function, caller.f_globals | variables_of(caller))
+    expression = naming.expression_for(function, caller.f_globals | variables_of(caller))
+    name = expression or naming.own_name(function)
     with _undisturbed():
         space = InputSpace(arguments, naming.argument_names(function, len(arguments)), ranges)
         state = StartingState(function, arguments, tensors_in(arguments), seed)
         user_code, called_at = UserCode(naming.own_package(function)), place_at(caller.f_code, caller.f_lasti)
         probed = ProbedFunction(function, name, space, state, user_code, called_at)
+        spelling = CallSpelling(expression, isinstance(inputs, Tensor), seed)
         with state.kept(), showing_progress(name, seconds) as on_call:
-            outcome = _Probe(probed, seed, began, seconds, on_call).run()
+            outcome = _Probe(probed, spelling, seconds, on_call).run()
     if isinstance(outcome, ProbeResult):
         return outcome
     try:
@@ -117,14 +119,17 @@ def _undisturbed() -> Iterator[None]:
 
 class _Probe:
     def __init__(
-        self, probed: ProbedFunction, seed: int, began: float, seconds: float, on_call: Callable[[], None]
+        self, probed: ProbedFunction, spelling: CallSpelling, seconds: float, on_call: Callable[[], None]
     ) -> None:
-        self._probed, self._seed, self._began, self._seconds = probed, seed, began, seconds
-        self._new_search: Callable[[], InputSearch] = lambda: InputSearch(probed, seed, on_call)
+        self._probed, self._spelling, self._began, self._seconds = probed, spelling, time.monotonic(), seconds
+        self._new_search: Callable[[], InputSearch] = lambda: InputSearch(probed, spelling.seed, on_call)
         self._search = self._new_search()
 
     def run(self) -> ProbeResult | Exception:
         probed, search = self._probed, self._search
+        # The first call learns what the function writes to. It may also import much, so it is not timed.
+        probed.call(probed.space.example, Meter(probed.user_code, probed.state.outside, math.inf))
+        self._began = time.monotonic()
         example, notes = probed.call(probed.space.example), []
         if example.outcome is CallOutcome.FINITE:
             if not example.outputs:
@@ -182,7 +187,7 @@ class _Probe:
                 each for each in shorter if search.faults_at(each) == faults and search.fails_plainly(each)
             )
             point = next(alike, point) if is_spelled_out(space) else point
-        return regression_test(self._probed, point, self._seed)
+        return regression_test(self._probed, point, self._spelling)
 
     def _error(self, explained: list[tuple[Finding, Point]], example: Attempt) -> NonFiniteError:
         probed, findings, previous = self._probed, [], None

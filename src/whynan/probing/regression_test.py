@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import re
 import textwrap
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from whynan.batches import SCALARS
+from whynan.batches import SCALARS, tensors_in
 from whynan.probing.bounds import is_searchable, span_of
 from whynan.probing.calling import ProbedFunction
 from whynan.probing.describing import block_around, literal, subscript, values_in
@@ -20,8 +21,17 @@ from whynan.probing.space import InputSpace, Point, SearchedTensor
 MAX_SPELLED = 96
 """A tensor with more elements is written as a change to the example."""
 WIDTH = 86
-_NEEDS_THE_EXAMPLE = "# `example` stands for the inputs that you gave to probe."
-_TOO_LARGE = "# The input is too large to print. Keep it with torch.save(error.inputs, ...)."
+_NOT_SPELLED = "# The input cannot be given in a few lines. Keep it with torch.save(error.inputs, ...)."
+
+
+class CallSpelling(NamedTuple):
+    """How the user called `probe`."""
+
+    function: str | None
+    """An expression for it, if the caller has one."""
+    has_one_tensor: bool
+    """Whether `inputs` was a tensor, and not a tuple."""
+    seed: int
 
 
 def is_spelled_out(space: InputSpace) -> bool:
@@ -29,29 +39,47 @@ def is_spelled_out(space: InputSpace) -> bool:
     return all(_is_small(space.inputs[each.argument]) for each in space.searched)
 
 
-def regression_test(probed: ProbedFunction, point: Point, seed: int) -> str:
+def regression_test(probed: ProbedFunction, point: Point, call: CallSpelling) -> str:
     """Return the lines. With None for each range, `probe` tries only the input that it is given."""
-    space, rows, arguments = probed.space, [], []
-    for position, (name, value) in enumerate(zip(space.names, space.build(point).arguments, strict=True)):
-        variable, source = re.sub(r"\W+", "_", name).strip("_"), f"example[{position}]"
-        if _is_small(value):
-            arguments.append(variable)
-            options = [] if value.is_cpu else [f'device="{value.device}"']
-            options += ["requires_grad=True"] if value.requires_grad else []
-            rows.append(f"{variable} = {_tensor(value.tolist(), value.dtype, *options)}")
-        elif writes := list(_writes(space, position, point, variable)):
-            arguments.append(variable)
-            copied = f"{source}.clone()" if isinstance(value, Tensor) else f"copy.deepcopy({source})"
-            rows += [f"{variable} = {copied}", *writes]
-        else:
-            arguments.append(repr(value) if type(value) in SCALARS else source)
+    space, function, rows, arguments = probed.space, call.function or "function", list[str](), []
+    taken = {function.partition(".")[0], "torch", "whynan", "copy", "example"}
+    for position, value in enumerate(space.build(point).arguments):
+        variable = re.sub(r"\W+", "_", space.names[position]).strip("_")
+        variable += "_" * (variable in taken)
+        source = "example" if call.has_one_tensor else f"example[{position}]"
+        if own := _assignments(space, position, point, value, variable, source):
+            rows += own
+        arguments.append(variable if own else _scalar(value) if type(value) in SCALARS else source)
     probed.call(point)
-    seeding = f", seed={seed}" if seed and probed.state.has_drawn() else ""
+    seeding = f", seed={call.seed}" if call.seed and probed.state.has_drawn() else ""
     rows.append(
-        f"whynan.probe({probed.name}, [{', '.join(arguments)}], ranges={[None] * len(arguments)}{seeding})"
+        f"whynan.probe({function}, [{', '.join(arguments)}], ranges={[None] * len(arguments)}{seeding})"
     )
-    comment = [_NEEDS_THE_EXAMPLE] if any("example[" in row for row in rows) else []
-    return _TOO_LARGE if _TOO_LARGE in rows else "\n".join([*comment, *map(_wrapped, rows)])
+    unknown = [] if call.function else ["`function`"]
+    unknown += ["`example`"] if any(re.search(r"\bexample\b", row) for row in rows) else []
+    comment = [f"# For {' and '.join(unknown)}, put what you gave to probe."] if unknown else []
+    return _NOT_SPELLED if _NOT_SPELLED in rows else "\n".join([*comment, *map(_wrapped, rows)])
+
+
+def _assignments(
+    space: InputSpace, position: int, point: Point, value: Any, variable: str, source: str
+) -> list[str]:
+    """Return the lines that make one argument, or none if that of the example serves."""
+    if _is_small(value):
+        options = [] if value.is_cpu else [f'device="{value.device}"']
+        options += ["requires_grad=True"] if value.requires_grad else []
+        literal_text = _tensor(value.tolist(), value.dtype, *options)
+        return [f"{variable} = {literal_text}{'' if value.is_leaf else '.clone()'}"]
+    if not (writes := list(_writes(space, position, point, variable))):
+        return []
+    if isinstance(value, Tensor):
+        return [f"{variable} = {source}.clone()", *writes]
+    can_be_copied = all(each.is_leaf for each in tensors_in(value))
+    return [f"{variable} = copy.deepcopy({source})", *writes] if can_be_copied else [_NOT_SPELLED]
+
+
+def _scalar(value: Any) -> str:
+    return f'float("{value}")' if type(value) is float and not math.isfinite(value) else repr(value)
 
 
 def _is_small(value: Any) -> bool:
@@ -74,7 +102,7 @@ def _write(target: str, values: Any, tensor: SearchedTensor) -> str:
     return (
         f"{target} = {_tensor(values, tensor.example.dtype)}"
         if np.size(values) <= MAX_SPELLED
-        else _TOO_LARGE
+        else _NOT_SPELLED
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from whynan.diagnosis.wording import number, op_phrase
 from whynan.graph.sites import library_of, place_of
+from whynan.probing.describing import describe
 from whynan.probing.search import InputSearch
 from whynan.probing.space import InputSpace
 from whynan.repair.trial_text import counted
@@ -77,6 +78,9 @@ def result_of(search: InputSearch, notes: list[str]) -> ProbeResult:
         notes.append(f'{counted(count, "call")} raised {error.__name__}, which is no finding: "{first}"')
     if search.unconfirmed:
         notes.append(f"{counted(search.unconfirmed, 'call')} failed, but did not when made again plainly.")
+    if search.unending is not None:
+        told = describe(search.probed.space, search.unending)
+        notes.append(f"One call ran far longer than the others, and was cut off. It may never end. {told}")
     if search.ran_out_of_time:
         notes.append(
             "The search was cut short, to stay within `seconds`. Another run may get further or less far."

@@ -24,6 +24,8 @@ SCOUTS = 16
 ROUNDS_AFTER_A_HIT = 2
 """The search goes on for so long, in case the function has another fault."""
 MAX_HITS = 8
+MIN_HANG = 0.25
+"""Seconds. A shorter pause may be the machine's."""
 
 
 class Hit(NamedTuple):
@@ -75,6 +77,10 @@ class InputSearch:
         self.unconfirmed = 0
         """How many failures a plain call did not repeat."""
         self.ran_out_of_time = False
+        self.unending: Point | None = None
+        """The point of a call that was cut off, after running far longer than any other."""
+        self._running: tuple[float, Point] | None = None
+        self._slowest = 0.0
         self._sampler = PointSampler(probed.space, seed)
         self._stage = "example"
         self._tried: set[int] = set()
@@ -108,6 +114,8 @@ class InputSearch:
                     self._round(number)
         except OutOfTime:
             self.ran_out_of_time = True
+            if self._running and time.monotonic() - self._running[0] > max(MIN_HANG, 20 * self._slowest):
+                self.unending = self._running[1]
 
     def _round(self, number: int) -> None:
         self._stage = "random"
@@ -156,10 +164,15 @@ class InputSearch:
         """Call the function. In a descent, only the op that is pursued and any new ones are measured."""
         point, distances = self.probed.space.snapped(point), np.empty(0)
         meter = HazardMeter(
-            self.probed.user_code, self.deadline, lambda key: pursued in (None, key) or key not in self.risks
+            self.probed.user_code,
+            self.probed.state.outside,
+            self.deadline,
+            lambda key: pursued in (None, key) or key not in self.risks,
         )
         self.tick()
+        self._running = time.monotonic(), point
         attempt = self.probed.call(point, meter, for_descent=self._descends)
+        self._slowest, self._running = max(self._slowest, time.monotonic() - self._running[0]), None
         self.calls[self._stage] += 1
         for key, hazard in meter.hazards.items():
             found = meter.distances(key)
@@ -193,7 +206,7 @@ class InputSearch:
         return True
 
     def fails_plainly(self, point: Point) -> bool:
-        return self.probed.call(point).outcome in (CallOutcome.FAILED, CallOutcome.REFUSED_BY_TORCH)
+        return self.probed.call(point).outcome in (CallOutcome.FAILED, CallOutcome.SUSPECT)
 
     def faults_at(self, point: Point) -> list[Spot | None]:
         """Return the ops that may be to blame if the call fails, and nothing if it does not."""
@@ -201,10 +214,10 @@ class InputSearch:
         new: list[Spot | None] = [spot for spot in spots if spot not in self._harmless]
         if outcome is CallOutcome.FAILED:
             return new or [None]
-        return new if outcome is CallOutcome.REFUSED_BY_TORCH else []
+        return new if outcome is CallOutcome.SUSPECT else []
 
     def _made_bad_values(self, point: Point) -> tuple[CallOutcome, list[Spot]]:
-        meter = FaultMeter(self.probed.user_code, self.deadline)
+        meter = FaultMeter(self.probed.user_code, self.probed.state.outside, self.deadline)
         outcome = self.probed.call(point, meter).outcome
         is_explained = not self._harmless.issuperset(meter.from_finite) and outcome is not CallOutcome.FINITE
         return outcome, [*meter.from_finite, *(() if is_explained else meter.from_infinite)]

@@ -28,10 +28,19 @@ class Shrinker:
         with contextlib.suppress(OutOfTime):
             self._restore()
             self._point = self._best
-            if not has_related_parts(self._space, self._point):  # Rounding would hide that rows are equal.
+            if not self._needs_its_relation():  # Rounding would hide that rows are equal.
                 self._round()
                 self._restore()
         return self._best
+
+    def _needs_its_relation(self) -> bool:
+        """Return whether two parts are equal or the like, and the call passes if they are a bit apart."""
+        if not has_related_parts(self._space, self._point):
+            return False
+        shares = 0.05 + 0.1 * np.cos(np.arange(len(self._point))) ** 2
+        before, self._clearest = self._point, None
+        self._accepts(self._changed, before + shares * (self._space.example - before))
+        return self._point is before
 
     @property
     def _best(self) -> Point:

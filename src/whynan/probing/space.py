@@ -12,9 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from whynan.batches import arrays_in
+from whynan.batches import MAX_DEPTH, arrays_in, parts_of
 from whynan.ops.spec import Interval
 from whynan.probing import bounds
+from whynan.torch_internals.autograd import next_node_number
 from whynan.values import CHECKED
 
 Point = NDArray[np.float64]
@@ -59,12 +60,15 @@ class BuiltInputs(NamedTuple):
     """The leaves by which a descent can differentiate."""
     unwanted: set[int]
     """The `id`s of those whose gradient the user did not ask for."""
+    first_node: int
+    """An autograd node with a lower number is older than the call."""
 
 
 class InputSpace:
     def __init__(self, inputs: Sequence[Any], names: Sequence[str], ranges: Any) -> None:
         self.inputs, self.names, self.has_ranges = tuple(inputs), tuple(names), ranges is not None
         self._arrays = [list(arrays_in(value, name)) for value, name in zip(inputs, names, strict=True)]
+        self._shared = [{id(each): each for each in _without_data(value)} for value in inputs]
         self.searched: list[SearchedTensor] = []
         for argument, name, tensor, limits in self._limits(ranges):
             shape = (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
@@ -85,7 +89,7 @@ class InputSpace:
             tensors = [(name, t) for name, t in arrays if isinstance(t, Tensor) and bounds.is_searchable(t)]
             if given and not tensors:
                 raise TypeError(
-                    f"{self.names[argument]} has a range, but no dense tensor to search; give None"
+                    f"{self.names[argument]} has a range, but no tensor of a kind that can be searched"
                 )
             for name, tensor in tensors:
                 if (count := count + tensor.numel()) > MAX_ELEMENTS:
@@ -115,15 +119,18 @@ class InputSpace:
 
     def build(self, point: Point, *, for_descent: bool = False) -> BuiltInputs:
         """Return the arguments for a call. Every tensor is a copy, so the function may write to it."""
-        built = BuiltInputs((), {}, {}, set())
+        built = BuiltInputs((), {}, {}, set(), next_node_number())
         searched = {each.name: each for each in self.searched}
-        arguments = []
-        for value, arrays in zip(self.inputs, self._arrays, strict=True):
-            copies = {}
+        arguments, unsearched = [], dict[int, Tensor]()
+        for value, arrays, shared in zip(self.inputs, self._arrays, self._shared, strict=True):
+            copies = dict(shared)
             for name, example in arrays:
                 if not isinstance(example, Tensor):
                     continue
                 each = searched.get(name)
+                if each is None and id(example) in unsearched:  # It is given twice.
+                    copies[id(example)] = unsearched[id(example)]
+                    continue
                 tensor = each.tensor(point) if each else example.detach().clone()
                 if example.requires_grad or (for_descent and each and each.is_float):
                     leaf = tensor.requires_grad_()
@@ -132,5 +139,17 @@ class InputSpace:
                     built.variables.update({each: leaf} if each else {})
                     built.unwanted.update(() if example.requires_grad else [id(leaf)])
                 copies[id(example)] = built.named[name] = tensor
-            arguments.append(copy.deepcopy(value, copies) if arrays else value)
+                unsearched.update({} if each else {id(example): tensor})
+            arguments.append(copy.deepcopy(value, copies))
         return built._replace(arguments=tuple(arguments))
+
+
+def _without_data(value: Any, depth: int = MAX_DEPTH) -> Iterator[Any]:
+    """Yield the objects in an argument that are passed as they are, such as a module or a lock."""
+    if isinstance(value, Tensor | np.ndarray) and depth:
+        return
+    if depth and (type(value) in (list, tuple, dict, set) or next(arrays_in(value), None)):
+        for _, part in parts_of(value):
+            yield from _without_data(part, depth - 1)
+    else:
+        yield value

@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-import copy
+import dataclasses
 import functools
-import inspect
+import gc
+import operator
 import random
 import threading
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Iterable, Iterator
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from whynan import faults
+from whynan.batches import MAX_ITEMS, SCALARS
 from whynan.events.listener import Listener
 from whynan.events.subscriptions import subscribed
-from whynan.probing.bounds import is_searchable
+from whynan.frames import is_installed
+from whynan.probing.outside_tensors import OutsideTensors
+from whynan.sources import with_nested
 from whynan.torch_internals.dispatch import plain_torch
+from whynan.torch_internals.tensors import is_dense_and_readable
 from whynan.watching.snapshot import RandomState
 from whynan.weak_maps import WeakMap
+
+MAX_NESTING = 4
+MAX_REFERENCES = 7
 
 
 class LazyModuleError(ValueError):
@@ -29,39 +39,61 @@ class LazyModuleError(ValueError):
 
 
 class _SavedModule:
-    """A module's own attributes, the entries of its lists and dicts, and the values of its tensors."""
+    """What a module's attributes refer to, and what its containers hold."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._attributes = dict(vars(module))
-        tables = (each for each in self._attributes.values() if type(each) in (list, dict, OrderedDict, set))
-        self._tables = [(table, copy.copy(table)) for table in tables]
-        held = (*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values())
-        tensors = [each for each in held if isinstance(each, Tensor)]
-        if any(map(nn.parameter.is_lazy, tensors)):
-            raise LazyModuleError(f"calling {type(module).__name__} would initialize it; call it once first")
-        self._gradients = [(each, each.grad) for each in tensors if each.is_leaf and each.requires_grad]
-        tensors += [gradient for _, gradient in self._gradients if gradient is not None]
-        self._values = [(each, each.data, each.detach().clone()) for each in tensors if is_searchable(each)]
+    def __init__(self, module: nn.Module, outside: OutsideTensors) -> None:
+        self._tables: list[tuple[Any, list[Any]]] = []
+        self._arrays: list[tuple[Any, Any]] = []
+        self._tensors: list[tuple[Tensor, Tensor, bool]] = []
+        self._save(vars(module), outside, MAX_NESTING)
 
-    def restore(self, module: nn.Module) -> None:
-        _refill(vars(module), self._attributes)
+    def _save(self, value: Any, outside: OutsideTensors, depth: int) -> None:
+        kind = type(value)  # isinstance would wake a lazy proxy.
+        if issubclass(kind, Tensor) and value.is_leaf and is_dense_and_readable(value):
+            self._tensors.append((value, value.data, value.requires_grad))
+            outside.keep_gradient(value)
+        elif issubclass(kind, np.ndarray) and value.flags.writeable:
+            self._arrays.append((value, value.copy()))
+        elif depth and (kind is SimpleNamespace or dataclasses.is_dataclass(kind)):
+            self._save(getattr(value, "__dict__", None), outside, depth)
+        elif depth and issubclass(kind, list | dict | set | deque):
+            self._tables.append((value, entries := _entries(value)))
+            for entry in entries[:MAX_ITEMS]:
+                self._save(entry, outside, depth - 1)
+
+    def restore(self) -> None:
         for table, entries in self._tables:
-            if table or entries:
+            if (table or entries) and not _are_the_same(_entries(table), entries):
                 _refill(table, entries)
-        for tensor, memory, values in self._values:
+        for array, values in self._arrays:
+            array[...] = values
+        for tensor, memory, requires_grad in self._tensors:
             if tensor.data_ptr() != memory.data_ptr() or tensor.shape != memory.shape:
                 tensor.data = memory
-            if not torch.equal(memory, values):  # A constant may be a view that cannot be written.
-                with torch.inference_mode(memory.is_inference()):
-                    memory.copy_(values)
-        for tensor, gradient in self._gradients:
-            if tensor.grad is not gradient:
-                tensor.grad = gradient
+            if tensor.requires_grad != requires_grad and tensor.is_leaf:
+                tensor.requires_grad_(requires_grad)
 
 
-def _refill(table: Any, entries: Any) -> None:
+def _entries(table: Any) -> list[Any]:
+    """Return a container's items, or a dict's keys and then its values."""
+    return [*table, *table.values()] if isinstance(table, dict) else list(table)
+
+
+def _are_the_same(now: list[Any], before: list[Any]) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+def _refill(table: Any, entries: list[Any]) -> None:
     table.clear()
-    (table.extend if isinstance(table, list) else table.update)(entries)
+    if isinstance(table, dict):
+        for key, value in zip(entries, entries[len(entries) // 2 :], strict=False):
+            table[key] = value
+    else:
+        (table.update if isinstance(table, set) else table.extend)(entries)
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*module.parameters(recurse=False), *module.buffers(recurse=False))))
 
 
 class StartingState(Listener):
@@ -72,7 +104,8 @@ class StartingState(Listener):
     def __init__(self, function: Any, inputs: Iterable[Any], tensors: Iterable[Tensor], seed: int) -> None:
         self._thread, self._seed = threading.get_ident(), seed
         self._saved: WeakMap[nn.Module, _SavedModule] = WeakMap()
-        modules = [each for each in (*_held_by(function), *inputs) if issubclass(type(each), nn.Module)]
+        self.outside = OutsideTensors()
+        modules = _modules_near([function, *inputs])
         for module in modules:
             self._save(module)
         tensors = (*tensors, *(weight for module in modules for weight in module.parameters()))
@@ -80,11 +113,15 @@ class StartingState(Listener):
 
     def _save(self, model: nn.Module) -> None:
         for module in model.modules():
-            if module not in self._saved:
-                self._saved[module] = _SavedModule(module)
+            if module not in self._saved and not _is_lazy(module):
+                self._saved[module] = _SavedModule(module, self.outside)
 
     def enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if module not in self._saved and threading.get_ident() == self._thread:
+            if _is_lazy(module):
+                raise LazyModuleError(
+                    f"calling {type(module).__name__} would initialize it; call it once first"
+                )
             with plain_torch():
                 self._save(module)
 
@@ -110,8 +147,9 @@ class StartingState(Listener):
         self._seeded.restore()
 
     def _restore_modules(self) -> None:
-        for module, saved in self._saved.items():
-            saved.restore(module)
+        self.outside.restore()
+        for _, saved in self._saved.items():
+            saved.restore()
 
     def has_drawn(self) -> bool:
         """Return whether torch has given out random numbers since the last `reset`."""
@@ -120,14 +158,27 @@ class StartingState(Listener):
         return not all(torch.equal(*pair) for pair in pairs)
 
 
-def _held_by(function: Any) -> list[Any]:
-    """Return the function and what it refers to by name. It may use a module's methods without calling it."""
-    if isinstance(function, functools.partial):
-        return [*_held_by(function.func), *function.args, *function.keywords.values()]
-    if inspect.ismethod(function):
-        return [function.__self__]
-    if inspect.isfunction(function):
-        with contextlib.suppress(ValueError):  # One of its closure's variables has no value yet.
-            named = inspect.getclosurevars(function)
-            return [*named.nonlocals.values(), *named.globals.values()]
-    return [function]
+def _modules_near(roots: list[Any]) -> list[nn.Module]:
+    """Return the modules within a few references. The function may use their methods without calling them."""
+    seen, modules = set[int](), []
+    for _ in range(MAX_REFERENCES):
+        fresh = {id(each): each for each in roots[:MAX_ITEMS] if id(each) not in seen}
+        seen.update(fresh)
+        modules += [each for each in fresh.values() if issubclass(type(each), nn.Module)]
+        roots = [part for each in fresh.values() for part in _held_by(each) if type(part) not in SCALARS]
+    return modules
+
+
+def _held_by(value: Any) -> Iterable[Any]:
+    kind = type(value)
+    if kind is FunctionType and not is_installed(value.__code__.co_filename):
+        codes = with_nested(value.__code__)
+        named = [value.__globals__.get(name) for code in codes for name in code.co_names]
+        return [*named, *(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
+    if kind in (MethodType, CellType, functools.partial, tuple, list, dict):
+        return gc.get_referents(value)[:MAX_ITEMS]
+    if issubclass(kind, nn.Module | Tensor | ModuleType | type | FunctionType):
+        return []
+    with faults.suppress(AttributeError):
+        return list(object.__getattribute__(value, "__dict__").values())
+    return []

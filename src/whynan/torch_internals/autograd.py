@@ -76,6 +76,23 @@ def leaves_behind(roots: Iterable[Any]) -> list[Tensor]:
     return [node.variable for node in nodes_behind(roots) if hasattr(node, "variable")]
 
 
+def sources_since(roots: Iterable[Tensor], number: int) -> list[Any]:
+    """Return the leaves behind the nodes from `number` on, and a gradient edge for each older node there."""
+    waiting, seen, sources = [(root.grad_fn, root.output_nr) for root in roots], set(), []
+    while waiting:
+        node, position = edge = waiting.pop()
+        is_new = node is not None and not hasattr(node, "variable") and node_number(node) >= number
+        if node is None or (key := node if is_new else edge) in seen:
+            continue
+        seen.add(key)
+        if is_new:
+            break_recursion(node, node_number(node))
+            waiting += node.next_functions
+        else:
+            sources.append(getattr(node, "variable", torch.autograd.graph.GradientEdge(node, position)))
+    return sources
+
+
 def saved_tensors(node: Any) -> Iterator[tuple[str, Tensor]]:
     """Yield the tensors that a node saved for its derivative, each with its argument's name."""
     for name in _saved_names(node.__class__):

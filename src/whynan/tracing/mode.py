@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -208,6 +209,7 @@ def trace_this_thread(tracer: Tracer) -> Iterator[TracedThread]:
         outer.nodes.tag_newest()
         outer.remove()
         mode.scope, mode.backward = outer.scope, outer.backward
+    tracer.witnesses.traced[threading.current_thread()] = None
     tracer.witnesses.latest()  # The tracer's own hooks are older than any graph that it sees.
     mode.push()
     try:

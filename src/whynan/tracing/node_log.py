@@ -23,7 +23,7 @@ _WIDTH = len(Site._fields)
 
 
 class NodeLog:
-    """Each thread numbers its nodes by itself, so only the main thread's are logged."""
+    """Each thread numbers its nodes by itself. So this is open only while the main thread alone makes any."""
 
     def __init__(self) -> None:
         self.room = 0
@@ -40,6 +40,12 @@ class NodeLog:
         self._starts[number] = len(self._fields)
         self._fields += site
 
+    def disown(self, number: int) -> None:
+        """Another thread has made a node with this number, which must not get the main thread's site."""
+        self.room = 0
+        self._starts.pop(number, None)
+        self._left.pop(number, None)
+
     def add_origin(self, number: int, origin: Origin) -> bool:
         """Keep an origin for a node's tag, or return False if it is not of that node's op."""
         if (site := self._site(number)) is None or site.clock != origin.site.clock:
@@ -48,7 +54,7 @@ class NodeLog:
         return True
 
     def tag(self, node: Any, number: int) -> None:
-        """Give a node its tag, if that is waiting here. The name tells it from another thread's."""
+        """Give a node its tag, if that is waiting here. An op that made no node may have its number."""
         site = self._site(number)
         if site and is_named_for(node, site) and node.metadata.setdefault(SITE, site) is site:
             self._starts.pop(number, None)
@@ -61,7 +67,7 @@ class NodeLog:
             for node, number in nodes_behind(roots).items():
                 self.tag(node, number)
 
-    def restart(self, freed: Collection[int]) -> None:
+    def restart(self, freed: Collection[int], *, is_alone: bool) -> None:
         """Drop the sites of the nodes that a pass has freed, and make room for those of the next."""
         for number in self._starts.keys() - freed:
             if site := self._site(number):
@@ -69,7 +75,7 @@ class NodeLog:
         for number in freed if self._left or self._origins else ():
             self._left.pop(number, None)
             self._origins.pop(number, None)
-        self._starts, self._fields, self.room = {}, [], MAX_WAITING - len(self._left)
+        self._starts, self._fields, self.room = {}, [], (MAX_WAITING - len(self._left)) * is_alone
 
     def _site(self, number: int) -> Site | None:
         if (start := self._starts.get(number)) is None:

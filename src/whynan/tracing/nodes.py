@@ -60,12 +60,13 @@ class NodeSites:
     """
 
     def __init__(self, log: NodeLog, witnesses: Witnesses) -> None:
-        self.log = log if threading.current_thread() is threading.main_thread() else NodeLog()
-        self._witnesses: Witnesses | None = witnesses
+        self._log, self._is_main = log, threading.current_thread() is threading.main_thread()
+        self._witnesses, self._is_counted = witnesses, False
         self.newest: tuple[Any, Site, int] | None = None
         """The last result, its site, and the number of nodes made by then."""
         self._newest_origins: list[Origin] = []
-        self._number, self._counted = -1, next_node_number()
+        self._number = -1
+        self._first = self._counted = next_node_number()
         self._unreachable: dict[int, tuple[Site, ...]] = {}
 
     def take_count(self) -> int:
@@ -75,15 +76,15 @@ class NodeSites:
 
     def note_simple(self, result: Any, site: Site) -> None:
         """Note an op that has at most one node, which bears its name. It goes to the log if there is room."""
-        if self.log.room and (number := next_node_number()) == self._number + 1:
-            self.log.add(self._number, site)
+        if self._log.room and self._is_main and (number := next_node_number()) == self._number + 1:
+            self._log.add(self._number, site)
             self._number = number
         else:
             self.note(result, site)
 
     def note_origin(self, origin: Origin) -> None:
         """Add to the tag of the running op's node."""
-        if not self.log.add_origin(self._number - 1, origin):
+        if not (self._is_main and self._log.add_origin(self._number - 1, origin)):
             self._newest_origins.append(origin)
 
     def note(self, result: Any, site: Site) -> None:
@@ -92,7 +93,12 @@ class NodeSites:
         One that will get a node is kept weakly, so that its graph dies when the program lets go of it.
         Others are not, because `torch.utils.swap_tensors` refuses a tensor that has a weak reference.
         """
-        if (number := next_node_number()) != self._number and not site.op.in_place:
+        if (number := next_node_number()) != self._first:
+            self._witnesses.threads += not self._is_counted
+            self._is_counted = True
+            if not self._is_main:
+                self._log.disown(number - 1)
+        if number != self._number and not site.op.in_place:
             if type(result) is Tensor:
                 result = [weakref.ref(result)]
             else:
@@ -123,9 +129,6 @@ class NodeSites:
                 metadata: Any = node.metadata
                 if metadata.setdefault(SITE, site) is site and self._newest_origins:
                     metadata[ORIGINS] = self._newest_origins
-                if self._witnesses:
-                    self._witnesses.threads += 1
-                    self._witnesses = None
         if self._newest_origins:
             self._newest_origins = []
 

@@ -8,6 +8,7 @@ program's own pass runs under the tracer as if there had been no trial.
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -49,14 +50,14 @@ def run(thread: TracedThread, backward: Backward, call: EngineCall) -> Gradients
     """Do the pass and return what the engine would, or return None if it has to be traced."""
     tracer, finish, made = thread.tracer, None, thread.nodes.take_count()
     with tracer.own_work("try a backward pass untraced"):
-        thread.nodes.log.room = 0
+        tracer.node_log.room = 0
         if (graph := _graph_if_unseen(tracer, backward, call)) is not None:
             finish = _try(tracer, backward, call, call.inputs or graph.leaves)
             if finish and not call.keeps_graph and len(graph.numbers) >= NEARLY_ALL * made:
                 tracer.tape.end_pass()
                 tracer.tape.release_spent()
-                if not call.inputs and thread.nodes.log is tracer.node_log:
-                    tracer.node_log.restart(graph.numbers)
+                if not call.inputs and threading.current_thread() is threading.main_thread():
+                    tracer.node_log.restart(graph.numbers, is_alone=tracer.witnesses.is_one_thread_alone())
         if not finish:
             tracer.node_log.tag_graph(call.roots)
     return finish() if finish else None  # The sum with an older gradient can overflow, so this is traced.

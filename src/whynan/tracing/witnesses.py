@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 
 from whynan.torch_internals.engine import hooks_registered
+from whynan.weak_maps import WeakMap
 
 
 class Witnesses:
@@ -18,6 +20,11 @@ class Witnesses:
         self._tick, self._clock, self._hooks = tick, tick(), hooks_registered()
         self.threads = 0
         """How many have made nodes."""
+        self.traced: WeakMap[threading.Thread, None] = WeakMap()
+
+    def is_one_thread_alone(self) -> bool:
+        """Return whether only one thread has made nodes, and none is running that could make any unseen."""
+        return self.threads == 1 and all(each in self.traced for each in threading.enumerate())
 
     def note(self) -> None:
         self._clock = self._tick()
