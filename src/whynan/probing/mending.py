@@ -21,7 +21,8 @@ from whynan.results.finding import Finding, Fix
 MAX_STACKED = 3
 """An edit may uncover another fault, whose edit is then added to it, up to so many in all."""
 MAX_ALTERNATIVES = 3
-ROUNDS = 2
+SECONDS = 1.5
+"""The size of the plan by which an edited function is searched."""
 _TOLERANCE = 1e-3
 
 
@@ -102,7 +103,7 @@ class Mender:
             return None
         if example.outcome is CallOutcome.FINITE:
             search.begin()
-        search.run((time.monotonic() + 2 * self.deadline) / 3, ROUNDS, self._failing, hits=1)
+        search.run((time.monotonic() + 2 * self.deadline) / 3, SECONDS, self._failing, hits=1)
         if search.ran_out_of_time and search.calls.total() <= len(self._failing):
             raise OutOfTime
         return search.calls.total(), diagnose(probed, search.hits[0].point) if search.hits else []

@@ -56,7 +56,7 @@ class Meter(ThreadMode):
     def __init__(self, user_code: UserCode, outside: OutsideTensors, deadline: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._user_code, self._outside, self._deadline = user_code, outside, deadline
-        self.follows_backward = False
+        self.follows_backward, self.ops = False, 0
 
     def __torch_dispatch__(
         self, func: Any, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: Any = None
@@ -66,6 +66,7 @@ class Meter(ThreadMode):
         if time.monotonic() > self._deadline:
             raise OutOfTime
         restore_lazy_keys()
+        self.ops += 1
         op, kwargs = op_for(func), kwargs or {}
         self._outside.before(op, args, kwargs)
         result = self.run(op, args, kwargs)

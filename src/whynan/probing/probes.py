@@ -38,8 +38,6 @@ from whynan.torch_internals.dispatch import stepped_aside
 from whynan.tracing.hooks import anomaly
 from whynan.tracing.hooks.install import EAGER_EXECUTION
 
-ROUNDS_PER_SECOND = 1.5
-"""The plan depends on `seconds` and not on the clock, so a search that is not cut short is repeatable."""
 SEARCHING, SHRINKING, MENDING = 0.75, 0.85, 0.95
 """The shares of the time by which each part must have ended."""
 
@@ -135,7 +133,7 @@ class _Probe:
             if not example.outputs:
                 return TypeError(f"{probed.name} returned no tensor, so there is nothing to check")
             search.begin()
-            search.run(self._by(SEARCHING), math.ceil(ROUNDS_PER_SECOND * self._seconds) + 1)
+            search.run(self._by(SEARCHING), self._seconds)
         elif example.outcome is not CallOutcome.REFUSED:
             search.hits.append(Hit(probed.space.example, None))
         if explained := self._explained(search.hits):

@@ -24,6 +24,10 @@ SCOUTS = 16
 ROUNDS_AFTER_A_HIT = 2
 """The search goes on for so long, in case the function has another fault."""
 MAX_HITS = 8
+ROUNDS_PER_SECOND = 2
+OPS_PER_SECOND = 8000
+OPS_PER_CALL = 10
+"""The plan is set in ops, and leaves a slow machine some slack. So the clock seldom decides where it ends."""
 MIN_HANG = 0.25
 """Seconds. A shorter pause may be the machine's."""
 
@@ -80,7 +84,7 @@ class InputSearch:
         self.unending: Point | None = None
         """The point of a call that was cut off, after running far longer than any other."""
         self._running: tuple[float, Point] | None = None
-        self._slowest = 0.0
+        self._slowest, self._work_left = 0.0, math.inf
         self._sampler = PointSampler(probed.space, seed)
         self._stage = "example"
         self._tried: set[int] = set()
@@ -96,8 +100,8 @@ class InputSearch:
         self._descends = self.probed.call(example, for_descent=True).error is None
         self._try([example])
 
-    def run(self, deadline: float, rounds: int, first: Iterable[Point] = (), hits: int = MAX_HITS) -> None:
-        """Search until the plan is done, or it has so many `hits`, or the time is up.
+    def run(self, deadline: float, seconds: float, first: Iterable[Point] = (), hits: int = MAX_HITS) -> None:
+        """Search until a plan for so many `seconds` is done, or it has so many `hits`, or the time is up.
 
         Once it has a hit, it leaves the second half of its time for explaining that.
         """
@@ -107,10 +111,11 @@ class InputSearch:
             self._stage = "corners"
             self._try(first)
             self._try(corners(self.probed.space))
-            last = rounds if self.probed.space.searched else 0
+            last = math.ceil(ROUNDS_PER_SECOND * seconds) if self.probed.space.searched else 0
+            self._work_left = OPS_PER_SECOND * seconds
             for number in range(last):
                 last = min(last, number + ROUNDS_AFTER_A_HIT) if self._ordinary_hits() else last
-                if number < last:
+                if number < last and self._work_left > 0:
                     self._round(number)
         except OutOfTime:
             self.ran_out_of_time = True
@@ -125,7 +130,7 @@ class InputSearch:
         while waiting := [key for key, risk in self.risks.items() if key not in done and risk.matters]:
             key = min(waiting, key=lambda key: key[1] == "branch")  # A descent may uncover more.
             done.add(key)
-            if key[1] != "branch" or number % 4 == 0:
+            if (key[1] != "branch" or number % 4 == 0) and (self._work_left > 0 or number == 0):
                 self._descend(key, number)
 
     def _descend(self, key: HazardKey, number: int) -> None:
@@ -174,6 +179,7 @@ class InputSearch:
         attempt = self.probed.call(point, meter, for_descent=self._descends)
         self._slowest, self._running = max(self._slowest, time.monotonic() - self._running[0]), None
         self.calls[self._stage] += 1
+        self._work_left -= meter.ops + OPS_PER_CALL
         for key, hazard in meter.hazards.items():
             found = meter.distances(key)
             distances = found if key == pursued else distances
