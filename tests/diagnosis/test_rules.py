@@ -200,3 +200,10 @@ def test_a_cast_into_float8_can_overflow():
         whynan.check(narrow.float())
 
     assert diagnose(program).headline == "a cast overflowed float8_e5m2"
+
+
+def test_an_overflow_of_many_ordinary_operands_is_not_put_down_to_their_size():
+    def program():
+        whynan.check(torch.full((200,), 2.0).prod())  # origin
+
+    assert "No operand is large" in diagnose(program).fix.text

@@ -211,3 +211,16 @@ def test_a_program_that_trains_in_no_way_that_is_seen_is_told_so():
     with attached() as session:
         infer(Logged(), torch.sum, inputs(count=100))
     assert "No backward pass or update was seen" in session.unchecked["training"]
+
+
+def test_a_finding_with_a_line_comes_before_one_without():
+    with attached() as session:
+        model, optimizer = learner()
+        for x in inputs():
+            update(optimizer, model(x).sum())
+        with torch.no_grad():
+            for beta in torch.linspace(0.6, 0.1, 4):
+                x = x - model(x).mean() + beta.log() ** 0.5  # origin
+            x.numpy()
+
+    assert is_marked(session.findings[0])

@@ -643,3 +643,13 @@ def test_a_change_of_format_is_not_joined_with_casts_back_to_the_old_one(tmp_pat
         """
     finding = findings_of(write_script(tmp_path, body))[0]
     assert [edit.text.strip() for edit in finding.fix.edits] == ["x = leaf(300.0, 1.0, dtype=torch.float32)"]
+
+
+def test_an_edit_for_one_of_two_origins_says_so(tmp_path):
+    body = """
+        x = leaf(3e21, 1.0)
+        ratio = (x**2).sum() / ((x - 1) ** 2).sum()
+        ratio.log10().backward()
+    """
+    fix = findings_of(write_script(tmp_path, body))[0].fix
+    assert fix.edits and "was not made for 1 other origin" in fix.text

@@ -24,7 +24,7 @@ def link_symptom(explained: Finding, traced: TracedSymptom, flow: Flow) -> Findi
     origin, hops = flow.origin, flow.hops()
     finding = replace(explained, symptom=traced.symptom, samples=flow.samples or explained.samples)
     if not traced.is_fatal and traced.seen.kind != "gradient":
-        finding = finding.noted("whynan lets the run go on, since your program may be handling this value.")
+        finding = finding.noted("whynan does not stop for this alone, since your program may be handling it.")
     into_backward = next((at for at, hop in enumerate(hops) if hop.phase == "backward"), 0)
     is_written = origin.kind in (OriginKind.MASK, OriginKind.MISSING)
     if is_written and traced.seen.kind == "check" and not flow.saw_arithmetic:

@@ -3,7 +3,8 @@
 The distance is known to be 0 at the goal, so Newton's method gives the length of a step. That is exact for a
 simple root, and a line search corrects it for a double root, an exponential tail or a coarse dtype. Each step
 is followed by one along the last two together (parallel tangents), which stops the zigzag in a narrow valley.
-Where there is no gradient, as for labels and masks, random changes are kept if they come nearer.
+Where there is no gradient, as for labels and masks, it makes random changes, and extends each to
+where it would reach 0 if it were linear.
 """
 
 from __future__ import annotations
@@ -120,8 +121,11 @@ class Descent:
             else:
                 point = self._sampler.mutated(best.point)
             found = self._try(point)
-            if self._distance(found) < self._distance(best):
-                best = found
+            before, after = self._distance(best), self._distance(found)
+            if step is None and 0 < after != before and math.isfinite(after):
+                root = self._try(best.point + (found.point - best.point) * before / (before - after))
+                found = min(found, root, key=self._distance)
+            best = min(best, found, key=self._distance)
             if not self._distance(best):
                 break
         return best

@@ -22,7 +22,7 @@ HazardKind = Literal["singular", "overflow", "branch"]
 
 
 class Hazard(NamedTuple):
-    """One way in which a call can fail. A branch cannot, but other ops may lie behind it."""
+    """One way in which a call can fail. A branch is no failure itself, but may lead other ops to theirs."""
 
     kind: HazardKind
     reads: tuple[str | int, ...]
@@ -39,7 +39,9 @@ class Hazard(NamedTuple):
 def may_have_hazards(op: Op) -> bool:
     spec = op.spec
     of_matrices = spec.spectrum or spec.needs_full_rank or spec.family is Family.CHOLESKY
-    of_elements = _points(spec) or spec.safe_form or spec.total or spec.casts or spec.compares
+    of_elements = (
+        _points(spec) or spec.safe_form or spec.total or spec.casts or spec.compares or spec.saturates
+    )
     return bool(of_matrices or of_elements) and not op.per_tensor
 
 
@@ -67,6 +69,8 @@ def hazards_of(call: Call) -> Iterator[Hazard]:
         yield _near_a_point(spec, has_domain=not _has_whole_exponent(call))
     elif spec.compares and call.op.pointwise:
         yield Hazard("branch", ("self", "other"), lambda left, right: (left - right).abs(), number)
+    elif spec.saturates and call.op.pointwise and first.dtype == torch.float16:
+        yield Hazard("branch", ("self",), torch.abs, number)  # Where it is steepest, a gradient may overflow.
 
     dtype = call.kwargs.get("dtype") if spec.casts else first.dtype
     if dtype not in CHECKED or (spec.casts and first.dtype == dtype):

@@ -17,7 +17,7 @@ from whynan.graph.origin_graph import OriginGraph
 from whynan.repair.choose_fix import ChosenFix
 from whynan.repair.context import RewriteContext
 from whynan.repair.source import Change, edits_for
-from whynan.repair.trial_text import describe_step_rerun
+from whynan.repair.trial_text import counted, describe_step_rerun
 from whynan.repair.verify_step import LossGraph, StepVerdict, verify_step
 from whynan.results.finding import Finding, Fix
 from whynan.torch_internals.clean_thread import run_in_clean_thread
@@ -64,6 +64,8 @@ def _combine(
         text += f" The edit also fixes {also} of the same symptom."
     step = _loss_graph(covered, roots, recent, evidence) if first.is_tried else None
     verdict = step and _verify(step, covered, changes)
+    if first.is_tried and not verdict and (left := len(chosen) - len(covered)):
+        text += f" The edit was not made for {counted(left, 'other origin')}, which may remain."
     if step and verdict and verdict.is_finite:
         changes += verdict.changes()
         caveats += [safe.caveat for _, safe in verdict.next_failures]

@@ -110,7 +110,7 @@ class TracedBlock:
                 stack.enter_context(subscribed(self._holding))
             stack.enter_context(trace_this_thread(self.tracer))
             if torch.is_anomaly_enabled():
-                self.session.note(anomaly.NOTE)
+                self.session.note(anomaly.note_for(self.tracer.capture))
             self._exits = stack.pop_all()
         return self
 

@@ -18,6 +18,7 @@ from whynan.ops.spec import Family
 from whynan.values import FLOAT8, floats
 
 _NUDGE = 1e-3
+_ORDINARY = 10
 _LARGE = 100
 """Success on scaled-down operands counts as a sign of overflow only if some operand is above this."""
 
@@ -99,7 +100,10 @@ def _overflow(failing: FailingOp, exact: float | None) -> Diagnosis:
         explanation = f"Its operands reach {number(largest)}, and a value on the way passed {number(limit)}."
     else:
         explanation = f"The result, or a value on the way to it, passed the end of {name}, {number(limit)}."
-    if dtype == torch.float16:
+    combines = spec.reduction or spec.factors or failing.call.get("reduce")
+    if combines and (_largest_operand(failing) or math.inf) < _ORDINARY:
+        advice = "No operand is large, but this op combines many. Rescale them first, or use a wider dtype."
+    elif dtype == torch.float16:
         advice = "Use float32 from this op until the value is small again, or bfloat16 for its wider range."
         if failing.call.site.library:
             advice = "Run this model in bfloat16 or float32, or scale down what makes its operands so large."

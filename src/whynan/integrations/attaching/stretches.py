@@ -118,6 +118,7 @@ class Stretch(Trace, Listener):
     def _refine(self, findings: list[Finding], traced: TracedSymptom) -> list[Finding]:
         if self._returned and any(flow.origin is self._returned[0] for flow in traced.flows):
             findings = [*self._returned[1](traced), *(each for each in findings if each.origin)]
+        findings = sorted(findings, key=lambda each: each.origin is None)  # A line says more than a name.
         return [with_command(each, self._options) for each in findings]
 
     def _respond(self, findings: list[Finding], traced: TracedSymptom) -> None:

@@ -10,8 +10,12 @@ import torch
 from whynan.torch_internals.patch_table import Patch
 from whynan.torch_internals.patching import Patches
 from whynan.tracing.thread import traced_thread
+from whynan.tracing.tracer import Capture
 
-NOTE = "detect_anomaly is suspended while tracing, because it raises on harmless values"
+
+def note_for(capture: Capture) -> str:
+    brief = ". Under --watch, most steps are not traced, and there it is on" if capture.is_brief else ""
+    return f"detect_anomaly is suspended while tracing, because it raises on harmless values{brief}"
 
 
 @contextlib.contextmanager
@@ -21,7 +25,7 @@ def suspended() -> Iterator[None]:
     def remember(enabled: bool, check_nan: bool = True) -> None:
         wanted[:] = enabled, check_nan
         if enabled and (thread := traced_thread()):
-            thread.tracer.on_note(NOTE)
+            thread.tracer.on_note(note_for(thread.tracer.capture))
 
     torch.set_anomaly_enabled(False)
     patches = Patches()
