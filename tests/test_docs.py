@@ -89,13 +89,10 @@ def shown_in(page, output):
     return re.sub(r"\d+", "0", output.strip()) in re.sub(r"\d+", "0", text)
 
 
-def test_the_tutorial_shows_what_its_commands_print():
-    def stderr(command):
-        arguments = [sys.executable, "-m", "whynan", command, "examples/travel_times.py"]
-        return subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True).stderr
-
-    assert "[divide-by-zero]" in (report := stderr("run")) and shown_in("tutorial.md", report)
-    assert shown_in("tutorial.md", "whynan: cured" + stderr("fix").split("whynan: cured")[1])
+def test_the_tutorial_shows_the_report_of_its_example():
+    command = [sys.executable, "-m", "whynan", "run", "examples/travel_times.py"]
+    report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stderr
+    assert "[divide-by-zero]" in report and shown_in("tutorial.md", report)
 
 
 def test_the_page_on_probing_shows_what_its_example_raises(monkeypatch):

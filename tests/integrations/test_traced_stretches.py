@@ -218,6 +218,7 @@ def test_a_finding_with_a_line_comes_before_one_without():
         model, optimizer = learner()
         for x in inputs():
             update(optimizer, model(x).sum())
+        model.eval()
         with torch.no_grad():
             for beta in torch.linspace(0.6, 0.1, 4):
                 x = x - model(x).mean() + beta.log() ** 0.5  # origin

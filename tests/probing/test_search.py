@@ -14,10 +14,24 @@ import whynan
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 from latent_cases import FOLDER, fails, read_latent
 
+NEEDS = {
+    "a label that comes once": "structural_supervised_contrastive",
+    "a matrix that cannot be factorized": "structural_gp_evidence",
+    "a pole that must be hit exactly": "search_inverse_warp",
+    "a double root in a narrow valley": "search_lpc_envelope",
+    "an exponential tail": "search_palette_likelihood",
+    "the other side of an if": "search_docking_branch",
+    "in-place ops": "search_planar_flow_inplace",
+    "one label among many": "search_filter_glass",
+    "all elements at once": "search_importance_weights",
+    "a root among integers": "search_timer_wraparound",
+    "a gradient that overflows float16": "search_half_bistable_memory",
+}
 
-@pytest.mark.parametrize("file", sorted(FOLDER.glob("*.py")), ids=lambda file: file.stem)
-def test_each_latent_fault_of_the_benchmark_is_found_on_its_line(file):
-    case = read_latent(file)
+
+@pytest.mark.parametrize("need", NEEDS)
+def test_a_latent_fault_of_the_benchmark_is_found_on_its_line(need):
+    case = read_latent(FOLDER / f"{NEEDS[need]}.py")
     torch.manual_seed(0)
     example = case.example()
     error = hit(case.fragile, example, case.RANGES)

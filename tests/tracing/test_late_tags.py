@@ -9,6 +9,7 @@ import torch
 from traced_runs import leaf
 
 import whynan
+from whynan.torch_internals.dispatch import untraced
 
 
 def healthy_pass():
@@ -106,8 +107,9 @@ def test_another_threads_node_does_not_get_a_line_of_the_main_threads(is_traced)
 
     def work():
         target = wanted.get()
-        while torch._C._autograd._get_sequence_nr() < target:
-            x * 1
+        with untraced():  # There may be a million to go.
+            while torch._C._autograd._get_sequence_nr() < target:
+                x.view(1)
         made.put(x.sqrt())
         wanted.get()
 
