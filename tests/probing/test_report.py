@@ -193,3 +193,11 @@ def test_progress_is_shown_only_on_a_terminal(monkeypatch, capsys):
     no_hit(torch.sigmoid, rand(3))
     assert "whynan: probing function, call 1, " in terminal.getvalue()
     assert sys.stderr is terminal
+
+
+def test_an_epsilon_that_would_make_the_output_huge_is_not_offered():
+    def relative_error(predicted, observed):
+        return (predicted - observed).square().sum(1) / observed.var(1)
+
+    fix = hit(relative_error, (rand(3, 4), rand(4, 3, grad=False).T), [None, (0, 1)]).finding.fix
+    assert fix.text and (fix.edits, fix.alternatives) == ((), ())

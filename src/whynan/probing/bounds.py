@@ -12,7 +12,7 @@ from torch import Tensor
 
 from whynan.diagnosis.wording import dtype_name, number
 from whynan.ops.spec import Interval
-from whynan.torch_internals.tensors import is_dense_and_readable
+from whynan.torch_internals.tensors import is_strided
 from whynan.values import CHECKED
 
 _WHOLE = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -22,7 +22,7 @@ _LARGEST_EXACT = 2**53
 
 def is_searchable(tensor: Tensor) -> bool:
     is_known = tensor.dtype in CHECKED or tensor.dtype in _WHOLE
-    return is_known and is_dense_and_readable(tensor) and tensor.numel() > 0
+    return is_known and is_strided(tensor) and tensor.numel() > 0
 
 
 def as_reals(tensor: Tensor) -> Tensor:

@@ -50,6 +50,7 @@ class Mender:
         mended = list(findings)
         for position, finding in enumerate(findings):
             if finding.fix is None or not _candidates(finding):
+                mended[position] = replace(finding, fix=finding.fix and Fix(finding.fix.text))
                 continue
             self._objection, self._failing = "", [points[position], *points]
             try:
@@ -144,7 +145,8 @@ class Mender:
 
 
 def _candidates(finding: Finding) -> list[Fix]:
-    fixes = (finding.fix, *finding.fix.alternatives) if finding.fix else ()
+    """Return none if no edit was fit to show. An epsilon that makes a quotient huge passes any probe."""
+    fixes = (finding.fix, *finding.fix.alternatives) if finding.fix and finding.fix.edits else ()
     return [fix for fix in fixes if fix.edits][:MAX_ALTERNATIVES]
 
 

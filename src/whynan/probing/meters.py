@@ -28,7 +28,7 @@ from whynan.probing.space import Point
 from whynan.torch_internals.autograd import current_node, next_node_number, node_number
 from whynan.torch_internals.dispatch import ThreadMode, has_wrapper, restore_lazy_keys
 from whynan.torch_internals.redispatch import numbers_as_tensors
-from whynan.torch_internals.tensors import is_dense_and_readable
+from whynan.torch_internals.tensors import is_strided
 from whynan.values import all_finite, floats, has_nan
 
 MAX_READINGS = 64
@@ -170,7 +170,7 @@ class HazardMeter(Meter):
 def _is_readable(value: Any) -> bool:
     if not isinstance(value, Tensor):
         return isinstance(value, int | float)
-    return is_dense_and_readable(value)
+    return is_strided(value)
 
 
 def _widened(value: Any) -> Any:

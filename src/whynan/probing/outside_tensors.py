@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 from whynan import faults
 from whynan.graph.calls import leaves, written_tensors
 from whynan.ops.traits import Op
-from whynan.torch_internals.tensors import base_of, is_dense_and_readable
+from whynan.torch_internals.tensors import base_of, is_strided
 
 
 class OutsideTensors:
@@ -66,4 +66,4 @@ class OutsideTensors:
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if is_dense_and_readable(tensor) else 0
+    return tensor.untyped_storage().data_ptr() if is_strided(tensor) else 0

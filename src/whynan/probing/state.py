@@ -26,7 +26,7 @@ from whynan.frames import is_installed
 from whynan.probing.outside_tensors import OutsideTensors
 from whynan.sources import with_nested
 from whynan.torch_internals.dispatch import plain_torch
-from whynan.torch_internals.tensors import is_dense_and_readable
+from whynan.torch_internals.tensors import is_strided
 from whynan.watching.snapshot import RandomState
 from whynan.weak_maps import WeakMap
 
@@ -49,7 +49,7 @@ class _SavedModule:
 
     def _save(self, value: Any, outside: OutsideTensors, depth: int) -> None:
         kind = type(value)  # isinstance would wake a lazy proxy.
-        if issubclass(kind, Tensor) and value.is_leaf and is_dense_and_readable(value):
+        if issubclass(kind, Tensor) and value.is_leaf and is_strided(value):
             self._tensors.append((value, value.data, value.requires_grad))
             outside.keep_gradient(value)
         elif issubclass(kind, np.ndarray) and value.flags.writeable:

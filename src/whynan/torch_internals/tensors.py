@@ -78,7 +78,7 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
 
 
-def is_dense_and_readable(tensor: Tensor) -> bool:
+def is_strided(tensor: Tensor) -> bool:
     """Return whether a tensor is strided, has memory of its own, and wraps no other."""
     return tensor.layout == torch.strided and not tensor.is_nested and readable(tensor) is tensor
 
