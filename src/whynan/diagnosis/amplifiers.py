@@ -11,7 +11,7 @@ from whynan.diagnosis.failing_op import FailingOp
 from whynan.diagnosis.upstream.elements import OperandElement, element_of
 from whynan.graph.calls import Call, is_float
 from whynan.ops.spec import Family
-from whynan.tracing.samples import is_strided
+from whynan.torch_internals.tensors import is_strided
 from whynan.values import broadcast_index, first_index
 
 MIN_GAIN = 50.0

@@ -17,7 +17,8 @@ from whynan.graph.evidence import Evidence
 from whynan.graph.graph import calls_behind
 from whynan.ops.spec import Family
 from whynan.results.finding import Samples
-from whynan.tracing.samples import BatchDim, BatchStride, DeliveredBatches, bad_samples, is_strided
+from whynan.torch_internals.tensors import is_strided
+from whynan.tracing.samples import BatchDim, BatchStride, DeliveredBatches, bad_samples
 from whynan.values import covers_storage, storage_id
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from whynan.results.finding import Samples
 from whynan.torch_internals.samplers import Indices
-from whynan.torch_internals.tensors import readable
+from whynan.torch_internals.tensors import is_strided
 from whynan.weak_maps import WeakMap
 
 MAX_ROWS = 8
@@ -80,10 +80,6 @@ class BatchStride(NamedTuple):
 def _extent(tensor: Tensor) -> int:
     """Return how far a tensor's last element lies from its first, in its storage."""
     return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-
-
-def is_strided(tensor: Tensor) -> bool:
-    return readable(tensor) is tensor and tensor.layout == torch.strided and not tensor.is_nested
 
 
 class DeliveredBatches:

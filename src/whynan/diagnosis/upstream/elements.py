@@ -14,7 +14,7 @@ from whynan.diagnosis.wording import Number
 from whynan.graph.calls import Call, is_float
 from whynan.graph.evidence import Evidence
 from whynan.ops.spec import Family, Reduction
-from whynan.tracing.samples import is_strided
+from whynan.torch_internals.tensors import is_strided
 from whynan.values import CHECKED, Index, broadcast_index, storage_id, unravel
 from whynan.weak_maps import WeakMap
 

@@ -15,9 +15,10 @@ from whynan.graph.sites import Site
 from whynan.ops.traits import pseudo_op
 from whynan.results.finding import BadValue
 from whynan.torch_internals.samplers import Indices
+from whynan.torch_internals.tensors import is_strided
 from whynan.tracing.labels import Share
 from whynan.tracing.origins import Exported, Flow, Origin, OriginKind
-from whynan.tracing.samples import Batch, is_strided
+from whynan.tracing.samples import Batch
 from whynan.tracing.thread import TracedThread, traced_thread
 from whynan.tracing.tracer import Tracer, tick
 from whynan.values import floats
